@@ -1,0 +1,80 @@
+"""What a backend provides: six methods on buffers that the core never looks inside."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl.core.primitives import Pointwise, Primitive, Slice, View
+from minidl.core.program import Program, Value
+
+Buffer = Any
+Executable = Callable[..., tuple[Buffer, ...]]
+
+
+class Backend(ABC):
+    name: str
+    device_type: str = "cpu"  # what `tensor.device.type` says
+
+    @abstractmethod
+    def from_host(self, array: np.ndarray) -> Buffer:
+        """A buffer with the array's values. A host backend may share the array's memory."""
+
+    @abstractmethod
+    def to_host(self, buffer: Buffer) -> np.ndarray:
+        """The buffer's values, once they are computed. A host backend may share the buffer's memory."""
+
+    @abstractmethod
+    def run(self, primitive: Primitive, *operands: Buffer) -> tuple[Buffer, ...]:
+        """Runs a primitive on operands that its `infer` has accepted."""
+
+    @abstractmethod
+    def write(self, target: Buffer, source: Buffer, region: Slice | None = None) -> None:
+        """Copies `source` into `target`, or into its `region`. Dtypes and shapes agree; the two may overlap."""
+
+    def compile(self, program: Program) -> Executable:
+        """Returns a function from the program's input buffers to its output buffers."""
+        return Interpreter(self, program)
+
+    def synchronize(self) -> None:  # noqa: B027 - a backend that never runs ahead has nothing to wait for
+        """Waits until all work given so far is done."""
+
+
+class Interpreter:
+    """Runs a program one primitive at a time, and drops each buffer after its last use."""
+
+    def __init__(self, backend: Backend, program: Program) -> None:
+        self.backend, self.program = backend, program
+        self.kept = (*program.outputs, *(write.source for write in program.writes))
+        last_use = {
+            value: step
+            for step, node in enumerate(program.nodes)
+            for value in (*node.operands, *node.results)
+            if isinstance(value, Value)
+        }
+        self.dropped: list[list[Value]] = [[] for _ in program.nodes]
+        for value in last_use.keys() - {*self.kept, *program.inputs}:
+            self.dropped[last_use[value]].append(value)
+        # What leaves the program must not change when an input, or another output, is written.
+        fresh = {value for node in program.nodes if not isinstance(node.primitive, View) for value in node.results}
+        self.copied = []
+        for value in self.kept:
+            self.copied.append(value not in fresh)
+            fresh.discard(value)
+
+    def __call__(self, *inputs: Buffer) -> tuple[Buffer, ...]:
+        backend, program = self.backend, self.program
+        buffers = dict(zip(program.inputs, inputs, strict=True))
+        for node, dropped in zip(program.nodes, self.dropped, strict=True):
+            operands = [buffers[operand] if isinstance(operand, Value) else operand for operand in node.operands]
+            buffers.update(zip(node.results, backend.run(node.primitive, *operands), strict=True))
+            for value in dropped:
+                del buffers[value]
+        kept = [
+            backend.run(Pointwise("cast", value.spec.dtype), buffers[value])[0] if copied else buffers[value]
+            for value, copied in zip(self.kept, self.copied, strict=True)
+        ]
+        for write, source in zip(program.writes, kept[len(program.outputs) :], strict=True):
+            backend.write(buffers[write.target], source)
+        return tuple(kept[: len(program.outputs)])

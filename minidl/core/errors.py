@@ -1,0 +1,13 @@
+"""The errors that bad input raises."""
+
+
+class ShapeError(RuntimeError, ValueError):
+    """Shapes or geometry that don't fit. Ported programs catch RuntimeError and array users ValueError."""
+
+
+class DTypeError(RuntimeError, TypeError):
+    """An element type that the operation doesn't take."""
+
+
+class BackendUnavailableError(RuntimeError):
+    """A backend that cannot run here. The message gives the cause and the cure."""

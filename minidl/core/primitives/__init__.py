@@ -1,0 +1,46 @@
+"""The operations that a backend runs, as frozen data, each with its own shape and dtype rule."""
+
+from minidl.core.primitives.arithmetic import (
+    COMPARISONS,
+    POINTWISE_OPS,
+    REDUCE_OPS,
+    Iota,
+    Pointwise,
+    RandomBits,
+    Reduce,
+)
+from minidl.core.primitives.base import Primitive, View
+from minidl.core.primitives.indexing import Gather, Nonzero, Scatter, Sort
+from minidl.core.primitives.movement import Broadcast, Concat, Pad, Permute, Reshape, Slice
+from minidl.core.primitives.pooling import MaxPool, MaxPoolGrad
+from minidl.core.primitives.products import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul, Precision
+
+__all__ = [
+    "COMPARISONS",
+    "POINTWISE_OPS",
+    "REDUCE_OPS",
+    "Broadcast",
+    "Concat",
+    "Conv",
+    "ConvInputGrad",
+    "ConvPass",
+    "ConvWeightGrad",
+    "Gather",
+    "Iota",
+    "Matmul",
+    "MaxPool",
+    "MaxPoolGrad",
+    "Nonzero",
+    "Pad",
+    "Permute",
+    "Pointwise",
+    "Precision",
+    "Primitive",
+    "RandomBits",
+    "Reduce",
+    "Reshape",
+    "Scatter",
+    "Slice",
+    "Sort",
+    "View",
+]

@@ -1,0 +1,46 @@
+"""What the core knows of an array: its shape and dtype, never its strides."""
+
+import math
+from typing import NamedTuple
+
+from minidl.core.dtypes import DType
+from minidl.core.errors import ShapeError
+
+Shape = tuple[int, ...]
+
+MAX_RANK = 16
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def check_shape(name: str, shape: Shape) -> Shape:
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"{name}: a tensor has at most {MAX_RANK} axes, got {len(shape)}")
+    if any(size < 0 for size in shape):
+        raise ShapeError(f"{name}: sizes must not be negative, got {shape}")
+    return shape
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    result = list(max(shapes, key=len, default=()))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ShapeError(
+                    f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast; "
+                    f"sizes {result[axis]} and {size} on axis {axis} must be equal, or one of them 1"
+                )
+    return tuple(result)

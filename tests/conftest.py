@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from minidl.core.errors import BackendUnavailableError
+from minidl.core.registry import get_backend, use_backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("MINIDL_TEST_EXAMPLES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def backend_or_skip(name):
+    try:
+        return get_backend(name)
+    except BackendUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        backend_or_skip("cupy")
+
+
+@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def backend(request):
+    """Each backend that works here, as the current one."""
+    with use_backend(request.param) as chosen:
+        yield chosen
