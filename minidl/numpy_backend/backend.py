@@ -1,0 +1,56 @@
+"""The backend's methods, and the table from each primitive to the function that runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl.core import primitives
+from minidl.core.backend import Backend
+from minidl.core.primitives import Primitive, Slice
+from minidl.numpy_backend import indexing, movement, pointwise, pooling, products, reductions, sequences
+
+RULES: dict[type[Primitive], Callable[..., Any]] = {
+    primitives.Pointwise: pointwise.pointwise,
+    primitives.Reduce: reductions.reduce,
+    primitives.Iota: sequences.iota,
+    primitives.RandomBits: sequences.random_bits,
+    primitives.Reshape: movement.reshape,
+    primitives.Permute: movement.permute,
+    primitives.Broadcast: movement.broadcast,
+    primitives.Slice: movement.sliced,
+    primitives.Pad: movement.pad,
+    primitives.Concat: movement.concat,
+    primitives.Gather: indexing.gather,
+    primitives.Scatter: indexing.scatter,
+    primitives.Sort: indexing.sort,
+    primitives.Nonzero: indexing.nonzero,
+    primitives.Matmul: products.matmul,
+    primitives.Conv: products.conv,
+    primitives.ConvInputGrad: products.conv_input_grad,
+    primitives.ConvWeightGrad: products.conv_weight_grad,
+    primitives.MaxPool: pooling.max_pool,
+    primitives.MaxPoolGrad: pooling.max_pool_grad,
+}
+
+
+class NumpyBackend(Backend):
+    """Convolutions and pools leave their results channels-last in memory, and other primitives keep that order."""
+
+    name = "numpy"
+
+    def from_host(self, array: np.ndarray) -> np.ndarray:
+        return array if array.flags.writeable else array.copy()
+
+    def to_host(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer
+
+    @np.errstate(all="ignore")  # inf and NaN are results, not accidents
+    def run(self, primitive: Primitive, *operands: Any) -> tuple[np.ndarray, ...]:
+        results = RULES[type(primitive)](primitive, *operands)
+        return results if isinstance(results, tuple) else (results,)
+
+    def write(self, target: np.ndarray, source: np.ndarray, region: Slice | None = None) -> None:
+        if region is not None:
+            target = movement.sliced(region, target)
+        np.copyto(target, source.copy() if np.may_share_memory(target, source) else source)
