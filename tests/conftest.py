@@ -34,3 +34,17 @@ def backend(request):
     """Each backend that works here, as the current one."""
     with use_backend(request.param) as chosen:
         yield chosen
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The card, or without one the emulator."""
+    try:
+        get_backend("cupy")
+    except BackendUnavailableError:
+        from tests.emulator import emulated_device
+
+        return emulated_device()
+    from minidl_cupy.runtime.cupy_device import current_device
+
+    return current_device()

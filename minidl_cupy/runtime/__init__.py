@@ -1,0 +1,1 @@
+"""Compiling, launching and memory: everything between a plan and the card."""

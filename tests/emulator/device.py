@@ -1,0 +1,164 @@
+"""A Device whose memory is the host's, with an unreadable page after every allocation."""
+
+import ctypes
+import mmap
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from minidl_cupy.runtime import cache as disk
+from minidl_cupy.runtime.compiler import HEADER_FOLDER, CompileError, build_in_parallel, source_key
+from minidl_cupy.runtime.device import Device, DeviceFacts
+from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, round_up
+
+FOLDER = Path(__file__).parent
+MEMORY_BYTES = 2 << 30
+
+# Few multiprocessors, so that small problems make persistent blocks loop.
+HOPPER = DeviceFacts("emulated Hopper", 90, 4, 227 << 10)
+AMPERE = DeviceFacts("emulated Ampere", 86, 4, 99 << 10)
+TURING = DeviceFacts("emulated Turing", 75, 4, 64 << 10)
+
+ENTRY = """
+extern "C" __attribute__((visibility("default"))) const char* launch(const void* bytes, int size, const int* grid, int threads, int shared) {
+  if (size != sizeof(Operation::Params)) return "the arguments do not have the size of Params";
+  if (threads > Operation::THREADS) return "more threads than the launch bounds allow";
+  static Operation::Params params;
+  memcpy(&params, bytes, size);
+  return emulator::run_grid([] { KERNEL_NAME(params); }, grid, threads, shared, KERNEL_CLUSTER);
+}
+"""
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fwrapv"]
+KERNEL_FLAGS = ["-Og", "-fvisibility=hidden", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+
+_libc = ctypes.CDLL(None)
+_running = threading.Lock()
+
+
+@cache
+def _shim_key():
+    return disk.key_of(
+        *(path.read_text() for path in sorted(FOLDER.iterdir()) if path.suffix in (".cuh", ".h", ".cpp"))
+    )
+
+
+def _shared_library(source, key, flags, mode=ctypes.DEFAULT_MODE):
+    path = disk.cache_folder() / "emulator" / f"{disk.key_of(key, _shim_key(), *FLAGS, *flags)}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = os.path.join(scratch, path.name)
+            command = ["g++", *FLAGS, *flags, f"-I{FOLDER}", f"-I{HEADER_FOLDER}", "-x", "c++", "-", "-o", draft]
+            result = subprocess.run(command, input=source, text=True, capture_output=True)
+            if result.returncode:
+                raise CompileError(result.stderr[:6000])
+            os.replace(draft, path)
+    return ctypes.CDLL(str(path), mode)
+
+
+@cache
+def _load_machine():
+    source = '#include "scheduler.cpp"\n#include "instructions.cpp"\n'
+    return _shared_library(source, "machine", ["-O2"], ctypes.RTLD_GLOBAL)
+
+
+class GuardedMemory:
+    def __init__(self, nbytes):
+        if nbytes > MEMORY_BYTES:
+            raise MemoryError(f"the emulated card cannot hold {nbytes} bytes")
+        usable = round_up(nbytes, mmap.PAGESIZE)
+        self.pages = mmap.mmap(-1, usable + mmap.PAGESIZE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+        ctypes.memset(start, 0xFF, usable)  # NaN in every float type
+        _libc.mprotect(ctypes.c_void_p(start + usable), mmap.PAGESIZE, 0)
+        self.ptr = start + usable - round_up(nbytes, 16)
+
+
+def _check_tensor_map(spec, address):
+    """The limits that the driver documents for cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col."""
+    row_bytes = spec.box[0] * spec.dtype.itemsize
+    assert address % 16 == 0 and all(stride % 16 == 0 and stride < 1 << 40 for stride in spec.byte_strides), spec
+    assert len(spec.sizes) == len(spec.steps) == len(spec.byte_strides) + 1 <= 5, spec
+    assert min(spec.sizes) >= 1 and all(1 <= step <= 8 for step in spec.steps), spec
+    assert row_bytes % 16 == 0 and spec.box[0] <= 256 and (not spec.swizzle or row_bytes <= spec.swizzle), spec
+    if spec.corners is None:
+        assert len(spec.box) == len(spec.sizes) and all(1 <= size <= 256 for size in spec.box), spec
+        return
+    limit = {3: 1 << 15, 4: 1 << 7, 5: 1 << 4}[len(spec.sizes)]
+    assert spec.box[1] <= 1024, spec
+    for size, lower, upper in zip(spec.sizes[1:-1], *spec.corners, strict=True):
+        assert -limit <= lower < limit and -limit <= upper < limit and size + upper > lower, spec
+
+
+class EmulatedDevice(Device):
+    def __init__(self, facts):
+        super().__init__()
+        self.facts = facts
+
+    def allocate(self, nbytes):
+        return GuardedMemory(nbytes)
+
+    def upload(self, address, array):
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def download(self, array, address):
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def synchronize(self):
+        """Every launch has finished by the time that it returns."""
+
+    def build(self, kernels):
+        def build_one(kernel):
+            entry = ENTRY.replace("KERNEL_NAME", kernel.name).replace("KERNEL_CLUSTER", str(kernel.cluster))
+            function = _shared_library(kernel.source + entry, source_key(kernel) + entry, KERNEL_FLAGS).launch
+            function.restype = ctypes.c_char_p
+            return function
+
+        _load_machine()
+        return build_in_parallel(build_one, kernels)
+
+    def encode(self, tensor_map, address):
+        """Lays out `emulator::Map`."""
+        _check_tensor_map(tensor_map, address)
+
+        def padded(values, count, filler=1):
+            return (*values, *[filler] * (count - len(values)))
+
+        lower, upper = tensor_map.corners or ((), ())
+        return struct.pack(
+            "Q4q5i5h5h3h3h4h",
+            address,
+            *padded(tensor_map.byte_strides, 4, 0),
+            *padded(tensor_map.sizes, 5),
+            *padded(tensor_map.box, 5),
+            *padded(tensor_map.steps, 5),
+            *padded(lower, 3, 0),
+            *padded(upper, 3, 0),
+            len(tensor_map.sizes),
+            tensor_map.dtype.itemsize,
+            tensor_map.swizzle,
+            tensor_map.round_to_tf32,
+        ).ljust(TENSOR_MAP_BYTES, b"\0")
+
+    def start(self, function, launch, params):
+        grid = (*launch.grid, 1, 1)[:3]
+        assert min(grid) >= 1 and grid[0] < 1 << 31 and max(grid[1:]) <= 65535, f"illegal grid {grid}"
+        assert launch.shared_bytes <= self.facts.shared_bytes, f"{launch.shared_bytes} bytes of shared memory"
+        assert 1 <= launch.threads <= 1024 and len(params) <= 32764 and grid[0] % launch.kernel.cluster == 0
+        with _running:
+            fault = function(bytes(params), len(params), (ctypes.c_int * 3)(*grid), launch.threads, launch.shared_bytes)
+        assert fault is None, f"{launch.kernel.operation}: {fault.decode()}"
+
+
+@cache
+def emulated_device(facts=HOPPER):
+    if shutil.which("g++") is None:
+        pytest.skip("running kernels on the CPU needs g++")
+    return EmulatedDevice(facts)

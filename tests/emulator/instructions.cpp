@@ -1,0 +1,208 @@
+// The instructions of ptx.cuh, by the PTX ISA's definitions. Compiled in one unit with scheduler.cpp.
+#include <cstdint>
+
+namespace emulator {
+
+using u16 = uint16_t;
+
+char* shared_at(unsigned address, unsigned bytes, unsigned alignment, Block* block = nullptr) {
+  if (address % alignment) fail("misaligned shared memory address");
+  if (uint64_t(address) + bytes > unsigned(shared_limit)) fail("shared memory address out of bounds");
+  return (block ? block : current->block)->shared + address;
+}
+
+float half_to_float(u16 bits) {
+  static const std::vector<float> table = [] {
+    std::vector<float> values;
+    for (int i = 0; i < 1 << 16; ++i) values.push_back(__builtin_bit_cast(_Float16, u16(i)));
+    return values;
+  }();
+  return table[bits];
+}
+
+u16 narrow(Element element, float value) {
+  if (element == HALF) return __builtin_bit_cast(u16, _Float16(value));
+  const unsigned bits = __builtin_bit_cast(unsigned, value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+float element_at(Element element, const void* data, int index) {
+  if (element == TF32) return __builtin_bit_cast(float, static_cast<const unsigned*>(data)[index] & ~0x1FFFu);
+  const u16 bits = static_cast<const u16*>(data)[index];
+  return element == HALF ? half_to_float(bits) : __builtin_bit_cast(float, unsigned(bits) << 16);
+}
+
+unsigned shuffle(unsigned value, int source) {
+  struct Operands { unsigned value, result; int source; } own{value, 0, source};
+  across_warp(own, [](Operands** lanes) { for (int l = 0; l < 32; ++l) lanes[l]->result = lanes[lanes[l]->source & 31]->value; });
+  return own.result;
+}
+
+// The target is poisoned at once and filled by the wait, so both an early read and a late one show.
+void copy_async(unsigned target, const void* source, int bytes, bool valid) {
+  if (valid && uintptr_t(source) % bytes) fail("misaligned cp.async source");
+  char* to = static_cast<char*>(memset(shared_at(target, bytes, bytes), 0xFF, bytes));
+  current->copies.open.push_back([=] { valid ? memcpy(to, source, bytes) : memset(to, 0, bytes); });
+}
+void commit_copies() { current->copies.commit(); }
+void wait_for_copies(int pending) { current->copies.wait(pending); }
+
+void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose, bool store) {
+  struct Operands { u16* elements; unsigned row; } own{reinterpret_cast<u16*>(fragments), row};
+  across_warp(own, [&](Operands** lanes) {
+    for (int matrix = 0; matrix < count; ++matrix)
+      for (int r = 0; r < 8; ++r) {
+        u16* cells = reinterpret_cast<u16*>(shared_at(lanes[8 * matrix + r]->row, 16, 16));
+        for (int c = 0; c < 8; ++c) {
+          const int major = transpose ? c : r, minor = transpose ? r : c;
+          u16& held = lanes[4 * major + minor / 2]->elements[2 * matrix + minor % 2];
+          store ? cells[c] = held : held = cells[c];
+        }
+      }
+  });
+}
+
+unsigned transpose_matrix(unsigned fragment) {
+  struct Operands { unsigned given; u16 taken[2]; } own{fragment};
+  across_warp(own, [](Operands** lanes) {
+    for (int r = 0; r < 8; ++r)
+      for (int c = 0; c < 8; ++c) lanes[4 * c + r / 2]->taken[r % 2] = lanes[4 * r + c / 2]->given >> 16 * (c % 2);
+  });
+  return own.taken[0] | unsigned(own.taken[1]) << 16;
+}
+
+void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b) {
+  struct Operands { float* sum; const unsigned *a, *b; } own{sum, a, b};
+  across_warp(own, [&](Operands** lanes) {
+    const int per_word = element == TF32 ? 1 : 2;
+    float total[16][8] = {}, right[8];
+    for (int half = 0; half < halves; ++half)
+      for (int t = 0; t < 4; ++t)
+        for (int i = 0; i < per_word; ++i) {
+          for (int column = 0; column < 8; ++column) right[column] = element_at(element, lanes[4 * column + t]->b + half, i);
+          for (int row = 0; row < 16; ++row) {
+            const float left = element_at(element, lanes[row % 8 * 4 + t]->a + 2 * half + row / 8, i);
+            for (int column = 0; column < 8; ++column) total[row][column] += left * right[column];
+          }
+        }
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < 4; ++i) lanes[l]->sum[i] += total[l / 4 + i / 2 * 8][l % 4 * 2 + i % 2];
+  });
+}
+
+struct MemoryBarrier {
+  unsigned phase : 1, arrivals : 15, pending : 16;
+  int bytes;
+
+  void settle() { if (!pending && !bytes) phase ^= 1, pending = arrivals; }
+};
+MemoryBarrier& barrier_at(unsigned address, Block* block = nullptr) { return *reinterpret_cast<MemoryBarrier*>(shared_at(address, 8, 8, block)); }
+
+void barrier_init(unsigned barrier, int arrivals) { barrier_at(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0}; }
+void barrier_arrive(unsigned address, int block, int bytes) {
+  if (block >= 0 && !blocks[block].all.members) fail("arrival in a block that has ended");
+  MemoryBarrier& barrier = barrier_at(address, block < 0 ? nullptr : blocks + block);
+  if (!barrier.pending) fail("too many arrivals at a barrier");
+  barrier.bytes += bytes, --barrier.pending, barrier.settle();
+}
+void barrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
+void deliver(unsigned address, int bytes, Block* block) {
+  MemoryBarrier& barrier = barrier_at(address, block);
+  barrier.bytes -= bytes, barrier.settle();
+}
+
+void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier) {
+  if (uintptr_t(source) % 16 || bytes % 16) fail("misaligned bulk copy");
+  memcpy(shared_at(target, bytes, 16), source, bytes);
+  deliver(barrier, bytes, nullptr);
+}
+
+// Swizzles depend on the absolute address alone.
+unsigned swizzled(unsigned address, int span) { return span ? address ^ (address >> 7 & (span / 16 - 1)) << 4 : address; }
+
+struct Map {
+  const char* data;
+  int64_t strides[4];
+  int sizes[5];
+  short box[5], steps[5], lower[3], upper[3], rank, element_bytes, swizzle, round_to_tf32;
+};
+
+void load_tensor(unsigned target, const void* encoded, unsigned barrier, int rank, const int* start, const u16* offset, int block_count) {
+  const Map& map = *static_cast<const Map*>(encoded);
+  if (rank != map.rank || target % 128) fail("wrong rank or target for a tensor map");
+  if (start[0] * map.element_bytes % 16) fail("a tensor map's row must start at a multiple of 16 bytes");
+  const int row_bytes = map.box[0] * map.element_bytes, pitch = map.swizzle ? map.swizzle : row_bytes;
+  int at[5], rows = offset ? map.box[1] : 1;
+  std::copy(start, start + rank, at);
+  for (int axis = 1; axis < rank; ++axis) {
+    if (!offset) rows *= (map.box[axis] + map.steps[axis] - 1) / map.steps[axis];
+    else if (axis < rank - 1 && (at[axis] < map.lower[axis - 1] || at[axis] >= map.sizes[axis] + map.upper[axis - 1])) fail("im2col start outside its corners");
+    else if (axis < rank - 1 && offset[axis - 1] >> (rank == 3 ? 16 : rank == 4 ? 8 : 5)) fail("im2col offset too large");
+  }
+  for (int row = 0; row < rows; ++row) {
+    alignas(16) char cells[1024] = {};
+    bool inside = true;
+    const char* source = map.data;
+    for (int axis = 1; axis < rank; ++axis) {
+      const int position = at[axis] + (offset && axis < rank - 1 ? offset[axis - 1] : 0);
+      inside &= position >= 0 && position < map.sizes[axis];
+      source += position * map.strides[axis - 1];
+    }
+    const int first = std::max(at[0], 0), end = std::min(at[0] + map.box[0], map.sizes[0]);
+    if (inside && first < end) memcpy(cells + (first - at[0]) * map.element_bytes, source + int64_t(first) * map.element_bytes, (end - first) * map.element_bytes);
+    for (int i = 0; map.round_to_tf32 && i < map.box[0]; ++i) {
+      unsigned& bits = reinterpret_cast<unsigned*>(cells)[i];
+      if ((bits & 0x7F800000) != 0x7F800000) bits = (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
+    }
+    for (int b = 0; b < block_count; ++b)
+      for (int i = 0; i < row_bytes; i += 16)
+        memcpy(shared_at(swizzled(target + row * pitch + i, map.swizzle), 16, 16, block_count > 1 ? blocks + b : nullptr), cells + i, 16);
+    for (int axis = 1; axis < rank; ++axis) {
+      at[axis] += map.steps[axis];
+      if (axis == rank - 1 || at[axis] < (offset ? map.sizes[axis] + map.upper[axis - 1] : start[axis] + map.box[axis])) break;
+      at[axis] = offset ? map.lower[axis - 1] : start[axis];
+    }
+  }
+  for (int b = 0; b < block_count; ++b) deliver(barrier, rows * row_bytes, block_count > 1 ? blocks + b : nullptr);
+}
+
+// Element `depth` of row (or column) `index` of the matrix that a wgmma descriptor names.
+float described(Element element, uint64_t descriptor, bool transposed, int index, int depth) {
+  const unsigned start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+  const int span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0, size = element == TF32 ? 4 : 2, along = (transposed ? index : depth) * size;
+  unsigned address;
+  if (!transposed) address = index / 8 * stride + (span ? index % 8 * span + along : index % 8 * 16 + along / 16 * leading + along % 16);
+  else if (span) address = along / span * leading + along % span + depth % 8 * span + depth / 8 * stride;
+  else address = along / 16 * stride + along % 16 + depth % 8 * 16 + depth / 8 * leading;
+  return element_at(element, shared_at(swizzled(start + address, span), size, size), 0);
+}
+
+void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, unsigned long long b, bool add) {
+  if (element == TF32 && (transpose_a || transpose_b)) fail("TF32 operands cannot be transposed");
+  struct Operands { float* sum; } own{sum};
+  across_warp(own, [&](Operands** lanes) {
+    std::vector<float*> sums;
+    for (int l = 0; l < 32; ++l) sums.push_back(lanes[l]->sum);
+    const int first_row = current->thread / 32 % 4 * 16, depth = element == TF32 ? 8 : 16;
+    own_warp().products.open.push_back([=] {
+      float left[16][16];
+      for (int k = 0; k < depth; ++k)
+        for (int row = 0; row < 16; ++row) left[k][row] = described(element, a, transpose_a, first_row + row, k);
+      for (int column = 0; column < width; ++column) {
+        float total[16] = {};
+        for (int k = 0; k < depth; ++k) {
+          const float right = described(element, b, transpose_b, column, k);
+          for (int row = 0; row < 16; ++row) total[row] += left[k][row] * right;
+        }
+        for (int row = 0; row < 16; ++row) {
+          float& cell = sums[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2];
+          cell = add ? cell + total[row] : total[row];
+        }
+      }
+    });
+  });
+}
+void wgmma_commit() { across_warp(*current, [](Fiber**) { own_warp().products.commit(); }); }
+void wgmma_wait(int pending) { across_warp(*current, [=](Fiber**) { own_warp().products.wait(pending); }); }
+
+}  // namespace emulator

@@ -1,0 +1,42 @@
+// The emulated machine, as kernels see it. Each CUDA thread is a fiber; a cluster's fibers run together.
+#pragma once
+
+struct Dim3 { unsigned x, y, z; };
+extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+enum Element { HALF, BFLOAT16, TF32 };
+
+// Returns null, or what went wrong.
+const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes, int cluster);
+[[noreturn]] void fail(const char* message);
+
+char* shared_base();
+void sync_block();
+void sync_cluster();
+void sync_warp();
+void named_barrier(int barrier, int threads, bool wait);
+unsigned shuffle(unsigned value, int source);
+
+float half_to_float(unsigned short bits);
+unsigned short narrow(Element element, float value);
+
+void copy_async(unsigned target, const void* source, int bytes, bool valid);
+void commit_copies();
+void wait_for_copies(int pending);
+
+void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose, bool store);
+unsigned transpose_matrix(unsigned fragment);
+void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b);
+
+void barrier_init(unsigned barrier, int arrivals);
+void barrier_arrive(unsigned barrier, int block, int bytes);  // block -1 is the caller's own
+void barrier_wait(unsigned barrier, unsigned parity);
+void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier);
+void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset, int blocks);
+void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, unsigned long long b, bool add);
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+}  // namespace emulator

@@ -1,0 +1,201 @@
+// Fibers and barriers. A warp runs as far ahead as it can before the next gets a turn, so a missing barrier shows.
+#include <machine.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <vector>
+
+Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+constexpr int STACK_BYTES = 128 << 10, MAX_FIBERS = 4096, SHARED_BYTES = 256 << 10, MAX_CLUSTER = 8;
+
+// Asynchronous work happens at the last moment that its wait allows.
+struct Deferred {
+  std::vector<std::function<void()>> open;
+  std::deque<std::vector<std::function<void()>>> groups;
+
+  void commit() { groups.push_back(std::move(open)), open.clear(); }
+  void wait(size_t pending) {
+    for (; groups.size() > pending; groups.pop_front())
+      for (auto& work : groups.front()) work();
+  }
+};
+
+struct Barrier {
+  int members = 0, arrived = 0;
+  unsigned phase = 0;
+  void release() { arrived = 0, ++phase; }
+};
+
+struct Warp {
+  Barrier barrier;
+  void* posted[32];
+  Deferred products;
+};
+
+struct Block {
+  Dim3 index;
+  char* shared;
+  Barrier all, named[16];
+  Warp warps[32];
+};
+
+struct Fiber {
+  void* context[5];
+  int thread;
+  Block* block;
+  bool finished;
+  const unsigned* awaited;  // blocked while its low bits, under `mask`, equal `blocking`
+  unsigned mask, blocking;
+  Deferred copies;
+
+  bool ready() const { return !finished && (!awaited || (*awaited & mask) != blocking); }
+};
+
+Fiber fibers[MAX_FIBERS], *current;
+Block blocks[MAX_CLUSTER];
+Barrier cluster_barrier;
+int shared_limit, started_fibers;
+void* scheduler_context[5];
+void (*running_kernel)();
+sigjmp_buf on_fault;
+char fault[256];
+alignas(1024) char shared_pool[MAX_CLUSTER][SHARED_BYTES];
+
+void fail(const char* message) {
+  snprintf(fault, sizeof fault, "%s (block %u, thread %u)", message, blockIdx.x, threadIdx.x);
+  siglongjmp(on_fault, 1);
+}
+
+[[gnu::noinline]] void jump(void** context) { __builtin_longjmp(context, 1); }
+[[gnu::noinline]] void switch_context(void** from, void** to) { if (!__builtin_setjmp(from)) jump(to); }
+
+void block_while(const unsigned& word, unsigned mask, unsigned value) {
+  if ((word & mask) != value) return;
+  current->awaited = &word, current->mask = mask, current->blocking = value;
+  switch_context(current->context, scheduler_context);
+}
+
+// Returns true in the last thread to arrive, which must release the barrier.
+bool arrive(Barrier& barrier, int members, bool wait = true) {
+  if (++barrier.arrived == members) return true;
+  if (wait) block_while(barrier.phase, ~0u, barrier.phase);
+  return false;
+}
+void meet(Barrier& barrier) { if (arrive(barrier, barrier.members)) barrier.release(); }
+void leave(Barrier& barrier) { if (--barrier.members == barrier.arrived) barrier.release(); }
+Warp& own_warp() { return current->block->warps[current->thread / 32]; }
+
+// Every lane posts its operands, and the last to arrive carries the instruction out for all.
+template <class Operands, class Work> void across_warp(Operands& operands, Work work) {
+  Warp& warp = own_warp();
+  warp.posted[current->thread % 32] = &operands;
+  if (!arrive(warp.barrier, 32)) return;
+  work(reinterpret_cast<Operands**>(warp.posted));
+  warp.barrier.release();
+}
+
+char* shared_base() { return current->block->shared; }
+void sync_block() { meet(current->block->all); }
+void sync_cluster() { meet(cluster_barrier); }
+void sync_warp() { meet(own_warp().barrier); }
+void named_barrier(int number, int threads, bool wait) {
+  if (number < 0 || number > 15 || threads % 32) fail("illegal named barrier");
+  Barrier& barrier = current->block->named[number];
+  if (arrive(barrier, threads, wait)) barrier.release();
+}
+
+void fiber_main() {
+  for (;;) {
+    switch_context(current->context, scheduler_context);
+    running_kernel();
+    current->finished = true;
+    leave(current->block->all), leave(cluster_barrier);
+    if (--own_warp().barrier.members == 0) own_warp().barrier.release();
+  }
+}
+
+void start_fibers(int count) {
+  for (; started_fibers < count; ++started_fibers) {
+    static char* stacks = static_cast<char*>(mmap(nullptr, size_t(MAX_FIBERS) * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = stacks + size_t(started_fibers) * STACK_BYTES;
+    context.uc_stack.ss_size = STACK_BYTES - started_fibers % 64 * 320;  // staggered, to spare the cache's sets
+    makecontext(&context, fiber_main, 0);
+    current = &fibers[started_fibers];
+    [](ucontext_t* first) __attribute__((noinline)) { if (!__builtin_setjmp(scheduler_context)) setcontext(first); }(&context);
+  }
+}
+
+bool run_warp(Fiber* lanes, int count) {
+  bool ran = false;
+  for (bool again = true; again; ran |= again) {
+    again = false;
+    for (current = lanes; current < lanes + count; ++current) {
+      if (!current->ready()) continue;
+      threadIdx = {unsigned(current->thread), 0, 0}, blockIdx = current->block->index, current->awaited = nullptr;
+      switch_context(scheduler_context, current->context);
+      again = true;
+    }
+  }
+  return ran;
+}
+
+void run_cluster(Dim3 first, int cluster, int threads) {
+  const int warps = (threads + 31) / 32;
+  cluster_barrier = {cluster * threads};
+  for (int b = 0; b < cluster; ++b) {
+    Block& block = blocks[b] = {{first.x + b, first.y, first.z}, shared_pool[b], {threads}};
+    memset(block.shared, 0xFF, shared_limit + 1024);
+    for (int t = 0; t < threads; ++t) {
+      Fiber& fiber = fibers[b * threads + t];
+      fiber.thread = t, fiber.block = &block, fiber.finished = false, fiber.awaited = nullptr;
+      fiber.copies.open.clear(), fiber.copies.groups.clear();
+      ++block.warps[t / 32].barrier.members;
+    }
+  }
+  const bool backwards = first.x / cluster % 2;  // either order of the warps must work
+  while (cluster_barrier.members) {
+    bool ran = false;
+    for (int turn = 0; turn < cluster * warps; ++turn) {
+      const int index = backwards ? cluster * warps - 1 - turn : turn, lane = index % warps * 32;
+      ran |= run_warp(fibers + index / warps * threads + lane, std::min(32, threads - lane));
+    }
+    if (!ran) fail("deadlock");
+  }
+  for (int b = 0; b < cluster; ++b)
+    for (int i = 0; i < 1024; ++i)
+      if (blocks[b].shared[shared_limit + i] != char(0xFF)) fail("write past the end of shared memory");
+}
+
+const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes, int cluster) {
+  const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
+  struct sigaction handler = {}, saved[5];
+  handler.sa_handler = [](int signal) { fail(signal == SIGSEGV ? "access out of bounds" : signal == SIGFPE ? "division by zero" : "misaligned access"); };
+  for (int i = 0; i < 5; ++i) sigaction(signals[i], &handler, &saved[i]);
+  running_kernel = kernel, shared_limit = shared_bytes;
+  gridDim = {unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])}, blockDim = {unsigned(threads), 1, 1};
+  const bool failed = sigsetjmp(on_fault, 1);
+  if (failed) {
+    started_fibers = 0;  // they are stuck in the middle of the kernel
+  } else {
+    start_fibers(cluster * threads);
+    for (unsigned z = 0; z < gridDim.z; ++z)
+      for (unsigned y = 0; y < gridDim.y; ++y)
+        for (unsigned x = 0; x < gridDim.x; x += cluster) run_cluster({x, y, z}, cluster, threads);
+  }
+  for (int i = 0; i < 5; ++i) sigaction(signals[i], &saved[i], nullptr);
+  return failed ? fault : nullptr;
+}
+
+}  // namespace emulator
