@@ -27,7 +27,8 @@ AMPERE = DeviceFacts("emulated Ampere", 86, 4, 99 << 10)
 TURING = DeviceFacts("emulated Turing", 75, 4, 64 << 10)
 
 ENTRY = """
-extern "C" __attribute__((visibility("default"))) const char* launch(const void* bytes, int size, const int* grid, int threads, int shared) {
+extern "C" __attribute__((visibility("default")))
+const char* launch(const void* bytes, int size, const int* grid, int threads, int shared) {
   if (size != sizeof(Operation::Params)) return "the arguments do not have the size of Params";
   if (threads > Operation::THREADS) return "more threads than the launch bounds allow";
   static Operation::Params params;

@@ -1,0 +1,1 @@
+"""Convolution on the card: problem -> plan -> launch."""

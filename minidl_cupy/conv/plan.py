@@ -1,0 +1,30 @@
+"""How a problem is computed: a pure function of the problem and the card's facts."""
+
+from typing import NamedTuple
+
+from minidl_cupy.runtime.device import DeviceFacts
+from minidl_cupy.runtime.kernel import Launch
+
+WORKSPACE_LIMIT = 128 << 20  # binds every plan but those with a forced split count
+
+# Estimates are microseconds on an H100, scaled by the count of multiprocessors. Only their order matters.
+LAUNCH_US = 2.0
+CYCLES_PER_US = 1700
+_BYTES_PER_US_PER_SM = 2.8e6 / 132
+
+
+class Plan(NamedTuple):
+    algorithm: str  # "family:variant", unique among a problem's plans
+    launches: tuple[Launch, ...]
+    estimate_us: float
+    workspace_bytes: int = 0
+    statistics_slots: int = 0  # in how many slots an epilogue's statistics are published
+
+    @property
+    def family(self) -> str:
+        return self.algorithm.partition(":")[0]
+
+
+def memory_us(nbytes: float, facts: DeviceFacts) -> float:
+    """The time to stream `nbytes` from or to the card's memory."""
+    return nbytes / (_BYTES_PER_US_PER_SM * facts.sm_count)
