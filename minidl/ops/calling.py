@@ -1,0 +1,112 @@
+"""The calling conventions that PyTorch's functions share: `out=`, NumPy's keyword names, and in-place forms."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from minidl.autograd.modes import modes
+from minidl.core.dtypes import KIND_ORDER
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.tensor import Tensor, from_host
+
+Result = TypeVar("Result")
+
+_OPERAND_TYPES = (Tensor, float, int, np.number, np.bool_)
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+
+
+def operation(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Makes a public function: it checks that `input` is a tensor, and takes `out=` and the keyword aliases."""
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    takes_tensor = bool(parameters) and function.__annotations__.get(parameters[0]) is Tensor
+    special = frozenset({"out", *_ALIASES}).difference(parameters)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if takes_tensor and args and not isinstance(args[0], Tensor):
+            require_tensor(function.__name__, parameters[0], args[0])
+        if not kwargs or special.isdisjoint(kwargs):
+            return function(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        for alias in special.intersection(kwargs):
+            if _ALIASES[alias] in kwargs:
+                raise TypeError(f"{function.__name__}: got both {alias} and {_ALIASES[alias]}, which mean the same")
+            kwargs[_ALIASES[alias]] = kwargs.pop(alias)
+        if out is None:
+            return function(*args, **kwargs)
+        if isinstance(out, Tensor):
+            inherited = {"dtype": out.dtype, "device": out._backend}
+            kwargs = {key: value for key, value in inherited.items() if key in parameters} | kwargs
+        return _deliver(function.__name__, function(*args, **kwargs), out)
+
+    return call
+
+
+def require_tensor(name: str, label: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: argument '{label}' must be a Tensor, got {type(value).__name__}")
+
+
+def _deliver(name: str, result: Any, out: Any) -> Any:
+    if isinstance(result, tuple):
+        if not isinstance(out, tuple | list) or len(out) != len(result):
+            raise TypeError(f"{name}: out must be a tuple of {len(result)} tensors, got {type(out).__name__}")
+        parts = [_deliver(name, part, target) for part, target in zip(result, out, strict=True)]
+        return getattr(result, "_make", tuple)(parts)
+    require_tensor(name, "out", out)
+    if modes.grad_enabled and (result.requires_grad or out.requires_grad):
+        raise RuntimeError(f"{name}: out= does not support automatic differentiation, but an argument requires grad")
+    if out.shape != result.shape and out._backend is result._backend:
+        out.data = _converted(name, result, out)._lazy_copy()
+        return out
+    return write_result(name, out, result)
+
+
+def _converted(name: str, result: Tensor, target: Tensor) -> Tensor:
+    if result.dtype is target.dtype:
+        return result
+    if KIND_ORDER[result.dtype.kind] > KIND_ORDER[target.dtype.kind]:
+        raise DTypeError(
+            f"{name}: result type {result.dtype.name} can't be cast to the desired output type {target.dtype.name}"
+        )
+    return result._cast(target.dtype)
+
+
+def write_result(name: str, target: Tensor, result: Tensor) -> Tensor:
+    """Stores an operation's result in `target`, which keeps its shape and its kind of dtype."""
+    if result._spec.shape != target._spec.shape:
+        raise ShapeError(
+            f"{name}: the output of shape {tuple(target.shape)} doesn't match the result's {tuple(result.shape)}"
+        )
+    target._assign(_converted(name, result, target))
+    return target
+
+
+def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes `function_` from `function`."""
+    name = f"{function.__name__}_"
+
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return write_result(name, input, function(input, *args, **kwargs))
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = f"`{function.__name__}`, in place."
+    return call
+
+
+def binary_operator(function: Callable[..., Tensor], reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    """Makes a special method such as `__add__`. It takes arrays too, and leaves other types to Python."""
+    function = inspect.unwrap(function)
+
+    def call(self: Tensor, other: Any) -> Tensor:
+        if not isinstance(other, _OPERAND_TYPES):
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = from_host(other, self._backend)
+        return function(other, self) if reflected else function(self, other)
+
+    return call

@@ -1,0 +1,128 @@
+"""Streams of random bits.
+
+A stream is a seed and a counter. They live in a tensor on the backend that draws from them, and a draw advances the
+counter by an in-place write, so a compiled step draws new numbers at each replay.
+"""
+
+import json
+import math
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from minidl.core import dtypes
+from minidl.core.backend import Backend
+from minidl.core.primitives import RandomBits
+from minidl.core.registry import EMBEDDED, get_backend
+from minidl.core.spec import Shape
+from minidl.ops.elementary import iota
+from minidl.tensor import Tensor, apply, device, from_host
+from minidl.tracing import untraced
+
+__all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
+_UNSEEDED = 67280421310721  # as in PyTorch, a new generator always starts the same way
+_drawing = threading.RLock()
+
+
+class Generator:
+    """A seed, and how far each backend has read its stream."""
+
+    def __init__(self, device: Any = "cpu") -> None:
+        self.device = _device(device)
+        self._seed = _UNSEEDED
+        self._states: dict[Backend, Tensor] = {}
+        self._restored: dict[str, int] = {}  # counters of backends that have not drawn since `set_state`
+
+    def manual_seed(self, seed: int) -> "Generator":
+        seed = int(seed)
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"manual_seed: the seed must fit in 64 bits, got {seed}")
+        return self._restart(seed % 2**64, {})
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(63)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        """The seed and every backend's counter, as bytes on the host."""
+        counters = self._restored | {backend.name: int(state._to_host()[1]) for backend, state in self._states.items()}
+        text = json.dumps([self._seed, {name: count for name, count in sorted(counters.items()) if count}])
+        return from_host(np.frombuffer(bytearray(text.encode()), np.uint8), get_backend(EMBEDDED))
+
+    def set_state(self, new_state: Tensor) -> "Generator":
+        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
+            raise TypeError(f"set_state: takes the uint8 tensor that get_state gave, got {type(new_state).__name__}")
+        try:
+            seed, counters = json.loads(new_state._to_host().tobytes())
+            valid = all(type(n) is int and 0 <= n < 2**64 for n in (seed, *counters.values()))
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            valid = False
+        if not valid:
+            raise RuntimeError("set_state: these bytes did not come from minidl's get_state or get_rng_state")
+        return self._restart(seed, counters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.device,), self.get_state()
+
+    __setstate__ = set_state
+
+    def _restart(self, seed: int, counters: dict[str, int]) -> "Generator":
+        with _drawing:
+            self._seed, self._restored = seed, counters
+            for backend, state in self._states.items():  # in place, since compiled steps hold these tensors
+                state._assign(self._initial_state(backend))
+        return self
+
+    def _initial_state(self, backend: Backend) -> Tensor:
+        return from_host(np.array([self._seed, self._restored.get(backend.name, 0)], np.uint64).view(np.int64), backend)
+
+    def _state_on(self, backend: Backend) -> Tensor:
+        with _drawing:
+            if backend not in self._states:
+                with untraced():
+                    self._states[backend] = self._initial_state(backend)
+            return self._states[backend]
+
+
+_device = device
+default_generator = Generator()
+
+
+def draw(formula: Any, generator: Generator | None, backend: Backend, *arguments: Any) -> Tensor:
+    """Runs `formula(state, *arguments)`, which reads the stream through `random_bits`."""
+    if generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"generator must be a minidl.Generator or None, got {type(generator).__name__}")
+    with _drawing:  # two threads must not read the same counter
+        return formula((generator or default_generator)._state_on(backend), *arguments)
+
+
+def random_bits(state: Tensor, shape: Shape) -> Tensor:
+    (bits,) = apply(RandomBits(shape), state)
+    state._assign(state + iota(2, state._backend) * math.prod(shape))
+    return bits
+
+
+def manual_seed(seed: int) -> Generator:
+    """Restarts the default stream, on every backend."""
+    return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)

@@ -1,0 +1,15 @@
+"""The named tuples that some functions return."""
+
+from typing import NamedTuple
+
+from minidl.tensor import Tensor
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+class MinAndMax(NamedTuple):
+    min: Tensor
+    max: Tensor

@@ -1,0 +1,222 @@
+"""Exponentials, logarithms, trigonometry and rounding. Integer input gives the default float dtype."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from minidl.core import dtypes
+from minidl.core.dtypes import DType, compute_dtype
+from minidl.ops.arguments import Operand, as_operand, require_float
+from minidl.ops.calling import operation, require_tensor
+from minidl.ops.elementary import autocast_widens, cast, copied, filled, pointwise, widened
+from minidl.ops.promotion import floating, promoted
+from minidl.tensor import Tensor
+from minidl.tracing import composite
+
+__all__ = [
+    "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
+    "atan2", "atanh", "ceil", "cos", "cosh", "deg2rad", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "fix", "floor",
+    "frac", "hypot", "log", "log1p", "log2", "log10", "logaddexp", "logit", "rad2deg", "round", "rsqrt", "sigmoid",
+    "sin", "sinc", "sinh", "sqrt", "tan", "tanh", "trunc", "xlogy",
+]  # fmt: skip
+
+Unary = Callable[[Tensor], Tensor]
+
+
+def _result_dtype(input: Tensor, sensitive: bool) -> DType:
+    return dtypes.float32 if sensitive and autocast_widens(input) else floating(input.dtype)
+
+
+def _named(name: str, function: Unary) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    return operation(function)
+
+
+def _primitive(op: str, sensitive: bool = False) -> Callable[..., Tensor]:
+    """`sensitive` marks a function that autocast runs in float32."""
+
+    def function(input: Tensor) -> Tensor:
+        return pointwise(op, _result_dtype(input, sensitive), input)
+
+    return _named(op, function)
+
+
+def _rounding(op: str) -> Callable[..., Tensor]:
+    def function(input: Tensor) -> Tensor:
+        return copied(input) if input.dtype.kind == "integer" else pointwise(op, input.dtype, input)
+
+    return _named(op, function)
+
+
+def _rounded_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Runs `formula(*tensors)` as one fused program, in the compute dtype. Takes the result's dtype first."""
+
+    @composite
+    @wraps(formula)
+    def run(dtype: DType, *tensors: Tensor) -> Tensor:
+        return cast(formula(*[cast(tensor, compute_dtype(dtype)) for tensor in tensors]), dtype)
+
+    return run
+
+
+def _derived(name: str, formula: Unary, sensitive: bool = False) -> Callable[..., Tensor]:
+    run = _rounded_once(formula)
+
+    def function(input: Tensor) -> Tensor:
+        return run(_result_dtype(input, sensitive), input)
+
+    return _named(name, function)
+
+
+def _cosine_of_arcsine(x: Tensor) -> Tensor:
+    return ((1 - x) * (1 + x)).sqrt()
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = x.where(x >= 0, -x)
+    huge = size > 1e9  # the square would overflow, and the 1 beside it is lost in any dtype
+    small, large = size.masked_fill(huge, 0), size.where(huge, 1)
+    result = (large.log() + math.log(2)).where(huge, (small + small * small / (1 + (1 + small * small).sqrt())).log1p())
+    return result.where(x >= 0, -result)
+
+
+def _erfinv(y: Tensor) -> Tensor:
+    """Winitzki's estimate, good to 0.2%, polished by Newton's method in float64."""
+    y = cast(y, dtypes.float64)
+    on_edge = y.abs() == 1
+    inner = y.masked_fill(on_edge, 0)
+    logarithm = (-inner.detach().square()).log1p()
+    middle = 2 / (math.pi * 0.147) + logarithm / 2
+    x = ((middle * middle - logarithm / 0.147).sqrt() - middle).abs().sqrt() * inner.detach().sign()
+    for _ in range(5):
+        x = x - (x.erf() - inner) * (x * x).exp() * (math.sqrt(math.pi) / 2)
+    return (y.detach() * math.inf).where(on_edge, x)
+
+
+def _sinc(x: Tensor) -> Tensor:
+    angle = x.masked_fill(x == 0, 1) * math.pi
+    return (angle.sin() / angle).masked_fill(x == 0, 1)
+
+
+exp = _primitive("exp", sensitive=True)
+expm1 = _primitive("expm1", sensitive=True)
+log = _primitive("log", sensitive=True)
+log1p = _primitive("log1p", sensitive=True)
+rsqrt = _primitive("rsqrt", sensitive=True)
+sqrt = _primitive("sqrt")
+sin = _primitive("sin")
+cos = _primitive("cos")
+tanh = _primitive("tanh")
+sigmoid = _primitive("sigmoid")
+erf = _primitive("erf")
+
+floor = _rounding("floor")
+ceil = _rounding("ceil")
+trunc = _rounding("trunc")
+_round = _rounding("round")
+
+exp2 = _derived("exp2", lambda x: pointwise("pow", x.dtype, 2, x))
+# Through float64, so that a power of the base gives a whole number.
+log2 = _derived("log2", lambda x: pointwise("log", dtypes.float64, x) / math.log(2), sensitive=True)
+log10 = _derived("log10", lambda x: pointwise("log", dtypes.float64, x) / math.log(10), sensitive=True)
+tan = _derived("tan", lambda x: x.sin() / x.cos(), sensitive=True)
+asin = _derived("asin", lambda x: pointwise("atan2", x.dtype, x, _cosine_of_arcsine(x)), sensitive=True)
+acos = _derived("acos", lambda x: pointwise("atan2", x.dtype, _cosine_of_arcsine(x), x), sensitive=True)
+atan = _derived("atan", lambda x: pointwise("atan2", x.dtype, x, 1))
+sinh = _derived("sinh", lambda x: (x.expm1() - (-x).expm1()) / 2, sensitive=True)
+cosh = _derived("cosh", lambda x: (x.exp() + (-x).exp()) / 2, sensitive=True)
+asinh = _derived("asinh", _asinh)
+acosh = _derived("acosh", lambda x: (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
+atanh = _derived("atanh", lambda x: (x.log1p() - (-x).log1p()) / 2)
+erfc = _derived("erfc", lambda x: 1 - pointwise("erf", dtypes.float64, x))
+erfinv = _derived("erfinv", _erfinv, sensitive=True)
+sinc = _derived("sinc", _sinc)
+deg2rad = _derived("deg2rad", lambda x: x * (math.pi / 180))
+rad2deg = _derived("rad2deg", lambda x: x * (180 / math.pi))
+
+
+@operation
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Halves go to the even neighbour."""
+    if not decimals:
+        return _round(input)
+    require_float("round with decimals", input.dtype)
+    scale = 10.0 ** abs(decimals)
+    if decimals > 0:
+        return pointwise("div", input.dtype, _round(widened(input) * scale), scale)
+    return pointwise("mul", input.dtype, _round(widened(input) / scale), scale)
+
+
+@operation
+def frac(input: Tensor) -> Tensor:
+    require_float("frac", input.dtype)
+    return input - trunc(input)
+
+
+@operation
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    dtype = floating(input.dtype)
+    x = cast(input, compute_dtype(dtype))
+    x = x if eps is None else x.clamp(eps, 1 - eps)
+    return pointwise("log", dtype, x / (1 - x))
+
+
+def _pair_dtype(name: str, input: Tensor, other: Any) -> DType:
+    require_tensor(name, "other", other)
+    return floating(promoted(input, other))
+
+
+@operation
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    return pointwise("atan2", _pair_dtype("atan2", input, other), input, other)
+
+
+@_rounded_once
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    scale = x.detach().abs().maximum(y.detach().abs())  # keeps the squares in range
+    scale = scale.where((scale > 0) & (scale < math.inf), 1)
+    return ((x / scale).square() + (y / scale).square()).sqrt() * scale
+
+
+@operation
+def hypot(input: Tensor, other: Tensor) -> Tensor:
+    return _hypot(_pair_dtype("hypot", input, other), input, other)
+
+
+@_rounded_once
+def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    larger = x.maximum(y)
+    gap = (x.minimum(y) - larger).masked_fill((x == y) & x.isinf(), 0)
+    return larger + gap.exp().log1p()
+
+
+@operation
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    return _logaddexp(_pair_dtype("logaddexp", input, other), input, other)
+
+
+@_rounded_once
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return x * y.where((x != 0) | (y > 0) & (y < math.inf) | y.isnan(), 1).log()
+
+
+@operation
+def xlogy(input: Operand, other: Operand) -> Tensor:
+    """`input * log(other)`, and 0 where `input` is 0."""
+    operands = as_operand("xlogy", input), as_operand("xlogy", other)
+    like = other if isinstance(other, Tensor) else input
+    require_tensor("xlogy", "input", like)
+    dtype = floating(promoted(*operands))
+    tensors = [x if isinstance(x, Tensor) else filled((), x, compute_dtype(dtype), like._backend) for x in operands]  # type: ignore[union-attr]
+    return _xlogy(dtype, *tensors)
+
+
+arccos = acos
+arccosh = acosh
+arcsin = asin
+arcsinh = asinh
+arctan = atan
+arctan2 = atan2
+arctanh = atanh
+fix = trunc
