@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from minidl_cupy.conv.families import gemm, narrow, stem
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
@@ -9,6 +10,9 @@ from minidl_cupy.runtime.device import DeviceFacts
 Family = Callable[[Problem, DeviceFacts, Epilogue], Iterator[Plan]]
 
 # These serve every problem, empty ones and both orders of partials included.
-GENERAL: tuple[Family, ...] = ()
+GENERAL: tuple[Family, ...] = (gemm.plans,)
 # These see no empty problem, and channels-last partials only.
-SPECIALIZED: tuple[Family, ...] = ()
+SPECIALIZED: tuple[Family, ...] = (
+    narrow.plans,
+    stem.plans,
+)

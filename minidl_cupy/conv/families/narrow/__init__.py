@@ -1,0 +1,22 @@
+"""Layers with few channels in a group: each tile of pixels is loaded once, and the filter stays on the chip."""
+
+from collections.abc import Iterator
+
+from minidl_cupy.conv.families.narrow import convolve, weight_grad
+from minidl_cupy.conv.plan import Plan
+from minidl_cupy.conv.problem import Epilogue, Problem
+from minidl_cupy.runtime.device import DeviceFacts
+
+_NARROW_CHANNELS = 64
+_PLANS = 4
+
+
+def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
+    geometry = problem.geometry
+    narrower = min(geometry.group_in_channels, geometry.group_out_channels)
+    if facts.architecture < 80 or not problem.allows_tensor_cores or not 2 <= narrower <= _NARROW_CHANNELS:
+        return
+    module = weight_grad if problem.conv_pass == "weight_grad" else convolve
+    candidates = module.candidates(problem, facts, epilogue, facts.architecture == 90)
+    for candidate in sorted(candidates, key=lambda candidate: candidate.schedule.cycles)[:_PLANS]:
+        yield candidate.plan()

@@ -1,0 +1,181 @@
+// The forward pass and the input gradient of layers with few channels in a group.
+//
+// GEMM view: M is pixels, N is a bundle's result channels, and K is (tap, source channel), in chunks of 16 bytes. Any
+//   two chunks make one step of mma, so 8 or 24 channels waste nothing.
+// Tile: a warp sums a strip of 16 columns by ROWS rows, for a piece of 8 * TILES channels. REUSE taps that lie one above
+//   the other share ROWS + REUSE - 1 rows of fragments. A strided input gradient does so once for each phase.
+// Pipeline: the filter stays in shared memory, tiles pass through the ring of tiles.cuh, and results go from the
+//   registers straight to the epilogue.
+// Bound by: memory up to about 32 channels, and then by the rate of mma.sync.
+#pragma once
+#include <conv/narrow/filter.cuh>
+#include <epilogue.cuh>
+
+constexpr int MAX_PHASES = 16;
+
+// Cell c of a phase is the result's pixel c * result_step + (x, y, z), and sums over these chunks.
+struct Phase { int x, y, z, first_chunk, end_chunk; };
+
+template <class T, class Loader, int MAX_THREADS, int ROWS, int TILES, int REUSE, int WEIGHT_WIDTH, class Epilogue>
+struct NarrowConvolve {
+  static constexpr int THREADS = MAX_THREADS, MIN_BLOCKS = 1, RUN = Piece<TILES>::RUN;
+  using Column = typename Epilogue::template Column<RUN>;
+  using Sums = float[ROWS][TILES][4];
+
+  struct Params {
+    Ring<Loader, 1> ring;
+    ResidentFilter<T, TILES, WEIGHT_WIDTH> filter;
+    Epilogue epilogue;
+    Place result_size, result_step;
+    int result_channels;
+    Divisor block_pieces, bundle_pieces, tap_chunks;
+    int sharers, chunks, phase_count;
+    int reuse_bytes;  // in the filter, from a tap to the one that reads the next row of pixels
+    Phase phases[MAX_PHASES];
+    Tap taps[MAX_TAPS];
+  };
+
+  // Where a chunk of K lies, in bytes from a cell's pointer and from a filter's row.
+  struct Chunk { int pixel_offset, filter_offset; };
+
+  static DEVICE Chunk* chunk_table(const Params& p) { return reinterpret_cast<Chunk*>(p.filter.data() + p.filter.bytes); }
+
+  // The main loop reads one step ahead, so the table ends with repeats.
+  static DEVICE void list_chunks(const Params& p) {
+    for (int index = threadIdx.x; index < p.chunks + 2; index += blockDim.x) {
+      int tap = min(index, p.chunks - 1);
+      const int offset = p.tap_chunks.peel(tap) * CHUNK_BYTES;
+      chunk_table(p)[index] = {p.taps[tap].pixel_offset + offset, p.taps[tap].index * p.filter.tap_bytes() + offset};
+    }
+  }
+
+  // Adds the products of two chunks, or of a last odd one.
+  template <int CHUNKS> static DEVICE void multiply(const Params& p, Sums& sums, u32 pixels, u32 filter) {
+    u32 weights[REUSE][2 * TILES];
+#pragma unroll
+    for (int tap = 0; tap < REUSE; ++tap) load_right_operands<false, TILES>(weights[tap], filter + tap * p.reuse_bytes, 8 * p.filter.row_bytes);
+#pragma unroll
+    for (int source_row = 0; source_row < ROWS + REUSE - 1; ++source_row) {
+      u32 values[2 * CHUNKS];
+      load_matrices<false>(values, pixels + source_row * p.ring.operands[0].cell_bytes.y);
+      round_fragments<T, Loader>(values);
+#pragma unroll
+      for (int tap = REUSE - 1; tap >= 0; --tap) {
+        const int row = source_row - tap;
+        if (row < 0 || row >= ROWS) continue;
+#pragma unroll
+        for (int tile = 0; tile < TILES; ++tile) {
+          if constexpr (CHUNKS == 2) mma<T>(sums[row][tile], values, weights[tap][2 * tile], weights[tap][2 * tile + 1]);
+          else mma_short<T>(sums[row][tile], values[0], values[1], weights[tap][2 * tile]);
+        }
+      }
+    }
+  }
+
+  static DEVICE void sum_phase(const Params& p, const Phase& phase, Sums& sums, u32 pixels, u32 filter) {
+    const Chunk *for_pixels = chunk_table(p) + lane_index() / 16, *for_filter = chunk_table(p) + lane_index() / 8 % 2;
+    const auto read = [&](int chunk) { return Chunk{for_pixels[chunk].pixel_offset, for_filter[chunk].filter_offset}; };
+    int chunk = phase.first_chunk;
+    Chunk next = read(chunk);
+#pragma unroll 1
+    while (chunk + 2 <= phase.end_chunk) {
+      const Chunk now = next;
+      next = read(chunk += 2);
+      multiply<2>(p, sums, pixels + now.pixel_offset, filter + now.filter_offset);
+    }
+    if (chunk < phase.end_chunk) multiply<1>(p, sums, pixels + next.pixel_offset, filter + next.filter_offset);
+  }
+
+  // This lane's adjacent channels of one pixel, rounded.
+  static DEVICE Vector<T, RUN> run_of(const float (&sums)[TILES][4], int half) {
+    Vector<Vector<T, 2>, RUN / 2> pairs;
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile) pairs[tile] = convert<T>(Vector<float, 2>{{sums[tile][2 * half], sums[tile][2 * half + 1]}});
+    if constexpr (TILES == 3) {
+#pragma unroll
+      for (int tile = 0; tile < TILES; ++tile) {
+        const Vector<T, 2> last = shuffle(pairs[tile], lane_index() | 3);
+        if (tile == 0 || lane_index() % 4 == tile) pairs[3] = last;
+      }
+    }
+    return bit_cast<Vector<T, RUN>>(pairs);
+  }
+
+  // Lane l knows the top pixel of column l, and how many rows of the result lie from there down.
+  static DEVICE void store(const Params& p, Column& column, bool has_channels, const Sums& sums, u32 top_pixel, int rows_below) {
+    const int row_pixels = p.result_step.y * p.result_size.x;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 top = shuffle(top_pixel, lane_index() / 4 + 8 * half);
+      const int rows = shuffle(rows_below, lane_index() / 4 + 8 * half) * has_channels;
+      typename Column::Fetched fetched[ROWS];
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row)
+        if (row * p.result_step.y < rows) fetched[row] = column.fetch(p.epilogue, top + row * row_pixels);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        const Vector<T, RUN> values = run_of(sums[row], half);
+        if (row * p.result_step.y < rows) column.store(p.epilogue, top + row * row_pixels, values, fetched[row]);
+      }
+    }
+  }
+
+  // Merges the statistics of a warp's quads, and then of the warps that share a piece, in a fixed order.
+  static DEVICE void publish(const Params& p, Column& column, bool has_channels) {
+    auto total = column.statistics();
+#pragma unroll 1
+    for (int distance = 4; distance < WARP; distance *= 2) total.merge(shuffle(total, lane_index() ^ distance));
+    auto* own = reinterpret_cast<decltype(total)*>(ring_stages()) + warp_index() * 4 + lane_index();
+    __syncthreads();
+    if (lane_index() < 4) *own = total;
+    __syncthreads();
+    if (threadIdx.x / WARP >= p.block_pieces.value || lane_index() >= 4 || !has_channels) return;
+#pragma unroll 1
+    for (int sharer = 1; sharer < p.sharers; ++sharer) total.merge(own[sharer * p.block_pieces.value * 4]);
+    column.publish(p.epilogue, blockIdx.y, total);
+  }
+
+  static DEVICE void run(const Params& p) {
+    p.ring.start();
+    const Operand<Loader>& source = p.ring.operands[0];
+    const int lane = lane_index(), first_piece = blockIdx.x * p.block_pieces.value;
+    int sharer = warp_index();
+    const int piece = p.block_pieces.peel(sharer), first_channel = (first_piece + piece) * Piece<TILES>::CHANNELS;
+
+    float bias[TILES][2] = {};
+    if (p.epilogue.has_bias()) {
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; ++i)
+        bias[i / 2][i % 2] = p.epilogue.bias(min(first_channel + Piece<TILES>::channel_of(i / 2, lane % 4) + i % 2, p.result_channels - 1));
+    }
+    const int channel = first_channel + lane % 4 * RUN;
+    const bool has_channels = lane % 4 * RUN < Piece<TILES>::CHANNELS && channel < p.result_channels;
+    Column column(p.epilogue, has_channels ? channel : 0);
+    list_chunks(p);
+    p.filter.load(source.window() * source.window_channels, first_piece * Piece<TILES>::CHANNELS);
+    __syncthreads();
+
+    const u32 filter = shared_address(p.filter.data()) + (piece * Piece<TILES>::CHANNELS + lane / 16 * 8 + lane % 8) * p.filter.row_bytes;
+    const int bundle_offset = p.bundle_pieces.divide(piece) * p.filter.tap_bytes();
+    p.ring.for_each_strip(sharer, p.sharers, [&](u32 stage, const Place& corner, int strip) {
+      const int index = strip * STRIP + lane % STRIP;
+      const Place cell = p.ring.tiling.template top_of<ROWS>(index);
+      const u32 pixels = stage + source.offset_of(cell) + bundle_offset;
+#pragma unroll 1
+      for (int phase_index = 0; phase_index < p.phase_count; ++phase_index) {
+        const Phase& phase = p.phases[phase_index];
+        Sums sums;
+#pragma unroll
+        for (int i = 0; i < ROWS * TILES * 4; ++i) sums[i / 4 / TILES][i / 4 % TILES][i % 4] = bias[i / 4 % TILES][i % 2];
+        sum_phase(p, phase, sums, pixels, filter);
+
+        const Place &size = p.result_size, &step = p.result_step;
+        const u32 x = (corner.x + cell.x) * step.x + phase.x, y = (corner.y + cell.y) * step.y + phase.y;
+        const u32 z = (corner.z + cell.z) * step.z + phase.z, sample = corner.sample + cell.sample;
+        const bool exists = index < p.ring.tiling.columns && x < size.x && z < size.z && sample < size.sample;
+        store(p, column, has_channels, sums, ((sample * size.z + z) * size.y + y) * size.x + x, exists ? size.y - y : 0);
+      }
+    });
+    if constexpr (Epilogue::GATHERS_STATISTICS) publish(p, column, has_channels);
+  }
+};

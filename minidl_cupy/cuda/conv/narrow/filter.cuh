@@ -1,0 +1,77 @@
+// The block's share of the weight, kept in shared memory for the whole kernel.
+//
+// It has one row for each result channel, of (tap, source channel). The input gradient's is transposed on the way in,
+// so the main loop knows no pass. Groups too narrow for the tensor cores are merged into a bundle, whose filter is
+// block-diagonal.
+#pragma once
+#include <conv/narrow/tiles.cuh>
+
+// A warp makes a piece of 8 * TILES result channels. mma hands lane t of a quad columns 2t and 2t + 1 of each tile, so
+// the filter's rows are put in the order that makes those adjacent channels, which the lane stores as one vector.
+// With three tiles, three lanes store 8 channels each, and the fourth computes the last two for each of them.
+template <int TILES> struct Piece {
+  static constexpr int CHANNELS = 8 * TILES, RUN = TILES == 3 ? 8 : 2 * TILES;
+
+  static DEVICE int channel_of(int tile, int quad_lane) { return quad_lane * RUN < CHANNELS ? quad_lane * RUN + 2 * tile : tile * RUN + 6; }
+  static DEVICE u32 row_of(u32 channel) {
+    const u32 within = channel % CHANNELS, quad_lane = within / RUN, tile = within % RUN / 2;
+    return tile < TILES ? channel - within + 8 * tile + 2 * quad_lane + channel % 2 : channel;
+  }
+};
+
+// WIDTH is the number of adjacent weights that one load may take.
+template <class T, int TILES, int WIDTH> struct ResidentFilter {
+  static constexpr int LOADS_IN_FLIGHT = 5;
+
+  const T* weight;
+  int transposed, block_diagonal;
+  int taps, out_channels, group_in_channels;
+  Divisor group_out_channels, bundle_sources;
+  Divisor vectors, rows;  // the part of one tap's weights that the block reads: vectors in a row, and rows
+  int offset, bytes, row_bytes;
+
+  DEVICE char* data() const { return shared_memory() + offset; }
+  DEVICE int tap_bytes() const { return bundle_sources.value * int(sizeof(T)); }
+
+  DEVICE void put(Vector<T, WIDTH> values, int result, int tap, int source) const {
+    if constexpr (same_type<T, float>) {
+#pragma unroll
+      for (float& value : values.values) value = bit_cast<float>(round_to_tf32(bit_cast<u32>(value)));
+    }
+    char* column = data() + tap * tap_bytes() + bundle_sources.peel(source) * int(sizeof(T));
+    const auto cell = [&](int channel) { return reinterpret_cast<T*>(column + Piece<TILES>::row_of(channel) * row_bytes); };
+    if (transposed) {
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) *cell(result / WIDTH * WIDTH + i) = values[i];
+    } else {
+      store_vector(cell(result), values);
+    }
+  }
+
+  DEVICE void load(int first_source, int first_result) const {
+    if (block_diagonal) {
+      for (int at = threadIdx.x * CHUNK_BYTES; at < bytes; at += blockDim.x * CHUNK_BYTES) store_vector(data() + at, Vector<char, CHUNK_BYTES>{});
+      __syncthreads();
+    }
+    const int first_row = transposed ? first_source : first_result;
+    const int first_column = transposed ? first_result - group_out_channels.divide(first_row) * group_in_channels : 0;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < taps * rows.value * vectors.value; first += LOADS_IN_FLIGHT * blockDim.x) {
+      struct { int tap, row, column; bool exists; Vector<T, WIDTH> values; } loads[LOADS_IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
+        auto& [tap, row, column, exists, values] = loads[i];
+        tap = first + i * blockDim.x;
+        column = first_column + vectors.peel(tap) * WIDTH;
+        row = first_row + rows.peel(tap);
+        exists = tap < taps && row < out_channels && column < group_in_channels;
+        if (exists) values = load_vector<WIDTH>(weight + (row * taps + tap) * group_in_channels + column);
+      }
+#pragma unroll
+      for (const auto& [tap, row, column, exists, values] : loads) {
+        const int in_channel = group_out_channels.divide(row) * group_in_channels + column;
+        if (exists) put(values, (transposed ? in_channel : row) - first_result, tap, transposed ? row : in_channel);
+      }
+    }
+  }
+};
