@@ -1,0 +1,67 @@
+"""Plans for forward.cuh."""
+
+import math
+from collections.abc import Iterator
+
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, overlapped
+from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.problem import WEIGHT
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+
+_STATISTICS_BYTES = 4096  # enough for publish_statistics
+
+
+class Tiling:
+    """A warp multiplies 16 `strips` pixels by the block's 8 `tiles` channels."""
+
+    def __init__(self, layer: Layer, patches: Patches, warps: int, strips: int, tiles: int) -> None:
+        self.layer, self.patches, self.warps, self.strips, self.tiles = layer, patches, warps, strips, tiles
+        self.steps = ceil_div(patches.slots.count * layer.itemsize, 32)
+        self.slabs = ceil_div(layer.out_channels, 8 * tiles)
+        fixed_bytes = 8 * tiles * (4 + 32 * self.steps + 16) + 8 * self.steps * 16
+        registers = 168 if layer.epilogue.gathers_statistics and strips * tiles > 8 else 128
+        # Where every tile can have a block of its own, nothing needs a second patch.
+        for stages in (1, 2):
+            self.shared_bytes = max(fixed_bytes + stages * patches.nbytes, _STATISTICS_BYTES)
+            resident = layer.blocks_per_sm(warps, registers, self.shared_bytes) * layer.facts.sm_count
+            self.workers = min(patches.tiles, max(resident // self.slabs, 1))
+            if self.workers == patches.tiles:
+                break
+
+    @property
+    def estimate_us(self) -> float:
+        layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
+        turns = ceil_div(patches.pixels, 16 * self.strips)
+        reads = self.strips * (4 if patches.slots.whole_words else 8) + 2 * self.tiles + 3
+        turn = self.steps * overlapped(reads, 1.5 * self.strips * self.tiles) + 4 * self.strips * self.tiles
+        busiest = ceil_div(patches.tiles * self.slabs, sm_count)
+        throughput = busiest * (turns * turn + 6 * patches.copies + 20 * self.warps)
+        chain = ceil_div(turns, self.warps) * (200 + 60 * self.steps + 2 * turn) + 400
+        latency = ceil_div(patches.tiles, self.workers) * chain
+        filters = ceil_div(self.workers * self.slabs, sm_count) * 12 * self.steps * self.tiles
+        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
+        return LAUNCH_US + (1200 + filters + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+
+    def plan(self) -> Plan:
+        layer, epilogue = self.layer, self.layer.epilogue
+        width = min(layer.gradient_unit // layer.itemsize, 2 * self.tiles)
+        shape = (self.patches.slots.whole_words, self.warps, self.strips, self.tiles, width)
+        operation = instantiate("StemForward", layer.problem.dtype, *shape, epilogue.type)
+        kernel = Kernel("conv_stem_forward", include("conv/stem/forward.cuh") + epilogue.prelude, operation)
+        sizes = (layer.out_channels, divisor(8 * self.steps), divisor(self.slabs))
+        arguments = (self.patches.arguments, WEIGHT, *sizes, epilogue.arguments)
+        launch = Launch(kernel, (self.workers * self.slabs,), self.warps * WARP, arguments, self.shared_bytes)
+        name = f"stem:{self.patches.name}-{self.warps}x{16 * self.strips}x{8 * self.tiles}"
+        slots = self.workers if epilogue.gathers_statistics else 0
+        return Plan(name, (launch,), self.estimate_us, statistics_slots=slots)
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    # Unaligned channels are stored in many small columns, each with registers of its own.
+    most_tiles = min(8, max(2, 2 * math.gcd(layer.out_channels, 4)))
+    for patches in patch_choices(layer, Slots(layer)):
+        for strips, tiles in ((2, 2), (2, 4), (4, 4), (2, 8)):
+            if tiles == 2 or (tiles <= most_tiles and 4 * tiles < layer.out_channels):
+                for warps in (4, 8):
+                    yield Tiling(layer, patches, warps, strips, tiles)

@@ -1,0 +1,117 @@
+"""Plans for input_grad.cuh."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, even_parts, overlapped
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.problem import OUTPUT, WEIGHT
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate, round_up
+
+_MAX_WARPS = 8
+_MAX_STEPS = 16
+_MAX_TAPS = 16
+_MAX_HELD_REGISTERS = 168  # of weights and sums
+_OTHER_REGISTERS = 72
+
+
+class Filter:
+    """The filter as `depth` layers of `layer_cells` columns, each `steps` multiplications long."""
+
+    def __init__(self, layer: Layer) -> None:
+        vertical, horizontal = layer.vertical, layer.horizontal
+        self.depth = ceil_div(vertical.kernel, vertical.stride)
+        self.taps = ceil_div(horizontal.kernel, horizontal.stride)
+        self.layer_cells = vertical.stride * horizontal.kernel * layer.in_channels
+        self.steps = ceil_div(layer.out_channels * layer.itemsize, 32)
+        self.tile_registers = self.depth * (2 * self.steps + 4)
+
+
+class Block(NamedTuple):
+    """`slices` x `strips` warps, each with 8 `tiles` columns by 16 pixels, and a pipeline of `stages` x `rows` rows."""
+
+    tiles: int
+    slices: int
+    strips: int
+    rows: int
+    stages: int
+
+
+class Tiling:
+    def __init__(self, layer: Layer, weights: Filter, block: Block, blocks_per_sm: int) -> None:
+        vertical, horizontal = layer.vertical, layer.horizontal
+        self.layer, self.weights, self.block = layer, weights, block
+        self.warps, pixels = block.slices * block.strips, 16 * block.strips
+        # A segment that is not the whole row may start anywhere within a stride.
+        widest = horizontal.input if horizontal.output <= pixels else (pixels - weights.taps) * horizontal.stride + 1
+        self.segment_width = even_parts(horizontal.input, widest)
+        self.segments = ceil_div(horizontal.input, self.segment_width)
+        self.targets = vertical.stride * self.segment_width * layer.in_channels
+        gradient_bytes = block.stages * pixels * (32 * weights.steps + 16)
+        sums_bytes = 2 * 4 * 8 * block.tiles * block.slices * (pixels + 12)
+        self.shared_bytes = block.rows * (gradient_bytes + sums_bytes) + 16 * self.targets
+        registers = round_up(block.tiles * weights.tile_registers + _OTHER_REGISTERS, 8)
+        self.resident = min(blocks_per_sm, layer.blocks_per_sm(self.warps, registers, self.shared_bytes))
+        self.first_row = vertical.before // vertical.stride
+        self.end_row = ceil_div(vertical.input + vertical.before, vertical.stride)
+        rows, slots = self.end_row - self.first_row, self.resident * layer.facts.sm_count
+        self.band_rows = ceil_div(rows, max(1, slots // (layer.batch * self.segments)))
+        self.bands = ceil_div(rows, self.band_rows)
+        self.tiles = layer.batch * self.bands * self.segments
+        self.blocks = min(self.tiles, slots)
+
+    @property
+    def estimate_us(self) -> float:
+        layer, weights, block, sm_count = self.layer, self.weights, self.block, self.layer.facts.sm_count
+        trips = ceil_div(self.band_rows + weights.depth - 1, block.rows)
+        products = weights.depth * block.tiles * weights.steps
+        row = overlapped(1.5 * products, 4 * weights.steps + 4 * block.tiles) * self.warps
+        row += self.targets / WARP * (3 + weights.taps) + 5 * block.strips * weights.steps * 16 / layer.gradient_unit
+        trip = block.rows * row + 20 * self.warps
+        throughput = ceil_div(self.tiles, sm_count) * trips * trip
+        chain = 200 + 600 / (block.stages - 1) + 4 * trip / self.warps
+        latency = ceil_div(self.tiles, self.blocks) * (trips + 1) * chain
+        filters = ceil_div(self.blocks, sm_count) * self.warps * 12 * products
+        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
+        return LAUNCH_US + (1200 + filters + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+
+    def plan(self) -> Plan:
+        layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue
+        vertical, horizontal = layer.vertical, layer.horizontal
+        shape = (layer.gradient_unit, layer.in_channels, weights.depth, weights.taps, weights.steps, *block)
+        operation = instantiate("StemInputGrad", layer.problem.dtype, *shape, epilogue.type)
+        kernel = Kernel("conv_stem_input_grad", include("conv/stem/input_grad.cuh") + epilogue.prelude, operation)
+        arguments = (
+            (OUTPUT, WEIGHT),
+            (vertical.input, horizontal.input, vertical.output, horizontal.output, layer.out_channels),
+            (horizontal.kernel, layer.cells, weights.layer_cells),
+            (vertical.stride, vertical.before, horizontal.before, divisor(horizontal.stride)),
+            (self.tiles, self.first_row, self.end_row, self.band_rows),
+            tuple(map(divisor, (self.bands, self.segments, self.segment_width))),
+            epilogue.arguments,
+        )
+        launch = Launch(kernel, (self.blocks,), self.warps * WARP, arguments, self.shared_bytes)
+        name = f"stem:{self.band_rows}x{16 * block.strips}-{block.slices}x{8 * block.tiles}-{block.stages}x{block.rows}"
+        slots = self.blocks if epilogue.gathers_statistics else 0
+        return Plan(name, (launch,), self.estimate_us, statistics_slots=slots)
+
+
+def _blocks(layer: Layer, weights: Filter) -> Iterator[Block]:
+    all_tiles = ceil_div(weights.layer_cells, 8)
+    for tiles in dict.fromkeys(ceil_div(all_tiles, slices) for slices in range(1, _MAX_WARPS + 1)):
+        slices = ceil_div(all_tiles, tiles)
+        if tiles * weights.tile_registers <= _MAX_HELD_REGISTERS:
+            for strips in (1, 2, 4, 8):
+                if slices * strips <= _MAX_WARPS and (strips == 1 or 8 * strips < layer.horizontal.output):
+                    if 16 * strips >= weights.taps:
+                        for rows, stages in ((2, 4), (4, 3)):
+                            yield Block(tiles, slices, strips, rows, stages)
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    weights = Filter(layer)
+    dilated = layer.vertical.dilation > 1 or layer.horizontal.dilation > 1
+    if not dilated and weights.steps <= _MAX_STEPS and weights.taps <= _MAX_TAPS:
+        for block in _blocks(layer, weights):
+            choices = (Tiling(layer, weights, block, blocks_per_sm) for blocks_per_sm in (16, 8, 4, 2, 1))
+            yield from {tiling.band_rows: tiling for tiling in reversed(list(choices))}.values()

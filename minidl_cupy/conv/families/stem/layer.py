@@ -1,0 +1,81 @@
+"""What the three passes share: the problem in two dimensions, and how blocks fill the card."""
+
+import math
+from dataclasses import dataclass
+
+from minidl.core.geometry import Axis
+from minidl_cupy.conv.problem import Epilogue, Problem
+from minidl_cupy.runtime.device import DeviceFacts
+from minidl_cupy.runtime.kernel import ceil_div
+
+MAX_IN_CHANNELS = 8
+MAX_OUT_CHANNELS = 4096
+MAX_ROW_BYTES = 1 << 28  # offsets within a row are 32-bit
+WARP = 32
+
+_REGISTERS_PER_SM = 1 << 16
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+@dataclass(frozen=True)
+class Layer:
+    problem: Problem
+    facts: DeviceFacts
+    epilogue: Epilogue
+    batch: int
+    vertical: Axis
+    horizontal: Axis
+    in_channels: int
+    out_channels: int
+    itemsize: int
+
+    @staticmethod
+    def of(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> "Layer | None":
+        """None if the family does not serve the problem. The samples of a 1-D problem become the rows of one image."""
+        geometry, itemsize = problem.geometry, problem.dtype.itemsize
+        axes, channels = geometry.window.axes, (geometry.in_channels, geometry.out_channels)
+        if (
+            facts.architecture < 80
+            or not problem.allows_tensor_cores
+            or geometry.groups > 1
+            or len(axes) > 2
+            or geometry.in_channels > MAX_IN_CHANNELS
+            or geometry.out_channels > MAX_OUT_CHANNELS
+            or any(
+                (axis.input + axis.before + abs(axis.after) + axis.stride) * geometry.in_channels * itemsize
+                > MAX_ROW_BYTES
+                for axis in axes
+            )
+        ):
+            return None
+        batch, vertical = (geometry.batch, axes[0]) if len(axes) == 2 else (1, Axis(geometry.batch, 1, 1, 0, 0, 1))
+        vertical, horizontal = (axis if axis.kernel > 1 else axis._replace(dilation=1) for axis in (vertical, axes[-1]))
+        return Layer(problem, facts, epilogue, batch, vertical, horizontal, *channels, itemsize)
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.in_channels * self.itemsize
+
+    @property
+    def cells(self) -> int:
+        """Of one output channel's filter."""
+        return self.vertical.kernel * self.horizontal.kernel * self.in_channels
+
+    @property
+    def gradient_unit(self) -> int:
+        """The widest copy that every pixel of the output is aligned to."""
+        return math.gcd(self.out_channels * self.itemsize, 16)
+
+    def blocks_per_sm(self, warps: int, registers: int, shared_bytes: int) -> int:
+        by_shared = (self.facts.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+        return max(1, min(by_shared, _REGISTERS_PER_SM // (warps * WARP * registers)))
+
+
+def even_parts(length: int, largest: int, multiple: int = 1) -> int:
+    """The size of the fewest parts, as equal as `multiple` allows, that cover `length` and are at most `largest`."""
+    return ceil_div(length, ceil_div(length, largest) * multiple) * multiple
+
+
+def overlapped(*times: float) -> float:
+    """The time of activities that run side by side, and get in each other's way when they are about as long."""
+    return math.sqrt(math.hypot(*(time * time for time in times)))

@@ -1,0 +1,72 @@
+"""Plans for weight_grad.cuh."""
+
+from collections.abc import Iterator
+
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, even_parts, overlapped
+from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.problem import OUTPUT, WORKSPACE
+from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate, round_up
+
+_MAX_GROUPS = 5
+
+
+class Tiling:
+    """A warp sums 16 `tiles` channels by 16 `groups` slots, and `slices` warps cover all the slots."""
+
+    def __init__(self, layer: Layer, patches: Patches, warps: int, tiles: int, groups: int, stages: int) -> None:
+        self.layer, self.patches = layer, patches
+        self.warps, self.tiles, self.groups, self.stages = warps, tiles, groups, stages
+        self.slices = ceil_div(patches.slots.count, 16 * groups)
+        self.sharers = warps // self.slices
+        self.slabs = ceil_div(layer.out_channels, 16 * tiles)
+        self.tile_pixels = round_up(patches.pixels, 32 // layer.itemsize)
+        stage_bytes = self.tile_pixels * (16 * tiles + 8) * layer.itemsize + patches.nbytes
+        shares_bytes = 4 * self.sharers * 16 * tiles * (16 * groups * self.slices | 16)
+        self.shared_bytes = max(4 * self.tile_pixels + stages * stage_bytes, shares_bytes)
+        registers = 256 if tiles * groups > 6 else 128
+        resident = layer.blocks_per_sm(warps, registers, self.shared_bytes) * layer.facts.sm_count
+        self.splits = split_count(layer.problem, min(patches.tiles, resident // self.slabs))
+
+    @property
+    def kernel_us(self) -> float:
+        layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
+        steps = self.tile_pixels * layer.itemsize // 32
+        reads = self.groups * (4 if patches.slots.whole_words else 8) + 4 * self.tiles + 2
+        step = overlapped(reads, 3 * self.groups * self.tiles)
+        copies = patches.copies + steps * self.tiles * 16 / layer.gradient_unit
+        busiest = ceil_div(patches.tiles * self.slabs, sm_count)
+        throughput = busiest * (steps * self.slices * step + 5 * copies + 30 * self.warps)
+        chain = ceil_div(steps, self.sharers) * (100 + 3 * step) + 300 + 600 / (self.stages - 1)
+        latency = ceil_div(patches.tiles, self.splits) * chain
+        finish = ceil_div(self.splits * self.slabs, sm_count) * self.warps * 20 * self.groups * self.tiles
+        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
+        return LAUNCH_US + (1200 + finish + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+
+    @property
+    def estimate_us(self) -> float:
+        return self.kernel_us + memory_us(1.5 * self.splits * partial_bytes(self.layer.problem), self.layer.facts)
+
+    def plan(self) -> Plan:
+        layer, problem = self.layer, self.layer.problem
+        shape = (self.patches.slots.whole_words, layer.gradient_unit, self.warps, self.tiles, self.groups, self.stages)
+        operation = instantiate("StemWeightGrad", problem.dtype, *shape)
+        kernel = Kernel("conv_stem_weight_grad", include("conv/stem/weight_grad.cuh"), operation)
+        sizes = (layer.out_channels, self.slices, self.sharers, self.tile_pixels)
+        arguments = (self.patches.arguments, OUTPUT, WORKSPACE, *sizes)
+        launch = Launch(kernel, (self.splits, self.slabs), self.warps * WARP, arguments, self.shared_bytes)
+        name = f"stem:{self.patches.name}-{self.warps}x{16 * self.tiles}x{16 * self.groups}-{self.stages}"
+        return with_split_sum(problem, layer.facts, Plan(name, (launch,), self.kernel_us), self.splits)
+
+
+def tilings(layer: Layer) -> Iterator[Tiling]:
+    slots = Slots(layer)
+    all_tiles, all_groups = ceil_div(layer.out_channels, 16), ceil_div(slots.count, 16)
+    for patches in patch_choices(layer, slots):
+        for tiles in dict.fromkeys(even_parts(all_tiles, most) for most in (4, 2)):
+            for warps in (4, 8):
+                for groups in dict.fromkeys(ceil_div(all_groups, slices) for slices in (1, 2, 4, warps)):
+                    if groups <= _MAX_GROUPS:
+                        for stages in (2, 4):
+                            yield Tiling(layer, patches, warps, tiles, groups, stages)

@@ -1,0 +1,188 @@
+// The input gradient of a layer with few input channels. A GEMM with N = 3 channels would idle the tensor cores, so
+// this one multiplies each pixel of the output's gradient by the whole filter, once, and adds up where products overlap.
+//
+// GEMM      M = pixels of one row of the gradient, K = output channels, N = (row phase, filter column, input channel):
+//           the filter's cells that reach one vertical stride of the input. The filter is DEPTH such layers.
+// Tile      A block walks down a band of rows, 16 STRIPS pixels wide. A warp has one strip and, in registers, 8 TILES
+//           columns of N. Vertical overlaps are added in its DEPTH sets of sums, which move up by one with each row. The
+//           finished set goes to shared memory, where each input element adds its TAPS horizontal overlaps.
+// Pipeline  STAGES groups of ROWS rows. One barrier a group: while a group is multiplied, the one before is written out.
+// Bound by  Reading the output's gradient; from 7x7 filters on, also by the tensor cores.
+#pragma once
+#include <conv/stem/rows.cuh>
+#include <epilogue.cuh>
+
+// K is STEPS multiplications long. UNIT is the alignment of a pixel of the gradient.
+template <class T, int UNIT, int IN_CHANNELS, int DEPTH, int TAPS, int STEPS, int TILES, int SLICES, int STRIPS, int ROWS, int STAGES, class Epilogue>
+struct StemInputGrad {
+  static constexpr int THREADS = SLICES * STRIPS * WARP, MIN_BLOCKS = 1;
+  static constexpr int PER_WORD = 4 / sizeof(T), PIXELS = 16 * STRIPS;
+  static constexpr int PITCH = 32 * STEPS + 16, STAGE_BYTES = ROWS * PIXELS * PITCH;
+  // Finished sums lie as [row][N][pixel], padded so that neither writes nor reads crowd a bank.
+  static constexpr int SUM_PITCH = PIXELS + 12, ROW_SUMS = 8 * TILES * SLICES * SUM_PITCH;
+  static constexpr int PIXELS_AT_ONCE = THREADS / IN_CHANNELS;  // in writing out, where a thread keeps to one channel
+  using Column = typename Epilogue::template Column<1>;
+  using Weights = u32[DEPTH][TILES][STEPS][2];
+  using Sums = float[DEPTH][TILES][4];
+
+  struct Params {
+    const T *gradient, *weight;
+    int height, width, out_height, out_width, out_channels;
+    int filter_width, cells, layer_cells;  // `layer_cells` is N
+    int row_stride, top, left;
+    Divisor column_stride;
+    // Rows are counted in vertical strides of the padded input. A sample has bands x segments tiles.
+    int tiles, first_row, end_row, band_rows;
+    Divisor bands, segments, segment_width;
+    Epilogue epilogue;
+  };
+
+  // One input element in each stride of rows.
+  struct alignas(16) Target {
+    int first_sum;
+    u32 taps;  // a bit for each that exists
+    int phase, column;
+  };
+
+  static DEVICE void load_weights(Weights& weights, const Params& p, int first_n) {
+#pragma unroll
+    for (int i = 0; i < DEPTH * TILES; ++i) {
+      const int n = first_n + 8 * (i % TILES) + lane_index() / 4, cell = i / TILES * p.layer_cells + n;
+      const int channels = n < p.layer_cells && cell < p.cells ? p.out_channels : 0;
+#pragma unroll
+      for (int half = 0; half < 2 * STEPS; ++half) {
+        const int channel = (4 * half + lane_index() % 4) * PER_WORD;
+        u32 word = element_bits(p.weight + (channel * p.cells + cell), channel < channels);
+        if constexpr (PER_WORD == 2) word |= element_bits(p.weight + ((channel + 1) * p.cells + cell), channel + 1 < channels) << 16;
+        weights[i / TILES][i % TILES][half / 2][half % 2] = as_operand<T>(word);
+      }
+    }
+  }
+
+  // Takes in one row of the gradient, which finishes sums[0]. `last_layer_cells` is counted from this lane's first n.
+  static DEVICE void multiply(Sums& sums, const Weights& weights, u32 pixels, int last_layer_cells) {
+#pragma unroll
+    for (int i = 0; i < DEPTH * TILES * 4; ++i) {
+      const int layer = i / (TILES * 4), tile = i / 4 % TILES;
+      sums[layer][tile][i % 4] = layer + 1 < DEPTH ? sums[layer + 1][tile][i % 4] : 0.0f;
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      u32 gradients[4];
+      load_matrices<false>(gradients, pixels + 32 * step);
+      for (u32& word : gradients) word = as_operand<T>(word);
+#pragma unroll
+      for (int i = 0; i < DEPTH * TILES; ++i) {
+        const u32(&pair)[2] = weights[i / TILES][i % TILES][step];
+        mma<T>(sums[i / TILES][i % TILES], gradients, pair[0], pair[1]);
+      }
+    }
+    // The last layer may reach past the filter's end. Its zero weights there would spread a NaN.
+#pragma unroll
+    for (int i = 0; i < TILES * 4; ++i)
+      if (i / 4 * 8 + i % 2 >= last_layer_cells) sums[DEPTH - 1][i / 4][i % 4] = 0.0f;
+  }
+
+  // Each thread lists the targets that it alone will read.
+  static DEVICE void list_targets(Target* targets, int count, const Params& p, int first_column, int first_pixel) {
+    for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
+      int phase = item / IN_CHANNELS;
+      const int column = first_column + p.segment_width.peel(phase);
+      int pixel = column + p.left;
+      const int first_tap = p.column_stride.peel(pixel);
+      u32 taps = 0;
+#pragma unroll
+      for (int i = 0; i < TAPS; ++i) taps |= u32(first_tap + i * p.column_stride.value < p.filter_width && u32(pixel - i) < u32(p.out_width)) << i;
+      const int n = (phase * p.filter_width + first_tap) * IN_CHANNELS + item % IN_CHANNELS;
+      targets[item] = {n * SUM_PITCH + pixel - first_pixel, taps, phase, column};
+    }
+  }
+
+  // Writes those of the ROWS strides of rows from `row` on that lie in [first_row, end_row).
+  static DEVICE void write_out(const Params& p, Column& column, float bias, const Target* targets, int count, const float* finished,
+                               int sample, int row, int first_row, int end_row) {
+    const int tap_step = p.column_stride.value * IN_CHANNELS * SUM_PITCH - 1;
+    const int first_y = max(first_row * p.row_stride - p.top, 0), end_y = min(end_row * p.row_stride - p.top, p.height);
+#pragma unroll 1
+    for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
+      const Target target = targets[item];
+      if (target.column >= p.width) continue;
+      const int y = row * p.row_stride - p.top + target.phase;
+      const auto inside = [&](int i) { return u32(y + i * p.row_stride - first_y) < u32(end_y - first_y); };
+      const auto pixel = [&](int i) { return (u32(sample) * p.height + y + i * p.row_stride) * p.width + target.column; };
+      typename Column::Fetched fetched[ROWS];
+      Vector<float, 1> totals[ROWS];
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) {
+        if (inside(i)) fetched[i] = column.fetch(p.epilogue, pixel(i));
+        totals[i][0] = bias;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap)
+          if (target.taps >> tap & 1) totals[i][0] += finished[i * ROW_SUMS + target.first_sum + tap * tap_step];
+      }
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i)
+        if (inside(i)) column.store(p.epilogue, pixel(i), convert<T>(totals[i]), fetched[i]);
+    }
+  }
+
+  static DEVICE void run(const Params& p) {
+    const int lane = lane_index(), warp = warp_index(), strip = warp % STRIPS, first_n = warp / STRIPS * 8 * TILES;
+    char* stages = shared_memory();
+    float* finished = reinterpret_cast<float*>(stages + STAGES * STAGE_BYTES);  // two groups of rows
+    Target* targets = reinterpret_cast<Target*>(finished + 2 * ROWS * ROW_SUMS);
+    const int target_count = threadIdx.x < PIXELS_AT_ONCE * IN_CHANNELS ? p.row_stride * p.segment_width.value * IN_CHANNELS : 0;
+    const u32 own_pixels = shared_address(stages) + (16 * strip + lane % 16) * PITCH + lane / 16 * 16;
+    const int own_n = first_n + 2 * (lane % 4), last_layer_cells = p.cells - (DEPTH - 1) * p.layer_cells - own_n;
+    float* own_sums = finished + own_n * SUM_PITCH + 16 * strip + lane / 4;
+    Column column(p.epilogue, threadIdx.x % IN_CHANNELS);
+    const float bias = p.epilogue.has_bias() ? p.epilogue.bias(threadIdx.x % IN_CHANNELS) : 0.0f;
+    Weights weights;
+
+    for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+      int sample = index;
+      const int first_column = p.segments.peel(sample) * p.segment_width.value;
+      const int first_row = p.first_row + p.bands.peel(sample) * p.band_rows, end_row = min(first_row + p.band_rows, p.end_row);
+      const int first_pixel = max(p.column_stride.divide(first_column + p.left) - (TAPS - 1), 0);
+      const int start_row = max(first_row - (DEPTH - 1), 0), end_of_gradient = min(end_row, p.out_height);
+
+      const auto fetch = [&](int row, int stage) {
+        if (row < end_row) {
+#pragma unroll
+          for (int i = 0; i < ROWS; ++i) {
+            const T* pixels = p.gradient + (i64(sample) * p.out_height + row + i) * p.out_width * p.out_channels;
+            const int width = row + i < end_of_gradient ? p.out_width : 0;
+            const Window window{reinterpret_cast<const char*>(pixels), width, p.out_channels * int(sizeof(T)), first_pixel, 0, PIXELS, 32 * STEPS};
+            copy_window<UNIT, THREADS>(stages + stage * STAGE_BYTES + i * PIXELS * PITCH, PITCH, window);
+          }
+        }
+        commit_copies();
+      };
+#pragma unroll 1
+      for (int stage = 0; stage < STAGES - 1; ++stage) fetch(start_row + stage * ROWS, stage);
+      if (index == blockIdx.x) load_weights(weights, p, first_n);
+      list_targets(targets, target_count, p, first_column, first_pixel);
+
+      Sums sums = {};
+#pragma unroll 1
+      for (int row = start_row, stage = 0, side = 0; row < end_row + ROWS; row += ROWS, stage = (stage + 1) % STAGES, side ^= 1) {
+        wait_for_copies<STAGES - 2>();
+        __syncthreads();
+        fetch(row + (STAGES - 1) * ROWS, (stage + STAGES - 1) % STAGES);
+        if (row < end_row) {
+#pragma unroll
+          for (int i = 0; i < ROWS; ++i) {
+            multiply(sums, weights, own_pixels + stage * STAGE_BYTES + i * PIXELS * PITCH, last_layer_cells);
+#pragma unroll
+            for (int j = 0; j < TILES * 4; ++j) own_sums[(side * ROWS + i) * ROW_SUMS + (j / 4 * 8 + j % 2) * SUM_PITCH + j / 2 % 2 * 8] = sums[0][j / 4][j % 4];
+          }
+        }
+        if (row > first_row) write_out(p, column, bias, targets, target_count, finished + (side ^ 1) * ROWS * ROW_SUMS, sample, row - ROWS, first_row, end_row);
+      }
+    }
+    if constexpr (Epilogue::GATHERS_STATISTICS) {
+      __syncthreads();
+      publish_statistics<IN_CHANNELS, THREADS>(p.epilogue, column, true, blockIdx.x, threadIdx.x, shared_memory(), 0);
+    }
+  }
+};

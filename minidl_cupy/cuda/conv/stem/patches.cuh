@@ -1,0 +1,64 @@
+// How the forward pass and the weight gradient see the input.
+//
+// A tile is some whole rows of one sample's output, or part of one row, so its pixels are adjacent in memory. Its patch
+// is the input rows under it, copied raw. With channels last, one row of the filter meets one contiguous run of a
+// patch row, so the element that a pixel and a filter cell multiply lies at pixel_offset(pixel) + Slot::offset.
+#pragma once
+#include <conv/stem/rows.cuh>
+
+struct Tile {
+  int sample, row, column;  // of its first output pixel
+  int first_pixel, pixels;
+};
+
+// One place on the GEMM axis that runs over the filter.
+struct Slot {
+  int offset;  // bytes into the patch
+  int cell;    // in an output channel's filter, or -1 where the axis is padded
+};
+
+template <class T> struct Patches {
+  const T* input;
+  int height, row_bytes, out_height, out_width;
+  int tiles, tile_rows;
+  Divisor tile_columns, bands, segments;  // a sample has bands x segments tiles
+  int row_stride, top, column_bytes;      // `column_bytes` is the horizontal stride
+  int left_bytes, origin;                 // the left padding rounded up to `unit`, and where the first run begins
+  int rows, bytes, pitch, unit;           // of a patch
+  // Where two 16-bit slots are read as one word, runs are padded at either end to start and stop on a word.
+  Divisor run, channels;
+  int lead, filter_rows, filter_row_cells, tap_bytes, filter_row_bytes;
+
+  DEVICE int cells() const { return filter_rows * filter_row_cells; }
+
+  DEVICE Tile tile(int index) const {
+    const int column = segments.peel(index) * tile_columns.value, row = bands.peel(index) * tile_rows;
+    const int pixels = min(tile_rows, out_height - row) * min(tile_columns.value, out_width - column);
+    return {index, row, column, (index * out_height + row) * out_width + column, pixels};
+  }
+
+  // Pixels past the tile's end repeat the last one, which keeps their reads inside the patch.
+  DEVICE int pixel_offset(int pixel) const {
+    int row = min(pixel, tile_rows * tile_columns.value - 1);
+    const int column = tile_columns.peel(row);
+    return row * (row_stride * pitch) + column * column_bytes + origin;
+  }
+
+  DEVICE Slot slot(int index) const {
+    const int place = run.peel(index), row = index;
+    if (row >= filter_rows) return {0, -1};
+    int tap = place;
+    const int channel = channels.peel(tap);
+    const int cell = u32(place - lead) < u32(filter_row_cells) ? row * filter_row_cells + place - lead : -1;
+    return {row * filter_row_bytes + tap * tap_bytes + channel * int(sizeof(T)), cell};
+  }
+
+  template <int THREADS> DEVICE void copy(char* patch, const Tile& tile) const {
+    const char* sample = reinterpret_cast<const char*>(input) + i64(tile.sample) * height * row_bytes;
+    const Window window{sample, height, row_bytes, tile.row * row_stride - top, tile.column * column_bytes - left_bytes, rows, bytes};
+    if (unit == 16) copy_window<16, THREADS>(patch, pitch, window);
+    else if (unit == 8) copy_window<8, THREADS>(patch, pitch, window);
+    else if (unit == 4) copy_window<4, THREADS>(patch, pitch, window);
+    else if constexpr (sizeof(T) == 2) copy_window<2, THREADS>(patch, pitch, window);
+  }
+};
