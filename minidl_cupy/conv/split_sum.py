@@ -16,6 +16,11 @@ def partial_bytes(problem: Problem) -> int:
     return problem.size_of(WEIGHT) * compute_dtype(problem.dtype).itemsize
 
 
+def order_type(problem: Problem) -> str:
+    """The strategy in split_sum.cuh that orders the partials' columns."""
+    return "SpatialLast" if problem.partial_order == "spatial_last" else "ChannelsLast"
+
+
 def split_count(problem: Problem, wanted: int) -> int:
     """The forced count if there is one, or else as many of `wanted` as the workspace allows."""
     return problem.splits or max(1, min(wanted, WORKSPACE_LIMIT // max(partial_bytes(problem), 1)))
@@ -30,7 +35,7 @@ def with_split_sum(problem: Problem, facts: DeviceFacts, plan: Plan, splits: int
     sharers = 1
     while sharers < 32 and 4 * sharers <= splits and size // width * sharers < 512 * facts.sm_count:
         sharers *= 2
-    operation = instantiate("SplitSum", problem.dtype, width, "SpatialLast" if spatial_last else "ChannelsLast")
+    operation = instantiate("SplitSum", problem.dtype, width, order_type(problem))
     launch = Launch(
         Kernel("conv_split_sum", include("conv/split_sum.cuh"), operation),
         (ceil_div(size // width, _THREADS // sharers),),

@@ -35,6 +35,20 @@ template <class T> struct StoreEpilogue {
   };
 };
 
+// Feeds COUNT pixels to a column, with all their loads in flight together. A pixel of -1 is left out.
+template <int COUNT, class Epilogue, class Column, class PixelOf, class ValuesOf>
+DEVICE void store_pixels(const Epilogue& epilogue, Column& column, PixelOf pixel_of, ValuesOf values_of) {
+  int pixels[COUNT];
+  typename Column::Fetched fetched[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) pixels[i] = pixel_of(i), fetched[i] = column.fetch(epilogue, max(pixels[i], 0));
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const auto values = values_of(i);
+    if (pixels[i] >= 0) column.store(epilogue, pixels[i], values, fetched[i]);
+  }
+}
+
 // Merges the statistics of THREADS threads in a fixed order, and publishes them in `slot`. Thread t holds column
 // t % COLUMNS, which is `valid` unless it lies past the last channel. `scratch` is shared memory that nothing else
 // uses by now; named barrier `barrier` joins the threads.

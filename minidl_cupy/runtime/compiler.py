@@ -12,7 +12,7 @@ from minidl_cupy.runtime import cache as disk
 from minidl_cupy.runtime.kernel import Kernel
 
 HEADER_FOLDER = Path(__file__).parent.parent / "cuda"
-OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 PROGRESS_AFTER_SECONDS = 2
 
 _INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)

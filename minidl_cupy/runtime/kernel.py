@@ -87,7 +87,8 @@ class Divisor(NamedTuple):
 
 
 def divisor(value: int) -> Divisor:
-    value = max(value, 1)
+    if value == 0:  # the size of something empty, which no kernel divides by
+        return Divisor(0, np.uint32(0), 0)
     shift = (value - 1).bit_length()
     return Divisor(value, np.uint32((((1 << shift) - value) << 32) // value + 1), shift)
 

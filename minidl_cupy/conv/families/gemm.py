@@ -1,0 +1,135 @@
+"""The general implicit GEMM, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
+from minidl_cupy.conv.split_sum import order_type, split_count, with_split_sum
+from minidl_cupy.conv.walk import Walk, walk_of
+from minidl_cupy.runtime.device import DeviceFacts
+from minidl_cupy.runtime.kernel import Kernel, Launch, Pointer, ceil_div, divisor, include, instantiate, round_up
+
+_STEP_BYTES = 128
+_STAGES = 3
+_GATHER_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
+_WEIGHT_GRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
+
+
+class Cores(NamedTuple):
+    """What multiplies the tiles: `TensorCores` or `PlainCores`."""
+
+    algorithm: str
+    header: str
+    type: str
+    rows: int
+    columns: int
+    threads: int
+    step_cycles: float  # of one block that has a multiprocessor to itself, with whole vectors
+
+    @property
+    def shared_bytes(self) -> int:
+        return _STAGES * (self.rows + self.columns) * _STEP_BYTES
+
+
+def vector_length(problem: Problem, channels: int) -> int:
+    """The alignment class: how many elements one load takes, in 16 or 4 bytes, or else one."""
+    itemsize = problem.dtype.itemsize
+    return next((size // itemsize for size in (16, 4) if size >= itemsize and channels * itemsize % size == 0), 1)
+
+
+def _cores(problem: Problem, facts: DeviceFacts, walk: Walk) -> Iterator[Cores]:
+    dtype, direct = problem.dtype, facts.architecture >= 80
+    fma_cycles = 64 * 64 * (_STEP_BYTES // dtype.itemsize) / (40 if dtype.itemsize == 8 else 70)
+    yield Cores("fma:64x64", "plain_cores", instantiate("PlainCores", dtype, direct), 64, 64, 256, fma_cycles)
+    if not (direct and problem.allows_tensor_cores):
+        return
+
+    def tensor_cores(rows: int, columns: int, direct: bool = True) -> Cores:
+        cycles = rows * columns / 22 + (rows + columns) * (1 if direct else 4)
+        name = f"mma:{rows}x{columns}" + ("" if direct else "-registers")
+        return Cores(
+            name, "tensor_cores", instantiate("TensorCores", dtype, rows, columns, direct), rows, columns, 128, cycles
+        )
+
+    aligned = all(channels * dtype.itemsize % 16 == 0 for channels in (walk.source_channels, walk.result_channels))
+    for rows, columns in _WEIGHT_GRAD_TILES if problem.conv_pass == "weight_grad" else _GATHER_TILES:
+        # The largest tile leaves no registers for a third axis or for short vectors.
+        if rows + columns < 256 or (aligned and len(walk.axes) == 2):
+            yield tensor_cores(rows, columns)
+    if problem.conv_pass == "input_grad":  # never the fastest: it is the yardstick for the direct load
+        yield tensor_cores(128, 64, direct=False)
+
+
+def _blocks_per_sm(cores: Cores, facts: DeviceFacts) -> int:
+    return max(1, min(facts.shared_bytes // cores.shared_bytes, 3))
+
+
+def _estimate_us(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk, blocks: int, terms: float) -> float:
+    loads_per_chunk = 16 // problem.dtype.itemsize // vector_length(problem, walk.source_channels)
+    steps = terms * problem.dtype.itemsize / _STEP_BYTES
+    step_cycles = cores.step_cycles + (cores.rows + cores.columns) * (loads_per_chunk - 1)
+    block_cycles = max(steps, 1) * step_cycles + cores.rows * cores.columns / 10
+    # A block alone on its multiprocessor cannot hide its own latency.
+    cycles = ceil_div(blocks, facts.sm_count) * block_cycles + 0.3 * block_cycles + 2000
+    return LAUNCH_US + max(cycles / CYCLES_PER_US, 1.1 * memory_us(problem.nbytes, facts))
+
+
+def _gather_plan(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, cores: Cores, walk: Walk) -> Plan:
+    geometry, input_grad = problem.geometry, problem.conv_pass == "input_grad"
+    vectors = [vector_length(problem, channels) for channels in (walk.source_channels, walk.result_channels)]
+    operation = instantiate("GatherGemm", cores.type, input_grad, len(walk.axes), *vectors, epilogue.type)
+    prelude = include(f"conv/gemm/{cores.header}.cuh", "conv/gemm/gather.cuh") + epilogue.prelude
+    cells, taps = geometry.batch * walk.cells_per_sample, geometry.window.taps
+    channel_tiles = ceil_div(walk.result_channels, cores.columns)
+    slots = ceil_div(cells, cores.rows) * walk.phase_count
+    blocks = slots * geometry.groups * channel_tiles
+    arguments = (
+        *problem.operands,
+        walk.axes,
+        divisor(walk.source_channels),
+        *(walk.result_channels, cells, taps, walk.in_bounds),
+        *map(divisor, (channel_tiles, geometry.groups, walk.phase_count)),
+        epilogue.arguments,
+    )
+    kernel = Kernel(f"conv_{problem.conv_pass}_gemm", prelude, operation)
+    launch = Launch(kernel, (blocks,), cores.threads, arguments, cores.shared_bytes)
+    estimate = _estimate_us(problem, facts, cores, walk, blocks, taps * walk.source_channels / walk.phase_count)
+    return Plan(cores.algorithm, (launch,), estimate, statistics_slots=slots)
+
+
+def _weight_grad_plan(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk) -> Plan:
+    geometry, depth = problem.geometry, _STEP_BYTES // problem.dtype.itemsize
+    pixels, taps = geometry.batch * walk.cells_per_sample, geometry.window.taps
+    column_tiles = ceil_div(taps * walk.source_channels, cores.columns)
+    row_tiles = ceil_div(walk.result_channels, cores.rows)
+    tiles = column_tiles * row_tiles * geometry.groups
+    # One wave of blocks fills the card; a split of only a few steps would cost more to add than it saves.
+    splits = split_count(problem, min(facts.sm_count * _blocks_per_sm(cores, facts) // tiles, pixels // (4 * depth)))
+    pixels_per_split = round_up(ceil_div(pixels, splits), depth)
+    whole = splits == 1 and problem.splits is None
+
+    vectors = [vector_length(problem, channels) for channels in (walk.source_channels, walk.result_channels)]
+    operation = instantiate("WeightGradGemm", cores.type, len(walk.axes), *vectors, order_type(problem))
+    prelude = include(f"conv/gemm/{cores.header}.cuh", "conv/gemm/weight_grad.cuh")
+    arguments = (
+        *(INPUT, OUTPUT, Pointer(None) if whole else WORKSPACE, WEIGHT),
+        walk.axes,
+        divisor(walk.source_channels),
+        *(walk.result_channels, pixels, pixels_per_split, walk.in_bounds),
+        *map(divisor, (column_tiles, row_tiles, geometry.groups)),
+        (taps, walk.source_channels),
+    )
+    kernel = Kernel("conv_weight_grad_gemm", prelude, operation)
+    launch = Launch(kernel, (tiles * splits,), cores.threads, arguments, cores.shared_bytes)
+    plan = Plan(cores.algorithm, (launch,), _estimate_us(problem, facts, cores, walk, tiles * splits, pixels_per_split))
+    return plan if whole else with_split_sum(problem, facts, plan, splits)
+
+
+def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
+    walk = walk_of(problem)
+    for cores in _cores(problem, facts, walk):
+        if problem.conv_pass == "weight_grad":
+            yield _weight_grad_plan(problem, facts, cores, walk)
+        else:
+            yield _gather_plan(problem, facts, epilogue, cores, walk)
