@@ -23,6 +23,8 @@ DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, 
 DEVICE void signal_threads(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 // The value that lane `source` holds. The whole warp takes part.
 DEVICE u32 shuffle_word(u32 value, int source) { return __shfl_sync(~0u, value, source); }
+// Starts fetching the 32 bytes around a global address into L2.
+DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // ---- Conversions, to nearest even
 

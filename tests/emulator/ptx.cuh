@@ -29,6 +29,8 @@ inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline double rsqrt(double value) { return 1 / sqrt(value); }
 inline float __expf(float value) { return expf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __frcp_rn(float value) { return 1 / value; }
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
@@ -59,6 +61,7 @@ inline u32 shared_address(const void* pointer) { return static_cast<const char*>
 inline void sync_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
 inline void signal_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
+inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile char*>(source); }
 
 inline float widen(half value) { return emulator::half_to_float(value.bits); }
 inline float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
