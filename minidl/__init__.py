@@ -1,0 +1,86 @@
+"""A small deep-learning framework with PyTorch's API."""
+
+from importlib import import_module as _import_module
+from math import e, inf, nan, pi
+from typing import TYPE_CHECKING, Any
+
+from minidl import amp, autograd, ops, tracing
+from minidl.amp import autocast, get_autocast_dtype, is_autocast_enabled
+from minidl.autograd.modes import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from minidl.autograd.tape import is_tensor
+from minidl.core.dtypes import DType as dtype
+from minidl.core.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
+from minidl.core.dtypes import bool_ as bool
+from minidl.core.errors import BackendUnavailableError
+from minidl.core.registry import available_backends, current_backend, register_backend, set_backend, use_backend
+from minidl.core.switches import (
+    are_deterministic_algorithms_enabled,
+    get_float32_conv_precision,
+    get_float32_matmul_precision,
+    set_float32_conv_precision,
+    set_float32_matmul_precision,
+    use_deterministic_algorithms,
+)
+from minidl.namespaces import missing as _missing
+from minidl.ops import *  # noqa: F403
+from minidl.tensor import Size, Tensor, device, get_default_dtype, set_default_dtype
+from minidl.tensor.dlpack import from_dlpack
+from minidl.tensor.formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+    strided,
+)
+from minidl.tensor.printing import set_printoptions
+from minidl.tracing import compile
+
+if TYPE_CHECKING:
+    from minidl import backends, cuda, distributed, distributions, linalg, nn, optim, random, testing, utils
+    from minidl.serialization import load, save
+
+__version__ = "0.1.0"
+
+double, float, half = float64, float32, float16
+long, int, short = int64, int32, int16
+
+# Imported on first use, to keep `import minidl` quick.
+_LAZY_MODULES = (
+    "backends", "cuda", "distributed", "distributions", "linalg", "nn", "optim", "random", "testing", "utils",
+)  # fmt: skip
+_LAZY_FUNCTIONS = {"load": "serialization", "save": "serialization"}
+
+__all__ = [
+    "BackendUnavailableError", "Size", "Tensor", "amp", "are_deterministic_algorithms_enabled", "autocast", "autograd",
+    "available_backends", "backends", "bfloat16", "bool", "channels_last", "channels_last_3d", "compile",
+    "contiguous_format", "cuda", "current_backend", "device", "distributed", "distributions", "double", "dtype", "e",
+    "enable_grad", "float", "float16", "float32", "float64", "from_dlpack", "get_autocast_dtype", "get_default_dtype",
+    "get_float32_conv_precision", "get_float32_matmul_precision", "half", "inf", "inference_mode", "int", "int8",
+    "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor",
+    "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi", "preserve_format",
+    "random", "register_backend", "save", "set_backend", "set_default_dtype", "set_float32_conv_precision",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short", "strided", "testing", "tracing",
+    "uint8", "use_backend", "use_deterministic_algorithms", "utils",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+    __all__ += [name for name in ops.__all__ if name not in __all__]
+
+    def __getattr__(name: str) -> Any:
+        if name in _LAZY_MODULES:
+            return _import_module(f"minidl.{name}")
+        if name in _LAZY_FUNCTIONS:
+            return getattr(_import_module(f"minidl.{_LAZY_FUNCTIONS[name]}"), name)
+        raise _missing("minidl", name, __all__)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

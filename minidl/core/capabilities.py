@@ -1,0 +1,88 @@
+"""What a backend or its executables may offer beyond the six methods. Each is found by `isinstance`."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from minidl.core.backend import Buffer
+from minidl.core.spec import Spec
+
+
+@runtime_checkable
+class SharesMemory(Protocol):
+    """DLPack in both directions, with no copy."""
+
+    def dlpack_device(self) -> tuple[int, int]:
+        """DLPack's (device type, device number) of this backend's buffers."""
+
+    def to_dlpack(self, buffer: Buffer, **options: Any) -> Any:
+        """A capsule. `options` are those of `__dlpack__`; the consumer's `stream` waits for our pending work."""
+
+    def from_dlpack(self, source: Any) -> tuple[Buffer, Spec]:
+        """A buffer on the memory of an object with `__dlpack__`, safe to use on the current stream."""
+
+
+@runtime_checkable
+class SelectsDevice(Protocol):
+    """A backend that can see several cards. A process computes on one of them."""
+
+    def device_count(self) -> int: ...
+
+    def current_device(self) -> int: ...
+
+    def set_device(self, index: int) -> None: ...
+
+    def device_name(self, index: int) -> str: ...
+
+    def device_capability(self, index: int) -> tuple[int, int]: ...
+
+
+class Stream(AbstractContextManager[Any], Protocol):
+    """A queue of work. Inside `with`, it takes this thread's launches."""
+
+    def synchronize(self) -> None: ...
+
+
+@runtime_checkable
+class HasStreams(Protocol):
+    def new_stream(self) -> Stream: ...
+
+    def current_stream(self) -> Stream: ...
+
+
+class MemoryFigures(NamedTuple):
+    """In bytes."""
+
+    allocated: int  # held by live buffers
+    peak: int  # the most that `allocated` has been since the last reset
+    reserved: int  # taken from the device, cached blocks included
+
+
+@runtime_checkable
+class ReportsMemory(Protocol):
+    def memory_figures(self) -> MemoryFigures: ...
+
+    def reset_peak_memory(self) -> None: ...
+
+    def empty_cache(self) -> None: ...
+
+
+@runtime_checkable
+class ReportsSetup(Protocol):
+    def setup(self) -> dict[str, str]:
+        """What `python -m minidl` prints: library versions, the card and the cache folder."""
+
+
+class KernelTime(NamedTuple):
+    name: str
+    seconds: float
+
+
+@runtime_checkable
+class Inspectable(Protocol):
+    """An executable that can show what it made of its program."""
+
+    def describe(self) -> str:
+        """The kernels in launch order, as text."""
+
+    def profile(self, *inputs: Buffer) -> list[KernelTime]:
+        """Times each kernel. The inputs keep their values."""

@@ -1,0 +1,162 @@
+"""PyTorch's `cuda` namespace, answered by whichever backend goes by that name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from minidl import ops
+from minidl.core import capabilities, dtypes
+from minidl.core.capabilities import HasStreams, ReportsMemory, SelectsDevice
+from minidl.core.errors import BackendUnavailableError
+from minidl.core.registry import get_backend
+from minidl.cuda import amp
+from minidl.namespaces import missing_names
+from minidl.ops.copying import tensor_type
+from minidl.tensor import DeviceLike, Tensor, backend_for
+from minidl.tensor import device as _device
+
+__all__ = [
+    "FloatTensor",
+    "HalfTensor",
+    "LongTensor",
+    "OutOfMemoryError",
+    "Stream",
+    "amp",
+    "current_device",
+    "current_stream",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_device_capability",
+    "get_device_name",
+    "get_rng_state",
+    "is_available",
+    "is_bf16_supported",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "memory_allocated",
+    "memory_reserved",
+    "reset_peak_memory_stats",
+    "set_device",
+    "set_rng_state",
+    "stream",
+    "synchronize",
+]
+
+OutOfMemoryError = MemoryError  # what every backend raises
+FloatTensor = tensor_type(dtypes.float32, "cuda")
+HalfTensor = tensor_type(dtypes.float16, "cuda")
+LongTensor = tensor_type(dtypes.int64, "cuda")
+
+
+def _card(capability: Any, place: DeviceLike | None = None) -> Any:
+    backend = backend_for("cuda" if place is None else place)
+    if not isinstance(backend, capability):
+        raise RuntimeError(f"the {backend.name!r} backend does not implement {capability.__name__}")
+    return backend
+
+
+def _index(place: DeviceLike | None) -> int:
+    named = _device("cuda" if place is None else place)
+    if named.type != "cuda":
+        raise ValueError(f"expected a cuda device, got {named}")
+    return current_device() if named.index is None else named.index
+
+
+def is_available() -> bool:
+    try:
+        get_backend("cuda")
+    except BackendUnavailableError:
+        return False
+    return True
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Every card can run bfloat16. Those from Ampere on have tensor cores for it."""
+    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
+
+
+def synchronize(device: DeviceLike | None = None) -> None:
+    backend_for("cuda" if device is None else device).synchronize()
+
+
+def device_count() -> int:
+    return _card(SelectsDevice).device_count() if is_available() else 0
+
+
+def current_device() -> int:
+    return _card(SelectsDevice).current_device()
+
+
+def set_device(device: DeviceLike) -> None:
+    """Chooses this process's card. Call it before making any tensor there."""
+    _card(SelectsDevice).set_device(_index(device))
+
+
+@contextmanager
+def device(device: DeviceLike) -> Iterator[None]:
+    """Checks that `device` is this process's card."""
+    backend_for(device)
+    yield
+
+
+def get_device_name(device: DeviceLike | None = None) -> str:
+    return _card(SelectsDevice).device_name(_index(device))
+
+
+def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
+    return _card(SelectsDevice).device_capability(_index(device))
+
+
+def Stream(device: DeviceLike | None = None) -> capabilities.Stream:
+    return _card(HasStreams, device).new_stream()
+
+
+def current_stream(device: DeviceLike | None = None) -> capabilities.Stream:
+    return _card(HasStreams, device).current_stream()
+
+
+def stream(stream: capabilities.Stream | None) -> Any:
+    """Inside `with`, this thread's work goes to that stream."""
+    return nullcontext() if stream is None else stream
+
+
+def memory_allocated(device: DeviceLike | None = None) -> int:
+    return _card(ReportsMemory, device).memory_figures().allocated if is_available() else 0
+
+
+def max_memory_allocated(device: DeviceLike | None = None) -> int:
+    return _card(ReportsMemory, device).memory_figures().peak if is_available() else 0
+
+
+def memory_reserved(device: DeviceLike | None = None) -> int:
+    return _card(ReportsMemory, device).memory_figures().reserved if is_available() else 0
+
+
+def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
+    _card(ReportsMemory, device).reset_peak_memory()
+
+
+def empty_cache() -> None:
+    if is_available():
+        _card(ReportsMemory).empty_cache()
+
+
+def manual_seed(seed: int) -> None:
+    """One generator serves every backend, so this is `minidl.manual_seed`."""
+    ops.manual_seed(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
+    return ops.get_rng_state()
+
+
+def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
+    ops.set_rng_state(new_state)
+
+
+__getattr__ = missing_names(globals())

@@ -1,0 +1,18 @@
+"""Tensor, and `apply`, through which every operation on tensors passes."""
+
+from minidl.tensor.base import Size, Tensor
+from minidl.tensor.casts import get_default_dtype, set_default_dtype
+from minidl.tensor.devices import DeviceLike, backend_for, device
+from minidl.tensor.dispatch import apply, from_host
+
+__all__ = [
+    "DeviceLike",
+    "Size",
+    "Tensor",
+    "apply",
+    "backend_for",
+    "device",
+    "from_host",
+    "get_default_dtype",
+    "set_default_dtype",
+]

@@ -1,0 +1,208 @@
+"""The part of Tensor that knows storage: reading, views, copies and the one in-place write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from minidl.autograd.modes import enable_grad, modes
+from minidl.autograd.nodes import ViewNode, WriteNode
+from minidl.autograd.tape import Edge, Leaf, Node, Variable
+from minidl.core.backend import Backend, Buffer
+from minidl.core.errors import ShapeError
+from minidl.core.primitives import Pointwise, Reshape, View
+from minidl.core.spec import Shape, Spec
+from minidl.tensor.storage import Storage, VersionCounter
+from minidl.tensor.views import Layout, ViewChain, dense_layout, layout_after, locate_write
+
+if TYPE_CHECKING:
+    from minidl.tensor.base import Tensor
+
+# An in-place operation is a few nodes. Looking no further back keeps a long run of them linear in time.
+_NODES_OF_ONE_OPERATION = 16
+
+
+def mixed_backends(name: str, first: Backend, second: Backend) -> RuntimeError:
+    return RuntimeError(
+        f"{name}: expected all tensors to be on the same device, got backends {first.name!r} and {second.name!r}; "
+        f"move one with .to({first.name!r})"
+    )
+
+
+def _preserve_operands(edge: Edge, storage: Storage, older: int) -> None:
+    """Lets the operation that made a new value keep the old one, as `x.mul_(y)` must for the gradient of y."""
+    nodes: list[Node] = [edge[0]]
+    for node in nodes:
+        if node.sequence > older:
+            for saved in node.saved.values() if node.saved else ():
+                if saved.storage is storage:
+                    saved.preserve()
+            if len(nodes) < _NODES_OF_ONE_OPERATION:
+                nodes.extend(source[0] for source in node.edges if source is not None)
+
+
+class Aliasing(Variable):
+    _storage: Storage
+    _view: ViewChain | None
+    _spec: Spec
+    _counter: VersionCounter
+    _edge: Edge | None  # of a view, read it through `_history`
+    _base: Tensor | None  # of a view, the tensor whose history a write changes
+    _base_edge: Edge | None = None  # the base's history when `_edge` was derived from it
+    _untracked = False  # a view made while no gradients were recorded
+    _viewed: tuple[int, Buffer] = (-1, None)  # a view's buffer, and the storage's `changes` when it was made
+
+    @property
+    def _backend(self) -> Backend:
+        return self._storage.backend
+
+    @property
+    def _layout(self) -> Layout:
+        return dense_layout(self._spec.shape) if self._view is None else self._view.layout
+
+    def _can_view(self, shape: Shape) -> bool:
+        return layout_after(self._layout, Reshape(shape)) is not None
+
+    def _buffer(self) -> Buffer:
+        """The present values, outside a trace. They must not be written."""
+        storage = self._storage
+        if self._view is None:
+            return storage.buffer
+        if self._viewed[0] != storage.changes:  # the backend's view may have been a copy
+            self._viewed = storage.changes, self._view.read(storage.backend.run, storage.buffer)
+        return self._viewed[1]
+
+    def _root(self: Any) -> Tensor:
+        root = self
+        while root._base is not None:  # more than one step only after `_become`
+            root = root._base
+        return root
+
+    def _history(self) -> Edge | None:
+        """Where this tensor's gradient goes. A view follows its base through writes."""
+        if self._base is None:
+            return self._edge
+        base = self._root()
+        if base._edge is not self._base_edge and not self._untracked:
+            assert self._view is not None
+            source = self._base_edge = base._edge
+            self._edge = source and (ViewNode(source, self._view.steps(base._view)), 0)
+        return self._edge
+
+    def _alias(self, edge: Edge | None = None, counter: VersionCounter | None = None) -> Tensor:
+        """A tensor on the same memory, with a history of its own."""
+        alias = self._storage.tensor(self._view, self._spec, counter or self._counter, edge)
+        if self._view is not None:
+            alias._viewed = self._viewed
+        return alias
+
+    def _take_view(self: Any, view: View, spec: Spec) -> Tensor:
+        storage, shape, tracer = self._storage, self._spec.shape, modes.tracer
+        layout = layout_after(self._layout, view)
+        source = self._history()
+        edge = (ViewNode(source, ((view, shape),)), 0) if source is not None and modes.grad_enabled else None
+        if layout is None:
+            return self._copy_of_view(view, spec).tensor(edge=edge)
+        result = storage.tensor(ViewChain(self._view, view, shape, layout), spec, self._counter, edge)
+        base = result._base = self._root()
+        result._base_edge, result._untracked = base._edge, self._untracked or not modes.grad_enabled
+        if tracer is None:
+            result._viewed = storage.changes, storage.backend.run(view, self._buffer())[0]
+        else:
+            tracer.note_use(self)
+        return result
+
+    def _become(self: Any, make_view: Callable[[Tensor], Tensor]) -> Tensor:
+        """Turns this tensor into a view of itself, as `unsqueeze_` does."""
+        if modes.tracer is not None and not modes.tracer.owns(self._storage):
+            raise modes.tracer.refusal("changing the shape of a tensor from outside")
+        edge = self._history()
+        is_leaf = edge is not None and type(edge[0]) is Leaf
+        if is_leaf and modes.grad_enabled:
+            self._check_writable()
+        former = self._alias(edge)
+        former._base, former._base_edge, former._untracked = self._base, self._base_edge, self._untracked
+        with enable_grad():
+            view = make_view(former)
+        self._view, self._spec, self._viewed = view._view, view._spec, view._viewed
+        if view is not former and not is_leaf:
+            self._edge, self._base, self._base_edge = view._edge, view._base, view._base_edge
+        self._storage.outdate_traces()
+        return self
+
+    def _copy_of_view(self: Any, view: View | None, spec: Spec) -> Storage:
+        storage, tracer = self._storage, modes.tracer
+        if tracer is not None:
+            value = tracer.read(self)
+            return tracer.new_storage(value if view is None else tracer.run(view, value)[0])
+        backend = storage.backend
+        buffer = self._buffer() if view is None else backend.run(view, self._buffer())[0]
+        if storage.shared:
+            return Storage(backend, spec, backend.run(Pointwise("cast", spec.dtype), buffer)[0])
+        copy = Storage(backend, spec, buffer)
+        copy.join(storage, writable=self._view is None or not self._view.broadcasts)
+        return copy
+
+    def _lazy_copy(self) -> Tensor:
+        """A differentiable copy that moves no data until it, or the original, is written."""
+        source = self._history() if modes.grad_enabled else None
+        return self._copy_of_view(None, self._spec).tensor(edge=source and (ViewNode(source, ()), 0))
+
+    def _check_writable(self) -> None:
+        """Refuses a write that autograd could not follow."""
+        root = self._root()
+        if root._edge is not None and type(root._edge[0]) is Leaf:
+            raise RuntimeError(
+                f"{'a' if root is self else 'a view of a'} leaf Variable that requires grad is being used in an "
+                "in-place operation; write under minidl.no_grad(), or to a clone"
+            )
+        if self._untracked:
+            raise RuntimeError(
+                "a view that was made under no_grad is being written with gradients on; "
+                "make the view and the write in the same mode"
+            )
+
+    def _rebase(self: Any, value: Edge | None) -> None:
+        """Records that this tensor now holds a value with that history."""
+        root = self._root()
+        old = root._edge
+        if modes.tracer is not None:
+            modes.tracer.before_rebase(root)
+        if root is not self:
+            node = WriteNode(old, value, self._view.steps(root._view))
+        else:  # a node of its own, so that hooks on the value and on this tensor stay apart
+            node = WriteNode(None if value else old, value, ())
+        root._edge = (node, 0)
+        if old is not None and old[0].retained and old[1] in old[0].retained:
+            node.retained = {0: old[0].retained.pop(old[1])}
+
+    def _assign(self: Any, value: Tensor) -> None:
+        """Writes `value`, which has this tensor's shape and dtype, in place."""
+        storage, chain, tracer = self._storage, self._view, modes.tracer
+        if value._spec != self._spec:
+            raise ShapeError(f"an in-place write to a tensor of {self._spec} needs a value like it, got {value._spec}")
+        if value._storage.backend is not storage.backend:
+            raise mixed_backends("in-place write", storage.backend, value._storage.backend)
+        if chain is not None and chain.layout.overlaps:
+            raise RuntimeError(
+                f"cannot write to an expanded tensor of shape {self._spec.shape}: more than one element of it refers "
+                "to a single memory location; clone() it first"
+            )
+        old = self._root()._edge
+        new = value._history() if modes.grad_enabled else None
+        recorded = modes.grad_enabled and (old is not None or new is not None)
+        if recorded:
+            self._check_writable()
+            if new is not None:
+                _preserve_operands(new, storage, -1 if old is None else old[0].sequence)
+        if 0 in self._spec.shape:
+            pass
+        elif tracer is not None:
+            tracer.write(self, tracer.read(value))
+        elif chain is None and value._view is None:
+            storage.take_values(value._storage)
+        else:
+            storage.write(*locate_write(storage.backend.run, storage.buffer, storage.spec, chain, value._buffer()))
+        self._counter.version += 1
+        if recorded:
+            self._rebase(new)

@@ -1,0 +1,309 @@
+"""Tensor: its description, its conversions, and its moves between backends."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.autograd.modes import modes, no_grad
+from minidl.autograd.nodes import TransferNode
+from minidl.core import dtypes
+from minidl.core.backend import Backend
+from minidl.core.capabilities import SharesMemory
+from minidl.core.dtypes import DType
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.primitives import Pointwise
+from minidl.core.registry import EMBEDDED, get_backend
+from minidl.namespaces import missing
+from minidl.tensor import devices, formats
+from minidl.tensor.casts import Casts
+from minidl.tensor.devices import DeviceLike, backend_for
+from minidl.tensor.dispatch import apply, from_host
+from minidl.tensor.gradients import Differentiable
+from minidl.tensor.printing import format_tensor
+from minidl.tensor.storage import Storage
+
+if TYPE_CHECKING:
+    from minidl.ops.methods import TensorMethods
+else:
+    TensorMethods = object  # minidl.ops adds its functions to Tensor when it is imported
+
+_OWN_ATTRIBUTES = {"_storage", "_view", "_spec", "_counter", "_edge", "_base", "_base_edge", "_untracked", "_viewed"}
+_OWN_ATTRIBUTES |= {"_leaf", "_grad"}
+
+
+class Size(tuple[int, ...]):
+    """A shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
+class Tensor(Differentiable, Casts, TensorMethods):
+    """An array on some backend, with PyTorch's methods.
+
+    `Tensor(other)` is on the memory of another tensor, `Tensor(data)` copies data as float32, and `Tensor(2, 3)` has
+    that shape. `minidl.tensor` is the usual way to make one.
+    """
+
+    __array_priority__ = 1000  # so that `array * tensor` asks the tensor
+    _apply = staticmethod(apply)
+
+    def __init__(self, *data: Any, device: DeviceLike | None = None) -> None:
+        if len(data) == 1 and isinstance(data[0], Tensor):
+            source = data[0] if device is None else data[0].to(device)
+        else:
+            if len(data) == 1 and not isinstance(data[0], int | Size):
+                array = np.array(data[0], np.float32)
+            else:
+                array = np.zeros(data[0] if len(data) == 1 else data or 0, np.float32)
+            source = from_host(array, backend_for(device))
+        self._storage, self._view, self._spec = source._storage, source._view, source._spec
+        self._counter, self._edge, self._base = source._counter, None, None
+        if modes.tracer is not None:
+            modes.tracer.note_tensor(self)
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            raise missing(f"{type(self).__name__!r} object", name, () if name.startswith("_") else dir(type(self)))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def shape(self) -> Size:
+        return Size(self._spec.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._spec.shape)
+
+    @property
+    def device(self) -> devices.device:
+        return devices.device(self._storage.backend)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._storage.backend.device_type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._storage.backend.device_type == "cpu"
+
+    @property
+    def layout(self) -> formats.layout:
+        return formats.strided
+
+    @property
+    def is_sparse(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    def dim(self) -> int:
+        return len(self._spec.shape)
+
+    def numel(self) -> int:
+        return math.prod(self._spec.shape)
+
+    ndimension, nelement = dim, numel
+
+    def element_size(self) -> int:
+        return self._spec.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self._spec.dtype.is_floating_point
+
+    def _of_axis(self, values: tuple[int, ...], dim: int) -> int:
+        if not -len(values) <= dim < len(values):
+            raise IndexError(f"dimension {dim} is out of range for a tensor of shape {self._spec.shape}")
+        return values[dim]
+
+    def size(self, dim: int | None = None) -> Any:
+        return Size(self._spec.shape) if dim is None else self._of_axis(self._spec.shape, dim)
+
+    def stride(self, dim: int | None = None) -> Any:
+        """The strides that PyTorch's views would have. How the backend lays out its memory is its own affair."""
+        return self._layout.strides if dim is None else self._of_axis(self._layout.strides, dim)
+
+    def is_contiguous(self, memory_format: object = None) -> bool:
+        """False for a view that skips, repeats or reorders elements. Memory formats are all alike here."""
+        return self._view is None or self._view.layout.is_contiguous
+
+    def __len__(self) -> int:
+        if not self._spec.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def _cast(self, dtype: DType) -> Tensor:
+        return self if self._spec.dtype is dtype else apply(Pointwise("cast", dtype), self)[0]
+
+    def _moved(self, backend: Backend) -> Tensor:
+        source = self._storage.backend
+        if backend is source:
+            return self
+        array = self._to_host(f"moving a tensor from {source.name!r} to {backend.name!r}")
+        if source.device_type == backend.device_type:  # both might use the array's memory as it is
+            array = array.copy()
+        edge = self._history() if modes.grad_enabled else None
+        storage = Storage(backend, self._spec, backend.from_host(array))
+        return storage.tensor(edge=edge and (TransferNode(edge, source), 0))
+
+    def to(
+        self,
+        *args: Any,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+        memory_format: object = None,
+    ) -> Tensor:
+        """This tensor on a device, in a dtype, or both, or like another tensor. Itself, if it is so already."""
+        flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking, then copy
+        for arg in args:
+            if isinstance(arg, Tensor):
+                device, dtype = arg._backend, arg.dtype
+            elif isinstance(arg, DType):
+                dtype = arg
+            elif arg is not None and not isinstance(arg, bool):
+                device = arg
+        if dtype is not None and not isinstance(dtype, DType):
+            raise DTypeError(f"to: dtype must be a minidl dtype such as minidl.float32, got {dtype!r}")
+        result = self if device is None else self._moved(backend_for(device))
+        result = result if dtype is None else result._cast(dtype)
+        return self._lazy_copy() if result is self and (copy or any(flags[1:])) else result
+
+    def cuda(
+        self, device: DeviceLike | None = None, non_blocking: bool = False, memory_format: object = None
+    ) -> Tensor:
+        return self._moved(backend_for("cuda" if device is None else device))
+
+    def cpu(self, memory_format: object = None) -> Tensor:
+        return self._moved(get_backend(EMBEDDED))
+
+    def pin_memory(self) -> Tensor:
+        """Itself: a backend stages its own transfers."""
+        return self
+
+    def _to_host(self, purpose: str = "reading a tensor's values") -> np.ndarray:
+        """The values, for reading only."""
+        if modes.tracer is not None:
+            raise modes.tracer.refusal(purpose)
+        return self._storage.backend.to_host(self._buffer())
+
+    def _share(self, name: str) -> None:
+        if modes.tracer is not None:
+            raise modes.tracer.refusal(name)
+        if self.requires_grad and modes.grad_enabled:
+            raise RuntimeError(f"can't call {name} on a tensor that requires grad; call detach() first")
+        self._storage.share()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """An array on this tensor's memory. With `force`, the tensor is detached and brought to the host first."""
+        if force:
+            return self.detach().cpu().numpy()
+        if not self.is_cpu:
+            raise TypeError(f"can't convert a tensor on {self.device} to numpy; call .cpu() first")
+        self._share("numpy()")
+        return self._to_host()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def _sharing_backend(self) -> SharesMemory:
+        backend = self._storage.backend
+        if not isinstance(backend, SharesMemory):
+            raise BufferError(f"the {backend.name!r} backend has no DLPack support; use .cpu()")
+        return backend
+
+    def __dlpack__(self, **options: Any) -> Any:
+        backend = self._sharing_backend()
+        self._share("__dlpack__()")
+        return backend.to_dlpack(self._buffer(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._sharing_backend().dlpack_device()
+
+    def _values(self, purpose: str) -> np.ndarray:
+        array = self._to_host(purpose)
+        return array.astype(np.float32) if self._spec.dtype is dtypes.bfloat16 else array
+
+    def _only_value(self, purpose: str) -> Any:
+        if self.numel() != 1:
+            raise ShapeError(f"{purpose} needs a tensor with one element, and is ambiguous for shape {self.shape}")
+        return self._values(purpose).item()
+
+    def item(self) -> Any:
+        return self._only_value("item()")
+
+    def tolist(self) -> Any:
+        return self._values("tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._only_value("a Python branch on a tensor"))
+
+    def __int__(self) -> int:
+        return int(self._only_value("int()"))
+
+    def __float__(self) -> float:
+        return float(self._only_value("float()"))
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError(f"only an integer tensor of one element is an index, got {self.dtype.name} {self.shape}")
+        return operator.index(self._only_value("using a tensor as a Python integer"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if not self._spec.shape else object.__format__(self, specification)
+
+    def __repr__(self) -> str:
+        return format_tensor(self)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+
+    def __copy__(self) -> Tensor:
+        return _rebuild(type(self), self, self.requires_grad, self._user_attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("deepcopy: only leaf tensors can be copied; use detach() or clone()")
+        if id(self._storage) not in memo:  # tensors on one storage are on one storage afterwards
+            with no_grad():
+                memo[id(self._storage)] = self._storage.tensor()._lazy_copy()._storage
+        data = memo[id(self._storage)].tensor(self._view, self._spec)
+        result = memo[id(self)] = _rebuild(type(self), data, self.requires_grad, {})
+        vars(result).update(copy.deepcopy(self._user_attributes(), memo))
+        result._grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        array = np.array(self._to_host("pickling a tensor"), order="C")
+        return _unpickle, (type(self), array, self._backend.name, self.requires_grad, self._user_attributes())
+
+
+Storage.tensor_class = Tensor
+
+
+def _rebuild(kind: type[Tensor], data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    tensor = object.__new__(kind)
+    Tensor.__init__(tensor, data)
+    vars(tensor).update(attributes)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _unpickle(kind: type[Tensor], array: np.ndarray, backend: str, *state: Any) -> Tensor:
+    return _rebuild(kind, from_host(np.require(array, requirements="W"), get_backend(backend)), *state)

@@ -1,0 +1,89 @@
+"""`apply`: the one road from a tensor operation to a backend, a trace and the tape."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.autograd.modes import modes
+from minidl.autograd.nodes import PrimitiveNode
+from minidl.core import dtypes
+from minidl.core.backend import Backend
+from minidl.core.dtypes import Number
+from minidl.core.primitives import Broadcast, Permute, Primitive, Reshape, Slice
+from minidl.core.registry import current_backend
+from minidl.core.spec import Spec, check_shape
+from minidl.tensor.aliasing import Aliasing, mixed_backends
+from minidl.tensor.storage import Storage
+
+if TYPE_CHECKING:
+    from minidl.tensor.base import Tensor
+
+_VIEWS = frozenset({Reshape, Permute, Broadcast, Slice})  # quicker than isinstance on an abstract class
+
+
+@lru_cache(maxsize=8192)
+def _infer(primitive: Primitive, *operands: Spec | Number) -> tuple[Spec, ...]:
+    return primitive.infer(*operands)
+
+
+def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | None = None) -> tuple[Tensor, ...]:
+    """Runs or traces a primitive, and records it for backward. `backend` is for when no operand is a tensor."""
+    if type(primitive) in _VIEWS:
+        source: Any = operands[0]
+        return (source._take_view(primitive, _infer(primitive, source._spec)[0]),)
+    tracer, recording = modes.tracer, False
+    specs, arguments, edges = [], [], []
+    for operand in operands:
+        if isinstance(operand, Aliasing):
+            storage = operand._storage
+            if storage.backend is not backend:
+                if backend is not None:
+                    raise mixed_backends(primitive.name, backend, storage.backend)
+                backend = storage.backend
+            specs.append(operand._spec)
+            if tracer is not None:
+                arguments.append(tracer.read(operand))
+            else:
+                arguments.append(storage.buffer if operand._view is None else operand._buffer())
+            edge = operand._edge if operand._base is None else operand._history()
+            recording = recording or edge is not None
+            edges.append(edge)
+        else:
+            specs.append(0)  # no result's spec depends on a number, so all share one cache entry
+            arguments.append(operand)
+            edges.append(None)
+    result_specs = _infer(primitive, *specs)
+    if backend is None:
+        backend = current_backend()
+    if tracer is not None:
+        tracer.use_backend(backend)
+        results = tuple([tracer.new_storage(value).tensor() for value in tracer.run(primitive, *arguments)])
+    else:
+        buffers = backend.run(primitive, *arguments)
+        if len(buffers) == 1:
+            results = (Storage(backend, result_specs[0], buffers[0]).tensor(),)
+        else:
+            results = tuple([Storage(backend, *pair).tensor() for pair in zip(result_specs, buffers, strict=True)])
+    if recording and modes.grad_enabled and result_specs[0].dtype.kind == "float":
+        given = [spec or operand for spec, operand in zip(specs, operands, strict=True)]
+        node = PrimitiveNode(primitive, edges, given, operands, results)
+        for index, result in enumerate(results):
+            if result._spec.dtype.kind == "float":
+                result._edge = (node, index)
+    return results
+
+
+def from_host(array: np.ndarray, backend: Backend | None = None) -> Tensor:
+    """A tensor with the array's values. On a host backend it may share the array's memory."""
+    backend = backend or current_backend()
+    spec = Spec(check_shape("tensor", array.shape), dtypes.from_numpy(array.dtype))
+    tracer = modes.tracer
+    if tracer is not None:  # a constant of the program: each run starts from these values
+        return tracer.new_storage(tracer.read_storage(Storage(backend, spec, backend.from_host(array.copy())))).tensor()
+    storage = Storage(backend, spec, backend.from_host(array))
+    if backend.device_type == "cpu":
+        storage.shared = True
+    return storage.tensor()

@@ -1,0 +1,38 @@
+"""Tensors on other libraries' memory."""
+
+from typing import Any
+
+from minidl.autograd.modes import modes
+from minidl.core.capabilities import SharesMemory
+from minidl.core.registry import current_backend, get_backend
+from minidl.core.spec import check_shape
+from minidl.tensor.base import Tensor
+from minidl.tensor.storage import Storage
+
+# DLPack's device types: host memory, CUDA memory, pinned host memory and CUDA managed memory.
+_DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares the memory of a NumPy, CuPy or PyTorch array, or of anything else with `__dlpack__`."""
+    if isinstance(ext_tensor, Tensor):
+        return ext_tensor.detach()
+    if not hasattr(ext_tensor, "__dlpack_device__"):
+        raise TypeError(
+            f"from_dlpack: takes an array with __dlpack__ and __dlpack_device__, got {type(ext_tensor).__name__}"
+        )
+    if modes.tracer is not None:
+        raise modes.tracer.refusal("from_dlpack()")
+    code, _ = ext_tensor.__dlpack_device__()
+    if code not in _DEVICE_TYPES:
+        raise BufferError(f"from_dlpack: takes host or CUDA memory, got DLPack device type {code}")
+    backend = current_backend()
+    if backend.device_type != _DEVICE_TYPES[code] or not isinstance(backend, SharesMemory):
+        backend = get_backend(_DEVICE_TYPES[code])
+    if not isinstance(backend, SharesMemory):
+        raise BufferError(f"from_dlpack: the {backend.name!r} backend has no DLPack support")
+    buffer, spec = backend.from_dlpack(ext_tensor)
+    check_shape("from_dlpack", spec.shape)
+    storage = Storage(backend, spec, buffer)
+    storage.share()
+    return storage.tensor()

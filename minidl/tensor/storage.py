@@ -1,0 +1,139 @@
+"""The memory behind tensors. Copies are lazy: a copy borrows its source's buffer until either is written."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, ClassVar
+
+from minidl.autograd.modes import modes
+from minidl.autograd.tape import Edge
+from minidl.core.backend import Backend, Buffer
+from minidl.core.dtypes import DType
+from minidl.core.primitives import Pointwise, Slice
+from minidl.core.spec import Spec
+from minidl.tensor.views import ViewChain
+
+if TYPE_CHECKING:
+    from minidl.tensor.base import Tensor
+
+
+class VersionCounter:
+    """Counts the writes that autograd should notice."""
+
+    version = 0
+
+
+class Storage(VersionCounter):
+    """One buffer, and the version counter of all its tensors but those from `.data`."""
+
+    tensor_class: ClassVar[type[Tensor]]
+
+    changes = 0  # counts every change of `buffer` or its values, so that what was derived from it can be renewed
+    generation = 0  # counts the events that make programs traced on this storage out of date
+    pinned = False  # writes keep the buffer, because a compiled program or an optimizer expects it
+    shared = False  # another library can see the memory
+    borrowed = False
+    writable = True  # false for a borrowed broadcast
+    sharers: list[weakref.ref[Storage]] | None = None  # the storages on this memory: one list, held by them all
+    low_copy: Storage | None = None  # the values in autocast's dtype
+    copied_at = -1  # in such a copy: the `changes` of the original that it reflects
+
+    def __init__(self, backend: Backend, spec: Spec, buffer: Buffer) -> None:
+        self.backend, self.spec, self.buffer = backend, spec, buffer
+
+    def tensor(
+        self,
+        view: ViewChain | None = None,
+        spec: Spec | None = None,
+        counter: VersionCounter | None = None,
+        edge: Edge | None = None,
+    ) -> Tensor:
+        tensor = object.__new__(self.tensor_class)
+        tensor._storage, tensor._view, tensor._spec = self, view, spec or self.spec
+        tensor._counter, tensor._edge, tensor._base = counter or self, edge, None
+        if modes.tracer is not None:
+            modes.tracer.note_tensor(tensor)
+        return tensor
+
+    def lend(self) -> Storage:
+        """A storage that keeps the present values."""
+        if modes.tracer is not None:
+            return modes.tracer.new_storage(modes.tracer.read_storage(self))
+        copy = Storage(self.backend, self.spec, self.buffer)
+        copy.join(self)
+        return copy
+
+    def join(self, lender: Storage, *, writable: bool = True) -> None:
+        """Notes that this storage's buffer is on the lender's memory."""
+        sharers = lender.sharers
+        if sharers is None:
+            sharers = lender.sharers = [weakref.ref(lender)]
+        elif len(sharers) % 64 == 0:
+            sharers[:] = [sharer for sharer in sharers if (other := sharer()) and other.sharers is sharers]
+        sharers.append(weakref.ref(self))
+        self.sharers, self.borrowed, self.writable = sharers, True, writable and lender.writable and not lender.shared
+
+    def make_private(self) -> None:
+        """Ends all borrowing of this memory, so that it can be written. The owner stays, and borrowers move."""
+        sharers = self.sharers
+        if sharers is None:
+            return
+        others = [other for sharer in sharers if (other := sharer()) and other is not self and other.sharers is sharers]
+        if not self.borrowed:
+            for other in others:
+                other._move()
+        elif others or not self.writable:
+            self._move()
+        self.sharers, self.borrowed = None, False
+
+    def _move(self) -> None:
+        self.replace(self.backend.run(Pointwise("cast", self.spec.dtype), self.buffer)[0])
+
+    def replace(self, buffer: Buffer) -> None:
+        """Takes a buffer that nothing else holds."""
+        self.buffer, self.sharers, self.borrowed, self.writable = buffer, None, False, True
+        self.changes += 1
+
+    def write(self, source: Buffer, region: Slice | None = None) -> None:
+        if self.borrowed and region is None:
+            self.replace(self.backend.run(Pointwise("cast", self.spec.dtype), source)[0])
+            return
+        self.make_private()
+        self.backend.write(self.buffer, source, region)
+        self.changes += 1
+
+    def take_values(self, source: Storage) -> None:
+        """A write of all of `source`. Where nothing depends on the address, it moves no data."""
+        if self.pinned or self.shared or source.shared:
+            self.write(source.buffer)
+        elif source is not self:
+            self.replace(source.buffer)
+            self.join(source)
+
+    def share(self) -> None:
+        """Prepares the memory for another library to read and write."""
+        self.make_private()
+        self.shared = True
+
+    def low_precision(self, dtype: DType) -> Storage:
+        """The values in `dtype`, converted again only after a write."""
+        copy = self.low_copy
+        if copy is None or copy.spec.dtype is not dtype:
+            copy = None
+        elif copy.copied_at == self.changes and not self.shared:
+            return copy
+        if copy is None or not copy.pinned:  # backward may still need the old copy
+            copy = self.low_copy = Storage(self.backend, Spec(self.spec.shape, dtype), None)
+        copy.convert_from(self)
+        return copy
+
+    def convert_from(self, original: Storage) -> None:
+        (buffer,) = self.backend.run(Pointwise("cast", self.spec.dtype), original.buffer)
+        if self.pinned:
+            self.write(buffer)
+        else:
+            self.buffer = buffer
+        self.copied_at = original.changes
+
+    def outdate_traces(self) -> None:
+        self.generation += 1
