@@ -1,0 +1,52 @@
+"""How a block's threads are shared between channels and pixels, as team.cuh reads it."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from minidl_cupy.conv.problem import Epilogue
+from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
+
+WARP = 32
+MAX_GRID_ROWS = 65535
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+
+
+class Team(NamedTuple):
+    channels: int
+    width: int  # channels in a thread
+    columns: int
+    workers: int
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.channels, self.width * self.columns)
+
+    @property
+    def threads(self) -> int:
+        return round_up(self.columns * self.workers, WARP)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return (divisor(self.columns), self.workers, self.channels)
+
+    def statistics_bytes(self, epilogue: Epilogue, word_bytes: int = 4) -> int:
+        return self.threads * (3 * self.width + 2) * word_bytes if epilogue.gathers_statistics else 0
+
+    def reduction_bytes(self, taps: int, word_bytes: int = 4) -> int:
+        return self.threads * (self.width * taps | 1) * word_bytes
+
+
+@lru_cache(maxsize=1024)
+def form_team(channels: int, width: int, itemsize: int, threads: int) -> Team:
+    """Leaves few of `threads` idle, and reads runs of memory that are whole sectors and not too short."""
+    vectors = channels // width
+
+    def merit(team: Team) -> float:
+        run_bytes = team.columns * width * itemsize
+        busy = vectors / team.slabs * team.workers / threads
+        if team.slabs > 1:
+            busy *= (1 if run_bytes % _SECTOR_BYTES == 0 else 0.8) * min(1, run_bytes / _LINE_BYTES) ** 0.5
+        return busy * (1 if run_bytes % _LINE_BYTES == 0 else 0.98)
+
+    teams = (Team(channels, width, columns, threads // columns) for columns in range(1, min(vectors, threads) + 1))
+    return max(teams, key=merit)
