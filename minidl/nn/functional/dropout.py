@@ -1,0 +1,50 @@
+"""Zeroing random elements, or random channels."""
+
+from collections.abc import Callable
+
+from minidl import ops
+from minidl.core import dtypes
+from minidl.core.errors import ShapeError
+from minidl.core.spec import Shape
+from minidl.nn.functional.arguments import family, require_float
+from minidl.tensor import Tensor
+from minidl.tracing import composite
+
+
+def require_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+
+
+@composite
+def _masked(input: Tensor, mask_shape: Shape, p: float) -> Tensor:
+    require_float("dropout", input)
+    kept = ops.rand(mask_shape, dtype=dtypes.float32, device=input.device) >= p
+    return input * kept * (1 / (1 - p) if p < 1 else 0.0)
+
+
+def _drop(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
+    require_probability(p)
+    if not training or p == 0:
+        return input
+    output = _masked(input, mask_shape, p)
+    return input.copy_(output) if inplace else output
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability p, and divides the others by 1 - p."""
+    return _drop(input, tuple(input.shape), p, training, inplace)
+
+
+def _channel_dropout(rank: int) -> Callable[..., Tensor]:
+    def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        """Zeroes each channel of each sample with probability p, and divides the others by 1 - p."""
+        if input.ndim < 2:
+            raise ShapeError(f"dropout{rank}d: input needs 2 or more axes, got shape {tuple(input.shape)}")
+        leading = 2 if rank == 2 or input.ndim == rank + 2 else 1  # PyTorch reads every 2-D input as batched
+        return _drop(input, (*input.shape[:leading], *(1,) * (input.ndim - leading)), p, training, inplace)
+
+    return dropout
+
+
+dropout1d, dropout2d, dropout3d = family("dropout", _channel_dropout)

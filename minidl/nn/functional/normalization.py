@@ -1,0 +1,241 @@
+"""Batch, instance, group and layer normalization: one formula, over different axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from minidl.autograd import Function, no_grad
+from minidl.core.dtypes import DType, compute_dtype, float32
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.primitives import Reduce
+from minidl.nn.functional.arguments import require_float
+from minidl.nn.functional.padding import pad
+from minidl.ops.elementary import along, autocast_widens, widened
+from minidl.tensor import Tensor, apply
+from minidl.tracing import composite
+
+Axes = tuple[int, ...]
+
+
+def _sum(values: Tensor, axes: Axes) -> Tensor:
+    return apply(Reduce("sum", axes, compute_dtype(values.dtype)), values)[0] if axes else values
+
+
+def _sum_like(values: Tensor, parameter: Tensor) -> Tensor:
+    axes = tuple(axis for axis, size in enumerate(parameter.shape) if size != values.shape[axis])
+    return _sum(values, axes).to(parameter.dtype)
+
+
+def _times(values: Tensor, factor: Tensor | None) -> Tensor:
+    return values if factor is None else values * factor
+
+
+def _scale_and_shift(
+    input: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType
+) -> Tensor:
+    """(input - mean) * inverse * weight + bias, with all that it can of the work done on the small operands."""
+    scale = _times(inverse, weight)
+    shift = -(mean * scale) if bias is None else bias - mean * scale
+    return (input * scale + shift).to(dtype)
+
+
+def _shared_axes(axes: Axes, weight: Tensor | None, bias: Tensor | None) -> Axes:
+    """The normalized axes along which the weight and the bias are constant too."""
+    return tuple(axis for axis in axes if all(given is None or given.shape[axis] == 1 for given in (weight, bias)))
+
+
+class _Normalize(Function):
+    """Normalizes by the input's own `mean` and `inverse` deviation over `axes`.
+
+    Backward gives the input its whole gradient, and those two none. They are arguments all the same, so that a second
+    derivative finds its way through them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Any, bias: Any, mean: Tensor, inverse: Tensor, axes: Axes, dtype: DType
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, bias, mean, inverse)
+        ctx.axes = axes
+        if _shared_axes(axes, weight, bias):
+            return _scale_and_shift(input, mean, inverse, weight, bias, dtype)
+        output = _times((input - mean) * inverse, weight)
+        return (output if bias is None else output + bias).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, bias, mean, inverse = ctx.saved_tensors
+        shared = _shared_axes(ctx.axes, weight, bias)
+        total = widened(_sum(gradient, shared))
+        projection = _sum(gradient * (input - mean), shared) * inverse
+        input_gradient = None
+        if ctx.needs_input_grad[0]:
+            rest = tuple(axis for axis in ctx.axes if axis not in shared)
+            share = inverse * (-1 / max(1, math.prod(input.shape[axis] for axis in ctx.axes)))
+            slope = _sum(_times(projection, weight), rest) * inverse * share
+            offset = _sum(_times(total, weight), rest) * share - mean * slope
+            input_gradient = (gradient * _times(inverse, weight) + (input * slope + offset)).to(input.dtype)
+        return (
+            input_gradient,
+            _sum_like(projection, weight) if ctx.needs_input_grad[1] else None,
+            _sum_like(total, bias) if ctx.needs_input_grad[2] else None,
+            *(None,) * 4,
+        )
+
+
+def _normalize(
+    input: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: DType
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalized input, its mean and its biased variance."""
+    mean, variance = apply(Reduce("moments", axes, compute_dtype(input.dtype)), input)
+    return _Normalize.apply(input, weight, bias, mean, (variance + eps).rsqrt(), axes, dtype), mean, variance
+
+
+def _output_dtype(input: Tensor) -> DType:
+    return float32 if autocast_widens(input) else input.dtype
+
+
+def _check_operands(name: str, input: Tensor, shape: tuple[int, ...], **operands: Tensor | None) -> None:
+    require_float(name, input)
+    for label, operand in operands.items():
+        if operand is None:
+            continue
+        if operand.shape != shape:
+            raise ShapeError(
+                f"{name}: input {tuple(input.shape)} needs a {label} of shape {shape}, got {tuple(operand.shape)}"
+            )
+        if compute_dtype(operand.dtype) is not compute_dtype(input.dtype):
+            raise DTypeError(f"{name}: {label} is {operand.dtype.name}, but the input is {input.dtype.name}")
+
+
+def _channel_parameters(name: str, input: Tensor, **operands: Tensor | None) -> list[Any]:
+    if input.ndim < 2:
+        raise ShapeError(f"{name}: input must be [N, C, ...], got shape {tuple(input.shape)}")
+    _check_operands(name, input, (input.shape[1],), **operands)
+    return [None if operand is None else along(operand, 1, input.ndim) for operand in operands.values()]
+
+
+@composite
+def _channel_norm(
+    name: str,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: Any,
+    eps: float,
+) -> Tensor:
+    weight, bias, old_mean, old_variance = _channel_parameters(
+        name, input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
+    )
+    if (old_mean is None) != (old_variance is None) or (old_mean is None and not training):
+        raise ShapeError(f"{name}: give both running_mean and running_var; only training can do with neither")
+    if not training:
+        inverse = (widened(old_variance.detach()) + eps).rsqrt()
+        return _scale_and_shift(input, widened(old_mean.detach()), inverse, weight, bias, input.dtype)
+
+    spatial = tuple(range(2, input.ndim))
+    axes = (0, *spatial) if name == "batch_norm" else spatial
+    count = math.prod(input.shape[axis] for axis in axes)
+    if count == 1:
+        raise ShapeError(f"{name}: Expected more than 1 value per channel when training, got {tuple(input.shape)}")
+    if batches is not None:
+        batches.add_(1)
+    if not input.numel():
+        return _scale_and_shift(input, input.new_zeros(()), input.new_ones(()), weight, bias, input.dtype)
+    output, mean, variance = _normalize(input, axes, weight, bias, eps, input.dtype)
+    if running_mean is not None and running_var is not None:
+        with no_grad():
+            if momentum is None:
+                momentum = 0.0 if batches is None else 1 / batches.to(mean.dtype)
+            for running, seen, factor in ((running_mean, mean, 1), (running_var, variance, count / (count - 1))):
+                seen = (seen if 0 in axes else seen.mean(0)).reshape(running.shape)
+                running.copy_(widened(running) * (1 - momentum) + seen * (momentum * factor))
+    return output
+
+
+def counted_batch_norm(*arguments: Any) -> Tensor:
+    """`batch_norm` with a count of batches after `running_var`, which it advances in the same fused program."""
+    return _channel_norm("batch_norm", *arguments)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalizes each channel: by the batch's statistics in training, which updates the running ones, else by those."""
+    return counted_batch_norm(input, running_mean, running_var, None, weight, bias, training, momentum, eps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalizes each channel of each sample."""
+    statistics = running_mean, running_var, None
+    return _channel_norm("instance_norm", input, *statistics, weight, bias, use_input_stats, momentum, eps)
+
+
+@composite
+def _group_norm(input: Tensor, groups: int, weight: Any, bias: Any, eps: float, dtype: DType) -> Tensor:
+    parameters = _channel_parameters("group_norm", input, weight=weight, bias=bias)
+    if groups < 1 or input.shape[1] % groups:
+        raise ShapeError(f"group_norm: num_groups={groups} must divide the channels of input {tuple(input.shape)}")
+    split = (groups, input.shape[1] // groups)
+    weight, bias = (None if given is None else given.unflatten(1, split) for given in parameters)
+    output, _, _ = _normalize(input.unflatten(1, split), tuple(range(2, input.ndim + 1)), weight, bias, eps, dtype)
+    return output.reshape(input.shape)
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalizes each sample over groups of channels and the spatial axes."""
+    return _group_norm(input, num_groups, weight, bias, eps, _output_dtype(input))
+
+
+@composite
+def _layer_norm(input: Tensor, shape: Axes, weight: Any, bias: Any, eps: float, dtype: DType) -> Tensor:
+    leading = input.ndim - len(shape)
+    if not shape or leading < 0 or input.shape[leading:] != shape:
+        raise ShapeError(f"layer_norm: input must end in normalized_shape {shape}, got {tuple(input.shape)}")
+    _check_operands("layer_norm", input, shape, weight=weight, bias=bias)
+    weight, bias = (None if given is None else given.reshape((1,) * leading + shape) for given in (weight, bias))
+    return _normalize(input, tuple(range(leading, input.ndim)), weight, bias, eps, dtype)[0]
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalizes over the last axes."""
+    return _layer_norm(input, tuple(normalized_shape), weight, bias, eps, _output_dtype(input))
+
+
+@composite
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """input / (k + alpha * mean of the squares of `size` neighbouring channels) ** beta."""
+    if input.ndim < 3:
+        raise ShapeError(f"local_response_norm: input must be [N, C, L, ...], got shape {tuple(input.shape)}")
+    wide = widened(input)
+    squares = pad(wide * wide, (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
+    first, *others = (squares.narrow(1, start, input.shape[1]) for start in range(size))
+    return (wide * (sum(others, first) * (alpha / size) + k) ** -beta).to(input.dtype)

@@ -1,0 +1,74 @@
+"""Padding the last axes of a tensor."""
+
+from collections.abc import Sequence
+
+from minidl import ops
+from minidl.core.errors import ShapeError
+from minidl.core.geometry import integer
+from minidl.core.primitives import Pad, Slice
+from minidl.tensor import Tensor, apply
+from minidl.tracing import composite
+
+Sides = dict[int, tuple[int, int]]
+
+
+def _cropped(input: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """What negative padding leaves of an axis."""
+    start, end = max(0, -before), input.shape[axis] - max(0, -after)
+    if end < start:
+        raise ShapeError(f"pad: cannot crop {(before, after)} from axis {axis} of input {tuple(input.shape)}")
+    return input if end - start == input.shape[axis] else input.narrow(axis, start, end - start)
+
+
+def _with_constant(input: Tensor, sides: Sides, value: float) -> Tensor:
+    shape, start = list(input.shape), [0] * input.ndim
+    for axis, (before, after) in sides.items():
+        shape[axis] += before + after
+        start[axis] = max(0, before)
+        input = _cropped(input, axis, before, after)
+    fill = {"bool": bool, "integer": int, "float": float}[input.dtype.kind](value)
+    return apply(Pad(Slice(tuple(start), (1,) * input.ndim, tuple(input.shape)), tuple(shape), fill), input)[0]
+
+
+def _borders(input: Tensor, axis: int, before: int, after: int, mode: str) -> tuple[Tensor, Tensor]:
+    size = input.shape[axis]
+    most = {"reflect": size - 1, "circular": size, "replicate": max(before, after) if size else -1}[mode]
+    if max(before, after) > most:
+        raise ShapeError(
+            f"pad: mode {mode!r} can add at most {max(most, 0)} to each side of axis {axis} of input "
+            f"{tuple(input.shape)}, got {(before, after)}"
+        )
+    if mode == "reflect":
+        return input.narrow(axis, 1, before).flip(axis), input.narrow(axis, size - 1 - after, after).flip(axis)
+    if mode == "circular":
+        return input.narrow(axis, size - before, before), input.narrow(axis, 0, after)
+    first, last = (
+        input.narrow(axis, edge, 1).expand(*input.shape[:axis], count, *input.shape[axis + 1 :])
+        for edge, count in ((0, before), (size - 1, after))
+    )
+    return first, last
+
+
+@composite
+def _with_borders(input: Tensor, sides: Sides, mode: str) -> Tensor:
+    for axis, (before, after) in sides.items():
+        if mode == "circular":  # it alone wraps around what is left after cropping
+            input, before, after = _cropped(input, axis, before, after), max(0, before), max(0, after)
+        first, last = _borders(input, axis, max(0, before), max(0, after), mode)
+        input = _cropped(ops.cat([first, input, last], axis), axis, before, after)
+    return input
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Pads by (before, after) pairs that go from the last axis backwards. A negative size crops."""
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise NotImplementedError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
+    sizes = [integer("pad", "pad", size) for size in pad]
+    if len(sizes) % 2 or len(sizes) > 2 * input.ndim:
+        raise ShapeError(f"pad: takes a (before, after) pair for at most each axis of {tuple(input.shape)}, got {pad}")
+    sides = {input.ndim - 1 - at: (sizes[2 * at], sizes[2 * at + 1]) for at in range(len(sizes) // 2)}
+    if mode == "constant":
+        return _with_constant(input, sides, value or 0)
+    if value:
+        raise ShapeError(f"pad: only mode 'constant' takes a value, got mode {mode!r} and value {value}")
+    return _with_borders(input, sides, mode)

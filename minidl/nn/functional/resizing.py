@@ -1,0 +1,120 @@
+"""Interpolation, one axis at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.core.errors import ShapeError
+from minidl.core.geometry import per_axis
+from minidl.nn.functional.adaptive_pooling import area_means
+from minidl.nn.functional.arguments import Sizes, require_float
+from minidl.nn.functional.resampling import AxisMap, Taps, repeat_cells, resample
+from minidl.tensor import Tensor
+
+Factors = float | Sequence[float]
+
+NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in its cell an output looks from
+FILTERED = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # the spatial axes that each takes
+
+
+def _nearest_taps(inputs: int, outputs: int, factor: float | None, offset: float) -> Taps:
+    step = np.float32(1 / factor if factor else inputs / outputs)  # PyTorch's rounding decides the ties
+    index = np.floor((np.arange(outputs, dtype=np.float32) + np.float32(offset)) * step).astype(np.int64)
+    return np.minimum(index, inputs - 1)[None], np.ones((1, outputs))
+
+
+def _triangle(distance: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - distance, 0)
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+def _filter_taps(inputs: int, outputs: int, factor: float | None, cubic: bool, corners: bool, antialias: bool) -> Taps:
+    if inputs == outputs and (antialias or not cubic):
+        return _nearest_taps(inputs, outputs, None, 0)
+    step = (inputs - 1) / max(outputs - 1, 1) * (outputs > 1) if corners else 1 / factor if factor else inputs / outputs
+    cell = np.arange(outputs)
+    centre = cell * step if corners and not antialias else (cell + 0.5) * step - 0.5
+    width = max(step, 1) if antialias else 1
+    reach = (2 if cubic else 1) * width
+    index = np.floor(centre - reach).astype(np.int64) + 1 + np.arange(math.ceil(2 * reach))[:, None]
+    distance = np.abs(index - centre) / width
+    weight = _cubic(distance, -0.5 if antialias else -0.75) if cubic else _triangle(distance)
+    if antialias:  # taps beyond the edge are dropped; otherwise they read the edge
+        weight *= (index >= 0) & (index < inputs)
+        weight /= weight.sum(0)
+    return np.clip(index, 0, inputs - 1), weight
+
+
+def _target(old: Sequence[int], size: Any, scale_factor: Any, recompute: bool | None) -> tuple[Any, Any]:
+    """The output size, and for each axis the factor that places its cells, or None to use the ratio of sizes."""
+    rank = len(old)
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"interpolate: give either size or scale_factor, got {size} and {scale_factor}")
+    given = scale_factor if size is None else size
+    if isinstance(given, Sequence) and len(given) != rank:
+        raise ShapeError(f"interpolate: {given} must have one value for each spatial axis of {tuple(old)}")
+    if size is not None:
+        if recompute:
+            raise ValueError("interpolate: recompute_scale_factor needs a scale_factor, not a size")
+        return per_axis("interpolate", "size", size, rank), (None,) * rank
+    factors = tuple(map(float, given if isinstance(given, Sequence) else (given,) * rank))
+    sizes = tuple(math.floor(length * factor) for length, factor in zip(old, factors, strict=True))
+    return sizes, (None,) * rank if recompute else factors
+
+
+def _check_mode(input: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
+    rank = input.ndim - 2
+    modes = [*NEAREST, "area", *(name for name, axes in FILTERED.items() if axes == rank)]
+    if not 1 <= rank <= 3:
+        raise NotImplementedError(f"interpolate: input must have 3, 4 or 5 axes, got shape {tuple(input.shape)}")
+    if mode not in modes:
+        raise NotImplementedError(f"interpolate: input {tuple(input.shape)} takes a mode of {modes}, got {mode!r}")
+    if align_corners is not None and mode not in FILTERED:
+        raise ValueError(f"interpolate: align_corners goes with the modes {list(FILTERED)}, got {mode!r}")
+    if antialias and FILTERED.get(mode) != 2:
+        raise ValueError(f"interpolate: antialias goes with the modes 'bilinear' and 'bicubic', got {mode!r}")
+    if mode not in NEAREST:
+        require_float("interpolate", input)
+
+
+def interpolate(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes the spatial axes of [N, C, *spatial], to `size` or by `scale_factor`."""
+    _check_mode(input, mode, align_corners, antialias)
+    sizes, factors = _target(input.shape[2:], size, scale_factor, recompute_scale_factor)
+    if min(*sizes, *input.shape[2:]) < 1:
+        raise ShapeError(f"interpolate: sizes must be 1 or more, got input {tuple(input.shape)} and output {sizes}")
+    axes = list(zip(input.shape[2:], sizes, factors, strict=True))
+    if mode == "area":
+        return area_means(input, sizes)
+    if mode in FILTERED:
+        settings = (mode == "bicubic", bool(align_corners), antialias)
+        return resample(input, [AxisMap(_filter_taps, old, new, (factor, *settings)) for old, new, factor in axes])
+    if all(new % old == 0 and factor in (None, new // old) for old, new, factor in axes):
+        return repeat_cells(input, sizes)
+    return resample(input, [AxisMap(_nearest_taps, old, new, (factor, NEAREST[mode])) for old, new, factor in axes])
+
+
+def upsample(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """The older name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)

@@ -1,0 +1,100 @@
+"""Running a module's forward between its hooks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from minidl.autograd import Function, RemovableHandle
+from minidl.autograd.modes import is_grad_enabled
+from minidl.tensor import Tensor
+
+
+class Hook(NamedTuple):
+    when: str  # "before" or "after" forward, "before_backward" or "after_backward"
+    function: Callable[..., Any]
+    with_kwargs: bool = False
+
+
+def add_hook(module: Any, hook: Hook, prepend: bool) -> RemovableHandle:
+    handle = RemovableHandle(module._hooks)
+    module._hooks[handle.id] = hook
+    module._hooks.move_to_end(handle.id, last=not prepend)
+    return handle
+
+
+class _Tap(Function):
+    """Passes tensors on unchanged, and their gradients through a callback."""
+
+    @staticmethod
+    def forward(ctx: Any, callback: Callable[..., Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+        return None, *ctx.callback(gradients)
+
+
+def _tapped(values: tuple[Any, ...], callback: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
+    """`values` again; in backward `callback` gets a gradient or None for each, and returns those to pass on."""
+    places = [at for at, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
+    if not places:
+        return values
+
+    def relay(gradients: tuple[Tensor, ...]) -> list[Any]:
+        by_place = dict(zip(places, gradients, strict=True))
+        passed = callback(tuple(by_place.get(at) for at in range(len(values))))
+        return [passed[at] for at in places]
+
+    tapped = dict(zip(places, _Tap.apply(relay, *[values[at] for at in places]), strict=True))
+    return tuple(tapped.get(at, value) for at, value in enumerate(values))
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _forward_with_backward_hooks(module: Any, hooks: list[Hook], args: Any, kwargs: dict[str, Any]) -> Any:
+    output_gradients: tuple[Any, ...] = ()
+
+    def chain(when: str, gradients: tuple[Any, ...], *others: Any) -> tuple[Any, ...]:
+        for hook in hooks:
+            if hook.when == when and (changed := hook.function(module, gradients, *others)) is not None:
+                if len(changed) != len(gradients):
+                    raise RuntimeError(f"a backward hook must return {len(gradients)} gradients, got {len(changed)}")
+                gradients = tuple(changed)
+        return gradients
+
+    def at_inputs(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        return chain("after_backward", gradients, output_gradients)
+
+    def at_outputs(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        nonlocal output_gradients
+        output_gradients = chain("before_backward", gradients)
+        if inputs is args:  # no gradient will reach the inputs, so this is the hooks' only chance
+            at_inputs((None,) * len(args))
+        return output_gradients
+
+    inputs = _tapped(args, at_inputs)
+    output = module.forward(*inputs, **kwargs)
+    outputs = _tapped(_as_tuple(output), at_outputs)
+    if not isinstance(output, tuple):
+        return outputs[0]
+    return outputs if type(output) is tuple else type(output)(*outputs)
+
+
+def forward_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    hooks = list(module._hooks.values())  # a hook may remove itself
+    for hook in hooks:
+        if hook.when == "before":
+            changed = hook.function(module, args, kwargs) if hook.with_kwargs else hook.function(module, args)
+            if changed is not None:
+                args, kwargs = changed if hook.with_kwargs else (_as_tuple(changed), kwargs)
+    if is_grad_enabled() and any(hook.when.endswith("backward") for hook in hooks):
+        output = _forward_with_backward_hooks(module, hooks, args, kwargs)
+    else:
+        output = module.forward(*args, **kwargs)
+    for hook in hooks:
+        if hook.when == "after":
+            changed = hook.function(module, args, *([kwargs] if hook.with_kwargs else []), output)
+            output = output if changed is None else changed
+    return output

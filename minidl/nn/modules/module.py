@@ -1,0 +1,188 @@
+"""The base class of every layer and model."""
+
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from minidl import ops
+from minidl.autograd import RemovableHandle, no_grad
+from minidl.core import dtypes
+from minidl.nn.modules.hooks import Hook, add_hook, forward_with_hooks
+from minidl.nn.modules.state import IncompatibleKeys, load_state, read_state
+from minidl.nn.modules.tree import ModuleTree
+from minidl.nn.parameter import Parameter
+from minidl.optim.optimizer import clear_gradients
+from minidl.tensor import Tensor
+from minidl.tracing import watch
+
+
+class Module(ModuleTree):
+    """A callable with parameters. Subclasses assign parameters and modules in `__init__`, and define `forward`."""
+
+    training: bool
+    _hooks: "OrderedDict[int, Hook]"
+    _unguarded: tuple[str, ...] = ()  # a compiled step retraces when any other attribute changes
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.__dict__.update(training=True, _hooks=OrderedDict())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        watch(self)
+        if self._hooks:
+            return forward_with_hooks(self, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, got {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self.parameters(), set_to_none)
+
+    def state_dict(
+        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Parameters and persistent buffers by dotted name. They share the module's storage."""
+        state = read_state(self, prefix, keep_vars)
+        if destination is None:
+            return state
+        destination.update(state)
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copies the values in, from any backend or dtype. If it raises, the module is unchanged."""
+        return load_state(self, state_dict, strict, assign)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args)` before forward. What it returns, unless None, replaces the arguments."""
+        return add_hook(self, Hook("before", hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args, output)` after forward. What it returns, unless None, replaces the output."""
+        return add_hook(self, Hook("after", hook, with_kwargs), prepend)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_output)` when backward reaches the module's outputs."""
+        return add_hook(self, Hook("before_backward", hook), prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Calls `hook(module, grad_input, grad_output)` once the gradients of the module's inputs are known."""
+        return add_hook(self, Hook("after_backward", hook), prepend)
+
+    register_backward_hook = register_full_backward_hook
+
+    def _apply(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """Converts each tensor in place, so that optimizers and tied weights keep pointing at the right one."""
+        with no_grad():
+            for parameter in self.parameters():
+                converted, gradient = convert(parameter), parameter.grad
+                if converted is not parameter:
+                    parameter.grad = None
+                    parameter.data = converted
+                    parameter.grad = None if gradient is None else convert(gradient)
+            buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
+        for module in self.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    setattr(module, name, buffers[id(buffer)][1])
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Moves the module to a backend, or casts its float tensors. Takes the arguments of `Tensor.to`."""
+        for given in (*args, *kwargs.values()):
+            dtype = given.dtype if isinstance(given, Tensor) else given
+            if isinstance(dtype, dtypes.DType) and not dtype.is_floating_point:
+                raise TypeError(f"Module.to: dtype must be a float type, got {dtype}")
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*args, **kwargs)
+            return tensor.to(ops.empty(0, device=tensor.device).to(*args, **kwargs).device)
+
+        return self._apply(convert)
+
+    def cuda(self, device: Any = None) -> Self:
+        return self._apply(lambda tensor: tensor.cuda(device))
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def type(self, dst_type: Any) -> Self:
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [*self.extra_repr().splitlines(), *(f"({name}): {child!r}" for name, child in self._modules.items())]
+        body = "\n".join(lines)
+        if self._modules or len(lines) > 1:
+            body = f"\n{textwrap.indent(body, '  ')}\n"
+        return f"{type(self).__name__}({body})"
+
+
+class Layer(Module):
+    """A module that keeps its constructor's arguments as attributes, and shows them in its `repr`."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.__dict__.update(settings, _settings=tuple(settings))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._settings)
+
+    def _add_parameter(self, name: str, shape: tuple[int, ...] | None, device: Any, dtype: Any) -> None:
+        """Registers a parameter for `reset_parameters` to fill, or None in its place if there is no shape."""
+        parameter = None if shape is None else Parameter(ops.empty(shape, device=device, dtype=dtype))
+        self.register_parameter(name, parameter)
+
+
+class FunctionLayer(Layer):
+    """A layer that calls one function of `nn.functional`, with its settings as keyword arguments."""
+
+    function: Callable[..., Any]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if function is not None:
+            cls.function = staticmethod(function)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for name in self._settings:
+            kwargs[name] = getattr(self, name)
+        return self.function(*args, **kwargs)

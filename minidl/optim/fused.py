@@ -1,0 +1,140 @@
+"""Runs an update rule on all the parameters of a group as one program, with nothing read back to the host."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, ClassVar
+
+from minidl import ops
+from minidl.autograd import enable_grad, no_grad
+from minidl.core.backend import Backend
+from minidl.core.dtypes import DType, compute_dtype, float32
+from minidl.optim.optimizer import Group, Optimizer, Params
+from minidl.tensor import Tensor
+from minidl.tracing import composite, guard, host_scalar, untraced, watch
+
+Named = dict[str, Tensor]
+Switches = frozenset[str]
+# (parameter, gradient, state, coefficients, switches) -> the new parameter. It rebinds the items of `state`.
+Rule = Callable[[Tensor, Tensor, Named, Named, Switches], Tensor]
+
+SWITCHES = (
+    "weight_decay",
+    "decoupled_weight_decay",
+    "maximize",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "amsgrad",
+    "centered",
+)
+
+
+@composite
+def _update(
+    rule: Rule,
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: list[Named],
+    coefficients: Named,
+    switches: Switches,
+    skip: Tensor | None,
+) -> None:
+    wide = compute_dtype(parameters[0].dtype)
+    for parameter, gradient, state in zip(parameters, gradients, states, strict=True):
+        value, gradient = parameter.to(wide), gradient.to(wide)
+        if "maximize" in switches:
+            gradient = -gradient
+        if "weight_decay" in switches and "decoupled_weight_decay" in switches:
+            value = value * (1 - coefficients["lr"] * coefficients["weight_decay"])
+        elif "weight_decay" in switches:
+            gradient = gradient + value * coefficients["weight_decay"]
+        updated = {name: tensor.to(wide) for name, tensor in state.items()}
+        if "step" in updated:
+            updated["step"] = updated["step"] + 1
+        value = rule(value, gradient, updated, coefficients, switches)
+        for target, new in (*((state[name], updated[name]) for name in state), (parameter, value)):
+            target.copy_(new if skip is None else ops.where(skip, target, new))
+
+
+def _switches(group: Group) -> Switches:
+    return frozenset(name for name in SWITCHES if group.get(name))
+
+
+class FusedOptimizer(Optimizer):
+    """An optimizer given as a rule for one parameter. Weight decay, `maximize` and the step count are done here."""
+
+    rule: ClassVar[Rule]
+    # The numbers that the rule reads. They reach the device anew for each step, so a schedule recompiles nothing.
+    coefficients: ClassVar[dict[str, Callable[[Group], float]]]
+    # GradScaler sets this to a 0-d bool tensor, and the step changes nothing where it is true.
+    found_inf: Tensor | None = None
+    _unguarded = ("lr", "weight_decay", "momentum", "betas", "eps", "found_inf")
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        if defaults.get("differentiable"):
+            raise NotImplementedError(f"{type(self).__name__}: minidl does not support differentiable=True")
+        for name, value in defaults.items():
+            if isinstance(value, int | float) and name != "dampening" and not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
+        super().__init__(params, defaults)
+
+    def initial_state(self, group: Group, switches: Switches) -> dict[str, float]:
+        """The tensors that each parameter needs, with the values that they start from."""
+        raise NotImplementedError
+
+    def _state_of(self, parameter: Tensor, initial: dict[str, float]) -> Named:
+        state = self.state[parameter]
+        for name, start in initial.items():
+            tensor = state.get(name)
+            shape, dtype = ((), float32) if name == "step" else (parameter.shape, parameter.dtype)
+            if isinstance(tensor, Tensor) and tensor._backend is parameter._backend and tensor.dtype is dtype:
+                continue
+            with untraced():
+                if isinstance(tensor, Tensor):  # the model was moved or cast since the last step
+                    state[name] = tensor.to(parameter.device, dtype)
+                else:
+                    state[name] = ops.full(shape, tensor or start, dtype=dtype, device=parameter.device)
+        return {name: state[name] for name in initial}
+
+    def _coefficient(self, number: int, name: str) -> float:
+        return float(self.coefficients[name](self.param_groups[number]))
+
+    def _step_group(self, number: int, group: Group) -> None:
+        switches = _switches(group)
+        initial = self.initial_state(group, switches)
+        buckets: dict[tuple[Backend, DType], list[Tensor]] = {}
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                buckets.setdefault((parameter._backend, parameter.dtype), []).append(parameter)
+        for (backend, dtype), parameters in buckets.items():
+            coefficients = {
+                name: host_scalar(partial(self._coefficient, number, name), backend, compute_dtype(dtype))
+                for name in self.coefficients
+                if name in switches or name not in SWITCHES
+            }
+            states = [self._state_of(parameter, initial) for parameter in parameters]
+            gradients = [parameter.grad for parameter in parameters]
+            _update(type(self).rule, parameters, gradients, states, coefficients, switches, self.found_inf)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Returns the loss from `closure`, if there is one."""
+        watch(self)
+        guard(lambda: list(map(_switches, self.param_groups)))
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        with no_grad():
+            for number, group in enumerate(self.param_groups):
+                self._step_group(number, group)
+        return loss
+
+
+def settings(*names: str) -> dict[str, Callable[[Group], float]]:
+    return {name: itemgetter(name) for name in ("lr", "weight_decay", *names)}
+
+
+def blend(average: Tensor, value: Tensor, rate: Tensor) -> Tensor:
+    """One step of an exponential moving average."""
+    return average * (1 - rate) + value * rate

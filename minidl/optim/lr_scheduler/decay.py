@@ -1,0 +1,125 @@
+"""Schedules that multiply the current rate, so that several can act on one optimizer."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from minidl.optim.lr_scheduler.base import LRScheduler
+from minidl.optim.optimizer import Optimizer
+
+
+class _Scaling(LRScheduler):
+    """A schedule given by `_factor(epoch)`, the share of the initial rate that is left."""
+
+    def _factor(self, epoch: int) -> float:
+        raise NotImplementedError
+
+    def _ratio(self, epoch: int) -> float:
+        """What the step into `epoch` multiplies the rate by."""
+        before = self._factor(epoch - 1) if epoch else 1.0
+        return self._factor(epoch) / before if before else math.nan
+
+    def get_lr(self) -> list[float]:
+        resumed = self._step_count == 1 and self.last_epoch > 0  # the optimizer holds this epoch's rates already
+        ratio = 1.0 if resumed else self._ratio(self.last_epoch)
+        return self._get_closed_form_lr() if math.isnan(ratio) else [rate * ratio for rate in self._rates()]
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [rate * self._factor(self.last_epoch) for rate in self.base_lrs]
+
+
+class _Drops(_Scaling):
+    """A schedule given by `_drops(epoch)`, the number of times that the rate has been multiplied by `gamma`."""
+
+    gamma: float
+
+    def _drops(self, epoch: int) -> int:
+        raise NotImplementedError
+
+    def _factor(self, epoch: int) -> float:
+        return self.gamma ** self._drops(epoch)
+
+    def _ratio(self, epoch: int) -> float:
+        return self.gamma ** (self._drops(epoch) - (self._drops(epoch - 1) if epoch else 0))
+
+
+class StepLR(_Drops):
+    """Multiplies the rate by `gamma` every `step_size` epochs."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _drops(self, epoch: int) -> int:
+        return epoch // self.step_size
+
+
+class MultiStepLR(_Drops):
+    """Multiplies the rate by `gamma` at each milestone."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.milestones, self.gamma = Counter(milestones), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _drops(self, epoch: int) -> int:
+        return sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
+
+
+class ExponentialLR(_Drops):
+    """Multiplies the rate by `gamma` every epoch."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _drops(self, epoch: int) -> int:
+        return epoch
+
+
+class ConstantLR(_Scaling):
+    """Holds the rate at `factor` times its value for the first `total_iters` epochs."""
+
+    def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
+        if not 0 <= factor <= 1:
+            raise ValueError(f"ConstantLR: factor must be between 0 and 1, got {factor}")
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, epoch: int) -> float:
+        return self.factor if epoch < self.total_iters else 1.0
+
+
+class LinearLR(_Scaling):
+    """Moves the rate in a line from `start_factor` to `end_factor` times its value, over `total_iters` epochs."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
+            raise ValueError(
+                f"LinearLR: needs 0 < start_factor <= 1 and 0 <= end_factor <= 1, got {start_factor}, {end_factor}"
+            )
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, epoch: int) -> float:
+        progress = min(epoch, self.total_iters) / max(self.total_iters, 1)
+        return self.start_factor + (self.end_factor - self.start_factor) * progress
+
+
+class PolynomialLR(_Scaling):
+    """Takes the rate to 0 over `total_iters` epochs, as (1 - progress) ** power."""
+
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, epoch: int) -> float:
+        return (1 - min(epoch, self.total_iters) / self.total_iters) ** self.power
