@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import primitives
+from minidl.core import dtypes, primitives
 from minidl.core.backend import Backend
 from minidl.core.primitives import Primitive, Slice
-from minidl.numpy_backend import indexing, movement, pointwise, pooling, products, reductions, sequences
+from minidl.core.spec import Spec
+from minidl.numpy_backend import dlpack, indexing, movement, pointwise, pooling, products, reductions, sequences
 
 RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.Pointwise: pointwise.pointwise,
@@ -54,3 +55,13 @@ class NumpyBackend(Backend):
         if region is not None:
             target = movement.sliced(region, target)
         np.copyto(target, source.copy() if np.may_share_memory(target, source) else source)
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return dlpack.HOST
+
+    def to_dlpack(self, buffer: np.ndarray, **options: Any) -> Any:
+        return dlpack.export(buffer, **options)
+
+    def from_dlpack(self, source: Any) -> tuple[np.ndarray, Spec]:
+        array = dlpack.adopt(source)
+        return array, Spec(array.shape, dtypes.from_numpy(array.dtype))

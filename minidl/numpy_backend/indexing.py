@@ -29,7 +29,7 @@ def gather(primitive: Gather, source: np.ndarray, index: np.ndarray) -> np.ndarr
 
 def scatter(primitive: Scatter, base: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
     _check_range("scatter", index, primitive.axis, base.shape[primitive.axis])
-    coordinates = list(np.indices(values.shape, sparse=True))
+    coordinates: list[np.ndarray] = list(np.indices(values.shape, sparse=True))
     coordinates[primitive.axis] = index
     # `ufunc.at` adds one value at a time, so floats get the headroom of float64.
     adds_floats = primitive.mode == "add" and dtypes.from_numpy(base.dtype).is_floating_point

@@ -26,8 +26,8 @@ def _python_slice(start: int, step: int, count: int) -> slice:
 
 
 def sliced(primitive: Slice, source: np.ndarray) -> np.ndarray:
-    # The ellipsis keeps a 0-d result an array.
-    return source[(*map(_python_slice, primitive.start, primitive.step, primitive.shape), ...)]
+    index = tuple(map(_python_slice, primitive.start, primitive.step, primitive.shape))
+    return source[index] if index else source
 
 
 def pad(primitive: Pad, source: np.ndarray) -> np.ndarray:

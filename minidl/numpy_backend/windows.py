@@ -46,7 +46,7 @@ def patches(source: np.ndarray, window: Window) -> np.ndarray:
     """A view [N, *output, *kernel, C] of what each output reads from [N, *spatial, C]."""
     rank = window.rank
     spans = [axis.span for axis in window.axes]
-    view = sliding_window_view(padded(source, window), spans, axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
+    view = sliding_window_view(padded(source, window), spans, axis=tuple(range(1, rank + 1)))
     steps = [slice(None, None, step) for step in (1, *window.stride, 1, *window.dilation)]
     return np.moveaxis(view[tuple(steps)], rank + 1, -1)
 

@@ -106,9 +106,9 @@ def test_conv_gradients_match_finite_differences(backend: Backend, geometry: Con
     # The loss is linear in each operand, so a central difference has only rounding error, even with a step of 1.
     for gradient, moves_input in ((dx, True), (dw, False)):
         step = random_array(gradient.shape, float64, 3 + seed)
-        x_step, w_step = (step, 0) if moves_input else (0, step)
+        x_step, w_step = (step, np.zeros(())) if moves_input else (np.zeros(()), step)
         ahead, behind = (_run(backend, forward, x + sign * x_step, w + sign * w_step) for sign in (1, -1))
-        magnitude = np.vdot(_run(backend, forward, abs(x) + abs(x_step), abs(w) + abs(w_step)), abs(dy))
+        magnitude = np.sum(_run(backend, forward, abs(x) + abs(x_step), abs(w) + abs(w_step)) * abs(dy))
         slope = Expected(np.vdot(ahead - behind, dy) / 2, sum_error(float64, geometry.flops) * magnitude)
         assert_matches(np.asarray(np.vdot(gradient, step)), slope, "the gradient along a random direction")
 

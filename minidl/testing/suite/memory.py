@@ -138,7 +138,7 @@ def test_write_takes_empty_and_scalar_buffers(backend: Backend, shape: Shape) ->
 def test_write_reads_an_overlapping_source_as_it_was(backend: Backend, read: Shape, written: Shape) -> None:
     source_region, region = (Slice((start,), (step,), (50_000,)) for start, step in (read, written))
     target, expected = place(backend, np.arange(100_000, dtype=np.float32))
-    backend.write(target, *backend.run(source_region, target), region)
+    backend.write(target, backend.run(source_region, target)[0], region)
     expected[positions(region)] = expected[positions(source_region)]
     assert_holds(backend, target, expected)
 
