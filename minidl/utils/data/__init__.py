@@ -1,0 +1,36 @@
+"""Data sets, samplers, the loader, and augmentation on the device."""
+
+from minidl.utils.data.augment import random_crop, random_flip
+from minidl.utils.data.collate import default_collate, default_convert
+from minidl.utils.data.datasets import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from minidl.utils.data.loader import DataLoader
+from minidl.utils.data.samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from minidl.utils.data.workers import get_worker_info
+
+__all__ = [
+    "BatchSampler",
+    "ConcatDataset",
+    "DataLoader",
+    "Dataset",
+    "IterableDataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "WeightedRandomSampler",
+    "default_collate",
+    "default_convert",
+    "get_worker_info",
+    "random_crop",
+    "random_flip",
+    "random_split",
+]

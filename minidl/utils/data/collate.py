@@ -1,0 +1,61 @@
+"""From a list of samples to one batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.tensor import Tensor, from_host
+
+
+def _mapping_like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    try:
+        return type(model)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items
+
+
+def _sequence_like(model: Sequence[Any], items: list[Any]) -> Any:
+    """As in PyTorch, a named tuple keeps its type and a plain one becomes a list."""
+    return type(model)(*items) if hasattr(model, "_fields") else items
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stacks tensors, arrays and numbers along a new first axis, through any nesting of lists, tuples and dicts."""
+    first = batch[0]
+    if isinstance(first, Tensor):
+        return ops.stack(list(batch))
+    if isinstance(first, str | bytes):
+        return batch
+    if _is_numeric(first) or isinstance(first, int | float):
+        shapes = {np.shape(sample) for sample in batch}
+        if len(shapes) > 1:
+            raise RuntimeError(f"default_collate: the arrays of a batch must have one shape, got {sorted(shapes)}")
+        return from_host(np.array(batch))
+    if isinstance(first, Mapping):
+        return _mapping_like(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
+    if isinstance(first, Sequence):
+        lengths = {len(sample) for sample in batch}
+        if len(lengths) > 1:
+            raise RuntimeError(f"default_collate: the lists of a batch must have one length, got {sorted(lengths)}")
+        return _sequence_like(first, [default_collate(column) for column in zip(*batch, strict=True)])
+    raise TypeError(
+        f"default_collate: takes tensors, numeric arrays, numbers, strings, dicts and lists, "
+        f"got {type(first).__name__}; convert it in the data set, or pass a collate_fn"
+    )
+
+
+def default_convert(data: Any) -> Any:
+    """Turns the NumPy arrays in one sample into tensors."""
+    if _is_numeric(data):
+        return from_host(np.asarray(data))
+    if isinstance(data, Mapping):
+        return _mapping_like(data, {key: default_convert(value) for key, value in data.items()})
+    if isinstance(data, list | tuple):
+        return _sequence_like(data, [default_convert(value) for value in data])
+    return data

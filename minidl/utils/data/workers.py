@@ -1,0 +1,156 @@
+"""Processes that make batches ahead of the training loop. Each answers its requests in order, on a pipe of its own."""
+
+import gc
+import io
+import os
+import pickle
+import random
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl import ops
+from minidl.core.registry import EMBEDDED, set_backend
+from minidl.tensor import Tensor, from_host
+
+
+class WorkerInfo(NamedTuple):
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Inside a loader's worker: its `id`, `num_workers`, `seed` and copy of the `dataset`. Elsewhere, None."""
+    return _info
+
+
+def seed_everything(seed: int) -> None:
+    ops.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A worker has the host backend only. Its tensors arrive on the backend that is current for the reader.
+        return (from_host, (np.array(value._to_host()),)) if type(value) is Tensor else NotImplemented
+
+
+def _pack(value: Any) -> memoryview:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5).dump(value)
+    return stream.getbuffer()
+
+
+def _pack_failure(error: Exception, number: int) -> memoryview:
+    note = f"Raised in DataLoader worker {number}:\n{traceback.format_exc()}"
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(note)
+    return _pack((None, error))
+
+
+def _send_all(connection: Any, outbox: SimpleQueue[memoryview]) -> None:
+    with suppress(OSError):  # the reader has gone
+        while True:
+            connection.send_bytes(outbox.get())
+
+
+def _exit_with_parent() -> None:
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _serve(connection: Any, info: WorkerInfo, answer: Callable[..., Any], start: Callable[[int], None] | None) -> None:
+    global _info
+    _info = info
+    gc.freeze()  # what a fork inherits may hold GPU memory, which only the parent can free
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops its workers
+    set_backend(EMBEDDED)
+    seed_everything(info.seed)
+    # Sending from another thread lets the next batch start while a large one waits to be read.
+    outbox: SimpleQueue[memoryview] = SimpleQueue()
+    threading.Thread(target=_send_all, args=(connection, outbox), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            request = connection.recv()
+            try:
+                if start is not None:
+                    start(info.id)
+                    start = None
+                outbox.put(_pack((answer(*request), None)))
+            except Exception as error:
+                outbox.put(_pack_failure(error, info.id))
+
+
+class Worker:
+    """A process that calls `start(id)` once, and then `answer` on each request."""
+
+    def __init__(
+        self, context: Any, info: WorkerInfo, answer: Callable[..., Any], start: Callable[[int], None] | None
+    ) -> None:
+        import multiprocessing  # slow to import
+
+        if context is None or isinstance(context, str):
+            context = multiprocessing.get_context(context)
+        self.id = info.id
+        self.connection, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(far_end, info, answer, start), daemon=True)
+        self.process.start()
+        far_end.close()
+
+    def request(self, *arguments: Any) -> None:
+        with suppress(ConnectionError):  # a death is reported by `receive`, after the batches that came before it
+            self.connection.send(arguments)
+
+    def receive(self, timeout: float | None) -> Any:
+        """The oldest answer not yet taken. Raises what the worker raised, or RuntimeError if it died or is late."""
+        from multiprocessing.connection import wait
+
+        if not wait([self.connection, self.process.sentinel], timeout):
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds, waiting for worker {self.id}")
+        try:
+            message = self.connection.recv_bytes() if self.connection.poll() else None
+        except (EOFError, OSError):
+            message = None
+        if message is None:
+            raise RuntimeError(self._obituary())
+        value, error = pickle.loads(message)
+        if error is not None:
+            raise error
+        return value
+
+    def _obituary(self) -> str:
+        self.process.join(1)
+        code = self.process.exitcode or 0
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        return (
+            f"DataLoader worker {self.id} (pid {self.process.pid}) exited unexpectedly with {cause}; "
+            "it may have run out of memory. With num_workers=0 the failure happens in this process"
+        )
+
+
+def stop_workers(workers: list[Worker], owner: int) -> None:
+    """Empties the list. Does nothing in a fork of the process `owner`, whose workers these are."""
+    while workers and os.getpid() == owner:
+        worker = workers.pop()
+        worker.process.kill()
+        worker.process.join()
+        worker.connection.close()
