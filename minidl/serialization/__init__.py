@@ -1,0 +1,6 @@
+"""`save` and `load`: nested tensors and plain values in a safetensors file. Loading never runs code."""
+
+from minidl.serialization.checkpoint import load, save
+from minidl.serialization.structure import CheckpointError
+
+__all__ = ["CheckpointError", "load", "save"]

@@ -1,0 +1,150 @@
+"""A checkpoint is a safetensors file whose metadata says how its tensors nest."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from minidl.core.errors import BackendUnavailableError
+from minidl.core.registry import EMBEDDED, current_backend, get_backend
+from minidl.core.spec import MAX_RANK
+from minidl.serialization.files import MAX_HEADER_BYTES, check_signature, header_length, write_atomically
+from minidl.serialization.structure import CheckpointError, Decoder, Encoder
+from minidl.tensor import DeviceLike, Tensor, backend_for, device, from_host
+
+FORMAT_VERSION = 1
+METADATA_KEY = "minidl"
+TENSOR_TYPES = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL")
+ARRAY_TYPES = (*TENSOR_TYPES, "U16", "U32", "U64")
+
+File = str | os.PathLike[str] | IO[bytes]
+MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
+
+
+def save(obj: Any, f: File) -> None:
+    """Writes nested tensors and plain values to a path, atomically, or to a binary stream."""
+    from safetensors.numpy import save as serialize
+
+    if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
+        raise TypeError(f"save: takes (obj, f), where f is a path or a binary stream, got a {type(f).__name__} as f")
+    encoder = Encoder()
+    structure = json.dumps({"version": FORMAT_VERSION, "root": encoder.encode(obj)}, separators=(",", ":"))
+    data = serialize(encoder.arrays, {METADATA_KEY: structure}) if len(structure) <= MAX_HEADER_BYTES else None
+    if data is None or header_length(data) > MAX_HEADER_BYTES:
+        raise ValueError(f"save: names and plain values may take {MAX_HEADER_BYTES:,} bytes; put large data in tensors")
+    if isinstance(f, str | os.PathLike):
+        write_atomically(Path(f), data)
+    else:
+        f.write(data)
+
+
+def load(
+    f: File, map_location: MapLocation = None, *, weights_only: bool | None = None, mmap: bool | None = None
+) -> Any:
+    """Reads what `save` wrote, or any safetensors file as a dict of tensors.
+
+    Tensors go where they were saved from (the current backend, for other writers' files), or where `map_location`
+    says: a device, a dict from device to device, or a function of (host tensor, saved device). No file can run code,
+    and tensors never stay mapped to one, so `weights_only` and `mmap` change nothing.
+    """
+    if isinstance(f, str | os.PathLike):
+        return _load_path(Path(f), repr(os.fspath(f)), map_location)
+    if not hasattr(f, "read"):
+        raise TypeError(f"load: f must be a path or a binary stream, got a {type(f).__name__}")
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:  # the library reads metadata from files only
+        path = Path(folder, "stream")
+        with open(path, "wb") as copy:
+            shutil.copyfileobj(f, copy)
+        return _load_path(path, "the stream", map_location)
+
+
+def _load_path(path: Path, label: str, map_location: MapLocation) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        check_signature(path)
+        with safe_open(path, framework="numpy") as file:
+            return _Reader(file, map_location).contents()
+    except SafetensorError as error:
+        raise CheckpointError(f"load: cannot read {label}: it is damaged or cut short ({str(error)[:200]})") from None
+    except CheckpointError as error:
+        raise CheckpointError(f"load: cannot read {label}: {error}") from None
+
+
+def _root(structure: str) -> Any:
+    try:
+        document = json.loads(structure)
+    except (ValueError, RecursionError):
+        raise CheckpointError("its structure is not JSON, or is nested too deeply") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format version {version}, and this minidl reads {FORMAT_VERSION}; upgrade minidl"
+        )
+    if version != FORMAT_VERSION or "root" not in document:
+        raise CheckpointError("its structure has no valid format version, or no root")
+    return document["root"]
+
+
+class _Reader:
+    """Reads each stored array once, however often the structure names it."""
+
+    def __init__(self, file: Any, map_location: MapLocation) -> None:
+        self.file, self.map_location, self.names = file, map_location, set(file.keys())
+        self.arrays: dict[str, np.ndarray] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def contents(self) -> Any:
+        structure = (self.file.metadata() or {}).get(METADATA_KEY)
+        if structure is None:
+            here = str(device(current_backend().name))
+            return {name: self.tensor(name, here) for name in sorted(self.names)}
+        return Decoder(self.tensor, self.array).decode(_root(structure))
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self.arrays:
+            self.arrays[name] = self._read(name, ARRAY_TYPES)
+        return self.arrays[name]
+
+    def tensor(self, name: str, saved_on: str) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = self._placed(self._read(name, TENSOR_TYPES), saved_on)
+        return self.tensors[name]
+
+    def _read(self, name: str, allowed: tuple[str, ...]) -> np.ndarray:
+        if name not in self.names:
+            raise CheckpointError(f"its structure names a tensor {name[:80]!r} that it doesn't hold")
+        entry = self.file.get_slice(name)
+        dtype, shape = entry.get_dtype(), entry.get_shape()
+        if dtype not in allowed:
+            raise CheckpointError(f"tensor {name[:80]!r} has dtype {dtype}; minidl reads {', '.join(allowed)}")
+        # The file's length bounds every shape but an empty one.
+        if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 2**59:
+            raise CheckpointError(f"tensor {name[:80]!r} has more than {MAX_RANK} axes, or an impossible size")
+        array = self.file.get_tensor(name)
+        return np.asarray(array.view(np.uint8) != 0) if dtype == "BOOL" else array
+
+    def _placed(self, array: np.ndarray, saved_on: str) -> Tensor:
+        target = self.map_location
+        if callable(target):
+            moved = target(from_host(array, get_backend(EMBEDDED)), saved_on)
+            if moved is not None:
+                return moved
+            target = None
+        elif isinstance(target, Mapping):  # a process has one card, so "cuda:0" as a key means "cuda"
+            target = {key.partition(":")[0]: place for key, place in target.items()}.get(saved_on)
+        if target is not None:
+            return from_host(array, backend_for(target))
+        try:
+            return from_host(array, get_backend(saved_on[:80]))
+        except BackendUnavailableError as error:
+            raise CheckpointError(
+                f"it was saved from {saved_on[:80]!r}, which doesn't work here; pass map_location='cpu' ({error})"
+            ) from None

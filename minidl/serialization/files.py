@@ -1,0 +1,63 @@
+"""Writing a file so that it is whole or untouched, and telling what a file is from its first bytes."""
+
+import os
+import stat
+from pathlib import Path
+
+from minidl.serialization.structure import CheckpointError
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+
+_PICKLE = (
+    "it is a pickle or zip file, as torch.save writes, and minidl never unpickles because that can run code. "
+    "Convert it where PyTorch is installed: safetensors.torch.save_file(torch.load(path, weights_only=True), new_path)"
+)
+_IMPOSTORS: dict[tuple[bytes, ...], str] = {
+    (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
+    (b"\x1f\x8b",): "it is gzipped; unpack it first",
+    (b"version https://git-lfs",): "it is a Git LFS pointer, not the data; run `git lfs pull`",
+    (b"<!DOCTYPE", b"<!doctype", b"<html", b"<HTML", b"<?xml"): "it is a web page, probably from a failed download",
+}
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Writes beside `path` and renames, so a crash or a full disk leaves the old file as it was."""
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(data)
+        return
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            if target.exists():
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, f"save: {error.strerror}; nothing was changed", str(path)) from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def header_length(start: bytes) -> int:
+    return int.from_bytes(start[:8], "little")
+
+
+def check_signature(path: Path) -> None:
+    """Raises unless the file starts as safetensors does: the length of a header that fits, then its opening brace."""
+    with open(path, "rb") as file:
+        start, size = file.read(64), os.fstat(file.fileno()).st_size
+    length, opens = header_length(start), start[8:].lstrip()[:1] == b"{"
+    if opens and length <= min(size - 8, MAX_HEADER_BYTES):
+        return
+    if opens and length <= MAX_HEADER_BYTES:
+        raise CheckpointError(f"it is cut short: its header alone claims {length:,} bytes, and the file has {size:,}")
+    for signatures, message in _IMPOSTORS.items():
+        if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(signatures):
+            raise CheckpointError(message)
+    if opens:
+        raise CheckpointError(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+    raise CheckpointError(f"it is not a safetensors file: it starts with {start[:16]!r}" if size else "it is empty")

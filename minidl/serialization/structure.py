@@ -1,0 +1,169 @@
+"""Nested values as JSON. Whatever JSON lacks becomes an object with one key, its tag. Arrays are stored by name."""
+
+import math
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minidl.core import dtypes
+from minidl.core.dtypes import DType
+from minidl.nn.parameter import Parameter
+from minidl.tensor import Size, Tensor, device
+
+MAX_DEPTH = 64
+MAX_VALUES = 5_000_000
+MAX_PATH_LENGTH = 200  # of the names that we make up
+RESERVED_NAME = "__metadata__"
+
+SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": Size}
+MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+TEXTS: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "bytes": bytes.fromhex,
+    "dtype": dtypes.from_name,
+    "device": device,
+    "Path": Path,
+}
+_TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()} | {defaultdict: "dict"}
+_ARRAY_TYPES = {dtype.numpy for dtype in dtypes.ALL} | set(map(np.dtype, ("uint16", "uint32", "uint64")))
+
+KeyPath = tuple[Any, ...]
+
+
+class CheckpointError(RuntimeError, ValueError):
+    """A file that `load` cannot read. The message says what it is instead, or what is wrong with it."""
+
+
+def _spelled(path: KeyPath) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in path[:8]) + "..." * (len(path) > 8)
+
+
+class Encoder:
+    """`encode` gives the JSON tree, and leaves the arrays that it names in `arrays`."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self._tensors: dict[Any, dict[str, Any]] = {}
+        self._count = 0
+
+    def encode(self, value: Any, path: KeyPath = ()) -> Any:
+        self._count += 1
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"save: {_spelled(path)} is nested more than {MAX_DEPTH} deep, or contains itself")
+        if self._count > MAX_VALUES:
+            raise ValueError(f"save: takes at most {MAX_VALUES:,} values; put long lists of numbers in tensors")
+        if isinstance(value, np.generic):
+            value = value.item()
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is list or _TAGS.get(kind) in SEQUENCES:
+            items = [self.encode(item, (*path, at)) for at, item in enumerate(value)]
+            return items if kind is list else {_TAGS[kind]: items}
+        if kind in _TAGS or kind is Namespace:
+            pairs = (vars(value) if kind is Namespace else value).items()
+            entries = [[self.encode(key, (*path, key)), self.encode(item, (*path, key))] for key, item in pairs]
+            return {_TAGS.get(kind, "Namespace"): entries}
+        return self._leaf(value, path)
+
+    def _leaf(self, value: Any, path: KeyPath) -> dict[str, Any]:
+        if isinstance(value, Tensor):
+            return {"tensor": self._tensor(value, path)}
+        if type(value) is np.ndarray and value.dtype in _ARRAY_TYPES:
+            return {"ndarray": self._store(value, path)}
+        if type(value) is bytes:
+            return {"bytes": value.hex()}
+        if isinstance(value, DType):
+            return {"dtype": value.name}
+        if type(value) in (float, device) or isinstance(value, Path):
+            return {"Path" if isinstance(value, Path) else type(value).__name__: str(value)}
+        given = f"an array of {value.dtype}" if type(value) is np.ndarray else f"a {type(value).__name__}"
+        cure = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to one of those"
+        raise TypeError(
+            f"save: takes tensors, numbers, strings, None, and lists, tuples, sets and dicts of them, "
+            f"but {_spelled(path)} is {given}; {cure}"
+        )
+
+    def _tensor(self, tensor: Tensor, path: KeyPath) -> dict[str, Any]:
+        kind = "parameter" if isinstance(tensor, Parameter) else "tensor"
+        identity = (tensor._storage, tensor._layout, tensor._spec)
+        if identity not in self._tensors:
+            self._tensors[identity] = {"name": self._store(tensor._to_host("save()"), path)}
+        elif len(path) == 1:  # other readers know nothing of ties, and expect every key of a flat state dict
+            self._store(self.arrays[self._tensors[identity]["name"]], path)
+        place = str(device(tensor._backend.name))
+        return self._tensors[identity] | {"kind": kind, "device": place, "requires_grad": tensor.requires_grad}
+
+    def _store(self, array: np.ndarray, path: KeyPath) -> str:
+        name = "/".join(map(str, path)).encode(errors="backslashreplace").decode() if path else "tensor"
+        name = name if len(path) == 1 else name[:MAX_PATH_LENGTH]
+        while name in self.arrays or name == RESERVED_NAME:
+            name += f"#{len(self.arrays)}"
+        self.arrays[name] = np.asarray(array, order="C")
+        return name
+
+
+def _expect(kind: type, value: Any, label: str) -> Any:
+    if type(value) is not kind:
+        raise CheckpointError(f"{label} should be a {kind.__name__}, not a {type(value).__name__}")
+    return value
+
+
+class Decoder:
+    """The inverse of Encoder. `read_tensor(name, device)` and `read_array(name)` must give one object for one name."""
+
+    def __init__(self, read_tensor: Callable[[str, str], Tensor], read_array: Callable[[str], np.ndarray]) -> None:
+        self.read_tensor, self.read_array = read_tensor, read_array
+        self._tensors: dict[tuple[str, str, bool], Tensor] = {}
+        self._count = 0
+
+    def decode(self, node: Any, depth: int = 0) -> Any:
+        self._count += 1
+        if depth > MAX_DEPTH or self._count > MAX_VALUES:
+            raise CheckpointError(f"it is nested more than {MAX_DEPTH} deep, or has more than {MAX_VALUES:,} values")
+        if type(node) is list:
+            return [self.decode(item, depth + 1) for item in node]
+        if type(node) is not dict:
+            return node
+        if len(node) != 1:
+            raise CheckpointError(f"a tagged value has {len(node)} tags")
+        ((tag, content),) = node.items()
+        if tag == "tensor":
+            return self._tensor(_expect(dict, content, "a tensor's entry"))
+        if tag == "ndarray":
+            return self.read_array(_expect(str, content, "an array's name"))
+        if tag in TEXTS:
+            return self._build(tag, TEXTS[tag], _expect(str, content, f"the text of a {tag}"))
+        if tag not in SEQUENCES and tag not in MAPPINGS and tag != "Namespace":
+            raise CheckpointError(f"it holds an unknown kind of value, {tag[:40]!r}")
+        items = _expect(list, content, f"the contents of a {tag}")
+        if tag in SEQUENCES:
+            return self._build(tag, SEQUENCES[tag], [self.decode(item, depth + 1) for item in items])
+        entries = self._build(tag, dict, [self.decode(_expect(list, item, "an entry"), depth) for item in items])
+        if tag in MAPPINGS:
+            return MAPPINGS[tag](entries)
+        return self._build(tag, lambda fields: Namespace(**fields), entries)
+
+    @staticmethod
+    def _build(tag: str, make: Callable[[Any], Any], content: Any) -> Any:
+        try:
+            return make(content)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise CheckpointError(f"it holds a malformed {tag}: {str(error)[:200]}") from None
+
+    def _tensor(self, entry: dict[str, Any]) -> Tensor:
+        name, kind, place = (_expect(str, entry.get(key), f"a tensor's {key}") for key in ("name", "kind", "device"))
+        requires_grad = _expect(bool, entry.get("requires_grad"), "a tensor's requires_grad")
+        if (name, kind, requires_grad) not in self._tensors:
+            data = self.read_tensor(name, place)
+            if kind not in ("tensor", "parameter") or (requires_grad and not data.is_floating_point()):
+                raise CheckpointError(f"{name[:80]!r} cannot be a {kind[:40]} with requires_grad={requires_grad}")
+            tensor = (
+                Parameter(data, requires_grad) if kind == "parameter" else Tensor(data).requires_grad_(requires_grad)
+            )
+            self._tensors[name, kind, requires_grad] = tensor
+        return self._tensors[name, kind, requires_grad]
