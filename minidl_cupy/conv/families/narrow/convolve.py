@@ -1,6 +1,5 @@
 """Plans for convolve.cuh: the forward pass and the input gradient."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -109,8 +108,8 @@ class Variant:
             self.filter_bytes,
             self.filter_row_bytes,
         )
-        ends = list(itertools.accumulate((len(phase.taps) * self.tap_chunks for phase in walk.phases), initial=0))
-        phases = [(*phase.offset, *ends[index : index + 2]) for index, phase in enumerate(walk.phases)]
+        counts = [len(phase.taps) * self.tap_chunks for phase in walk.phases]
+        phases = [(*phase.offset, sum(counts[:index]), counts[index]) for index, phase in enumerate(walk.phases)]
         arguments = (
             ring_arguments(work.operands, walk.cells, schedule.tile, self.rows, schedule.stages, work.uses_engine),
             resident_filter,
@@ -120,7 +119,7 @@ class Variant:
             problem.shape_of(problem.result)[-1],
             *map(divisor, (share.block_pieces, share.bundle_pieces, self.tap_chunks)),
             work.sharers,
-            ends[-1],
+            sum(counts),
             len(phases),
             walk.reuse_taps * self.tap_chunks * CHUNK_BYTES,
             (*phases, *[(0,) * 5] * (MAX_PHASES - len(phases))),

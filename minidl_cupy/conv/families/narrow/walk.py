@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from minidl.core.geometry import Axis, ConvGeometry
 from minidl_cupy.conv.problem import Problem
+from minidl_cupy.conv.walk import forward_walk, input_grad_walk
 from minidl_cupy.runtime.kernel import ceil_div
 
 MAX_TAPS = 64
@@ -64,16 +65,8 @@ def _four_axes(geometry: ConvGeometry) -> tuple[Axis, ...]:
 
 def _reads(axis: Axis, transposed: bool) -> list[list[tuple[int, int]]]:
     """For each phase of an axis, its (source offset, tap) pairs by rising offset."""
-    if not transposed:
-        return [[(tap * axis.dilation - axis.before, tap) for tap in range(axis.kernel)]]
-    return [
-        [
-            (distance // axis.stride, tap)
-            for tap in reversed(range(axis.kernel))
-            if (distance := phase + axis.before - tap * axis.dilation) % axis.stride == 0
-        ]
-        for phase in range(axis.stride)
-    ]
+    walk = input_grad_walk(axis) if transposed else forward_walk(axis)
+    return [sorted((offset, tap) for tap, offset in walk.phase(first).taps) for first in range(walk.result_step)]
 
 
 def walk_of(problem: Problem) -> Walk | None:

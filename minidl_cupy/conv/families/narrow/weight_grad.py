@@ -111,9 +111,10 @@ class Variant:
         arguments = (
             ring_arguments(work.operands, walk.cells, schedule.tile, self.rows, schedule.stages, work.uses_engine),
             WORKSPACE,
-            geometry.out_channels,
+            geometry.groups,
+            geometry.group_out_channels,
             geometry.window.taps,
-            *map(divisor, (geometry.group_in_channels, geometry.group_out_channels)),
+            divisor(geometry.group_in_channels),
             *map(divisor, (share.block_pieces, share.bundle_pieces, self.octet_sets, share.bundle_sources // 8)),
             work.sharers,
             self.octets,

@@ -14,7 +14,7 @@
 constexpr int MAX_PHASES = 16;
 
 // Cell c of a phase is the result's pixel c * result_step + (x, y, z), and sums over these chunks.
-struct Phase { int x, y, z, first_chunk, end_chunk; };
+struct Phase { int x, y, z, first_chunk, chunks; };
 
 template <class T, class Loader, int MAX_THREADS, int ROWS, int TILES, int REUSE, int WEIGHT_WIDTH, class Epilogue>
 struct NarrowConvolve {
@@ -73,17 +73,20 @@ struct NarrowConvolve {
   }
 
   static DEVICE void sum_phase(const Params& p, const Phase& phase, Sums& sums, u32 pixels, u32 filter) {
-    const Chunk *for_pixels = chunk_table(p) + lane_index() / 16, *for_filter = chunk_table(p) + lane_index() / 8 % 2;
-    const auto read = [&](int chunk) { return Chunk{for_pixels[chunk].pixel_offset, for_filter[chunk].filter_offset}; };
-    int chunk = phase.first_chunk;
-    Chunk next = read(chunk);
-#pragma unroll 1
-    while (chunk + 2 <= phase.end_chunk) {
+    const Chunk* for_pixels = chunk_table(p) + phase.first_chunk + lane_index() / 16;
+    const Chunk* for_filter = chunk_table(p) + phase.first_chunk + lane_index() / 8 % 2;
+    Chunk next = {for_pixels->pixel_offset, for_filter->filter_offset};
+    const auto step = [&] {
       const Chunk now = next;
-      next = read(chunk += 2);
+      next = {(for_pixels += 2)->pixel_offset, (for_filter += 2)->filter_offset};
       multiply<2>(p, sums, pixels + now.pixel_offset, filter + now.filter_offset);
+    };
+    if (phase.chunks >= 2) {
+      step();  // apart from the loop, so that it adds to the constant zero and no register is cleared
+#pragma unroll 1
+      for (int left = phase.chunks - 2; left >= 2; left -= 2) step();
     }
-    if (chunk < phase.end_chunk) multiply<1>(p, sums, pixels + next.pixel_offset, filter + next.filter_offset);
+    if (phase.chunks % 2) multiply<1>(p, sums, pixels + next.pixel_offset, filter + next.filter_offset);
   }
 
   // This lane's adjacent channels of one pixel, rounded.
@@ -102,20 +105,23 @@ struct NarrowConvolve {
   }
 
   // Lane l knows the top pixel of column l, and how many rows of the result lie from there down.
-  static DEVICE void store(const Params& p, Column& column, bool has_channels, const Sums& sums, u32 top_pixel, int rows_below) {
+  static DEVICE void store(const Params& p, Column& column, bool has_channels, const Sums& sums, int top_pixel, int rows_below) {
     const int row_pixels = p.result_step.y * p.result_size.x;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 top = shuffle(top_pixel, lane_index() / 4 + 8 * half);
+      const int top = shuffle(top_pixel, lane_index() / 4 + 8 * half);
       const int rows = shuffle(rows_below, lane_index() / 4 + 8 * half) * has_channels;
       typename Column::Fetched fetched[ROWS];
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row)
-        if (row * p.result_step.y < rows) fetched[row] = column.fetch(p.epilogue, top + row * row_pixels);
+      Vector<T, RUN> runs[ROWS];
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        const Vector<T, RUN> values = run_of(sums[row], half);
-        if (row * p.result_step.y < rows) column.store(p.epilogue, top + row * row_pixels, values, fetched[row]);
+        fetched[row] = column.fetch(p.epilogue, row * p.result_step.y < rows ? top + row * row_pixels : 0);
+        runs[row] = run_of(sums[row], half);
+      }
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        if (row * p.result_step.y >= rows) break;
+        column.store(p.epilogue, top + row * row_pixels, runs[row], fetched[row]);
       }
     }
   }
@@ -164,10 +170,12 @@ struct NarrowConvolve {
 #pragma unroll 1
       for (int phase_index = 0; phase_index < p.phase_count; ++phase_index) {
         const Phase& phase = p.phases[phase_index];
-        Sums sums;
-#pragma unroll
-        for (int i = 0; i < ROWS * TILES * 4; ++i) sums[i / 4 / TILES][i / 4 % TILES][i % 4] = bias[i / 4 % TILES][i % 2];
+        Sums sums = {};
         sum_phase(p, phase, sums, pixels, filter);
+        if (p.epilogue.has_bias()) {
+#pragma unroll
+          for (int i = 0; i < ROWS * TILES * 4; ++i) sums[i / 4 / TILES][i / 4 % TILES][i % 4] += bias[i / 4 % TILES][i % 2];
+        }
 
         const Place &size = p.result_size, &step = p.result_step;
         const u32 x = (corner.x + cell.x) * step.x + phase.x, y = (corner.y + cell.y) * step.y + phase.y;

@@ -21,7 +21,7 @@ template <int TILES> struct Piece {
 
 // WIDTH is the number of adjacent weights that one load may take.
 template <class T, int TILES, int WIDTH> struct ResidentFilter {
-  static constexpr int LOADS_IN_FLIGHT = 5;
+  static constexpr int TAPS_IN_FLIGHT = 9;
 
   const T* weight;
   int transposed, block_diagonal;
@@ -33,18 +33,28 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
   DEVICE char* data() const { return shared_memory() + offset; }
   DEVICE int tap_bytes() const { return bundle_sources.value * int(sizeof(T)); }
 
-  DEVICE void put(Vector<T, WIDTH> values, int result, int tap, int source) const {
+  static DEVICE Vector<T, WIDTH> rounded(Vector<T, WIDTH> values) {
     if constexpr (same_type<T, float>) {
 #pragma unroll
       for (float& value : values.values) value = bit_cast<float>(round_to_tf32(bit_cast<u32>(value)));
     }
-    char* column = data() + tap * tap_bytes() + bundle_sources.peel(source) * int(sizeof(T));
-    const auto cell = [&](int channel) { return reinterpret_cast<T*>(column + Piece<TILES>::row_of(channel) * row_bytes); };
+    return values;
+  }
+
+  // Copies one vector of each tap from `first_tap` on, with all the loads in flight together.
+  DEVICE void copy_taps(const T* from, int first_tap, int result, int source) const {
+    const auto tap = [&](int i) { return min(first_tap + i, taps - 1); };
+    Vector<T, WIDTH> values[TAPS_IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < TAPS_IN_FLIGHT; ++i) values[i] = rounded(load_vector<WIDTH>(from + tap(i) * group_in_channels));
+    char* column = data() + bundle_sources.peel(source) * int(sizeof(T));
+    const auto cell = [&](int i, int channel) { return reinterpret_cast<T*>(column + Piece<TILES>::row_of(channel) * row_bytes + tap(i) * tap_bytes()); };
     if (transposed) {
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) *cell(result / WIDTH * WIDTH + i) = values[i];
+      for (int i = 0; i < TAPS_IN_FLIGHT * WIDTH; ++i) *cell(i / WIDTH, result + i % WIDTH) = values[i / WIDTH][i % WIDTH];
     } else {
-      store_vector(cell(result), values);
+#pragma unroll
+      for (int i = 0; i < TAPS_IN_FLIGHT; ++i) store_vector(cell(i, result), values[i]);
     }
   }
 
@@ -56,22 +66,14 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
     const int first_row = transposed ? first_source : first_result;
     const int first_column = transposed ? first_result - group_out_channels.divide(first_row) * group_in_channels : 0;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < taps * rows.value * vectors.value; first += LOADS_IN_FLIGHT * blockDim.x) {
-      struct { int tap, row, column; bool exists; Vector<T, WIDTH> values; } loads[LOADS_IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < LOADS_IN_FLIGHT; ++i) {
-        auto& [tap, row, column, exists, values] = loads[i];
-        tap = first + i * blockDim.x;
-        column = first_column + vectors.peel(tap) * WIDTH;
-        row = first_row + rows.peel(tap);
-        exists = tap < taps && row < out_channels && column < group_in_channels;
-        if (exists) values = load_vector<WIDTH>(weight + (row * taps + tap) * group_in_channels + column);
-      }
-#pragma unroll
-      for (const auto& [tap, row, column, exists, values] : loads) {
-        const int in_channel = group_out_channels.divide(row) * group_in_channels + column;
-        if (exists) put(values, (transposed ? in_channel : row) - first_result, tap, transposed ? row : in_channel);
-      }
+    for (int index = threadIdx.x;; index += blockDim.x) {
+      int batch = index;
+      const int column = first_column + vectors.peel(batch) * WIDTH, row = first_row + rows.peel(batch);
+      if (batch * TAPS_IN_FLIGHT >= taps) break;
+      if (row >= out_channels || column >= group_in_channels) continue;
+      const int in_channel = group_out_channels.divide(row) * group_in_channels + column;
+      const T* from = weight + row * taps * group_in_channels + column;
+      copy_taps(from, batch * TAPS_IN_FLIGHT, (transposed ? in_channel : row) - first_result, transposed ? row : in_channel);
     }
   }
 };

@@ -140,7 +140,7 @@ template <class Loader, int OPERANDS> struct Ring {
   // Begins the first loads. The block must synchronize between this and `for_each_strip`.
   DEVICE void start() const {
     if constexpr (Loader::USES_ENGINE) {
-      if (threadIdx.x) return;
+      if (threadIdx.x != blockDim.x - WARP) return;  // the last warp has the least of the filter to load
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
         barrier_init(shared_address(&ring_header().filled[stage]), 1);

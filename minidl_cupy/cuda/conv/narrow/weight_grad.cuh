@@ -20,8 +20,8 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
   struct Params {
     Ring<Loader, 2> ring;  // the input, and the output's gradient
     float* partials;
-    int out_channels, tap_count;
-    Divisor group_in_channels, group_out_channels;
+    int groups, group_out_channels, tap_count;
+    Divisor group_in_channels;
     Divisor block_pieces, bundle_pieces, octet_sets, tap_octets;
     int sharers, octets;
     int reuse_taps;  // in the weight, from a tap to the one below it
@@ -85,7 +85,7 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
     const int group_in = p.group_in_channels.value, row_cells = p.tap_count * group_in;
     const int first_out = (blockIdx.x * p.block_pieces.value + piece) * 8 * TILES + lane % 4 * 2;
     const int first_in = p.bundle_pieces.divide(blockIdx.x * p.block_pieces.value + piece) * p.tap_octets.value * 8 + lane / 4;
-    float* partial = p.partials + i64(blockIdx.y) * p.out_channels * row_cells;
+    float* partial = p.partials + (i64(blockIdx.y) * p.groups * p.group_out_channels + first_out) * row_cells;
 #pragma unroll 1
     for (int line = sharer; line < REUSE * PAIRS; line += p.sharers) {
       Vector<float, 4> totals[TILES] = {};
@@ -104,11 +104,13 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
         if (tap >= p.octets) break;
         int group = first_in + p.tap_octets.peel(tap) * 8;
         const int column = p.group_in_channels.peel(group) + (p.taps[tap].index + line % REUSE * p.reuse_taps) * group_in;
+        const u32 first_in_group = first_out - group * p.group_out_channels, outs = group < p.groups ? p.group_out_channels : 0;
+        float* cells = partial + column;
 #pragma unroll
         for (int i = 0; i < 2 * TILES; ++i) {
-          const int out = first_out + i / 2 * 8 + i % 2;
-          if (out < p.out_channels && u32(out - group * p.group_out_channels.value) < p.group_out_channels.value)
-            partial[out * row_cells + column] = totals[i / 2][2 * half + i % 2];
+          const int out = i / 2 * 8 + i % 2;
+          float* cell = cells + out * row_cells;
+          if (first_in_group + out < outs) *cell = totals[i / 2][2 * half + i % 2];
         }
       }
     }
