@@ -10,7 +10,7 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, includ
 
 _MAX_WARPS = 8
 _MAX_STEPS = 16
-_MAX_TAPS = 16
+_MAX_WIDTH = 16  # of the filter and of its stride
 _MAX_HELD_REGISTERS = 168  # of weights and sums
 _OTHER_REGISTERS = 72
 
@@ -78,14 +78,14 @@ class Tiling:
     def plan(self) -> Plan:
         layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue
         vertical, horizontal = layer.vertical, layer.horizontal
-        shape = (layer.gradient_unit, layer.in_channels, weights.depth, weights.taps, weights.steps, *block)
+        sizes = (layer.in_channels, vertical.kernel, horizontal.kernel, vertical.stride, horizontal.stride)
+        shape = (instantiate("FilterShape", *sizes), layer.gradient_unit, weights.steps, *block)
         operation = instantiate("StemInputGrad", layer.problem.dtype, *shape, epilogue.type)
         kernel = Kernel("conv_stem_input_grad", include("conv/stem/input_grad.cuh") + epilogue.prelude, operation)
         arguments = (
             (OUTPUT, WEIGHT),
             (vertical.input, horizontal.input, vertical.output, horizontal.output, layer.out_channels),
-            (horizontal.kernel, layer.cells, weights.layer_cells),
-            (vertical.stride, vertical.before, horizontal.before, divisor(horizontal.stride)),
+            (vertical.before, horizontal.before),
             (self.tiles, self.first_row, self.end_row, self.band_rows),
             tuple(map(divisor, (self.bands, self.segments, self.segment_width))),
             epilogue.arguments,
@@ -102,16 +102,20 @@ def _blocks(layer: Layer, weights: Filter) -> Iterator[Block]:
         slices = ceil_div(all_tiles, tiles)
         if tiles * weights.tile_registers <= _MAX_HELD_REGISTERS:
             for strips in (1, 2, 4, 8):
-                if slices * strips <= _MAX_WARPS and (strips == 1 or 8 * strips < layer.horizontal.output):
-                    if 16 * strips >= weights.taps:
-                        for rows, stages in ((2, 4), (4, 3)):
-                            yield Block(tiles, slices, strips, rows, stages)
+                needed = strips == 1 or 8 * strips < layer.horizontal.output
+                if needed and slices * strips <= _MAX_WARPS:
+                    for rows, stages in ((2, 4), (4, 3)):
+                        yield Block(tiles, slices, strips, rows, stages)
 
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     weights = Filter(layer)
     dilated = layer.vertical.dilation > 1 or layer.horizontal.dilation > 1
-    if not dilated and weights.steps <= _MAX_STEPS and weights.taps <= _MAX_TAPS:
+    if (
+        not dilated
+        and weights.steps <= _MAX_STEPS
+        and max(layer.horizontal.kernel, layer.horizontal.stride) <= _MAX_WIDTH
+    ):
         for block in _blocks(layer, weights):
             choices = (Tiling(layer, weights, block, blocks_per_sm) for blocks_per_sm in (16, 8, 4, 2, 1))
             yield from {tiling.band_rows: tiling for tiling in reversed(list(choices))}.values()

@@ -57,11 +57,6 @@ class Layer:
         return self.in_channels * self.itemsize
 
     @property
-    def cells(self) -> int:
-        """Of one output channel's filter."""
-        return self.vertical.kernel * self.horizontal.kernel * self.in_channels
-
-    @property
     def gradient_unit(self) -> int:
         """The widest copy that every pixel of the output is aligned to."""
         return math.gcd(self.out_channels * self.itemsize, 16)

@@ -61,7 +61,7 @@ class Patches:
             (vertical.input, horizontal.input * layer.pixel_bytes, vertical.output, horizontal.output),
             (self.tiles, self.tile_rows, *map(divisor, (self.tile_columns, self.bands, self.segments))),
             (vertical.stride, vertical.before, horizontal.stride * layer.pixel_bytes, self.left_bytes, self.origin),
-            (self.rows, self.row_bytes, self.pitch, self.unit),
+            (self.rows, self.pitch, self.unit, divisor(self.row_bytes // self.unit)),
             (divisor(self.slots.run), divisor(layer.in_channels)),
             (self.slots.lead, vertical.kernel, horizontal.kernel * layer.in_channels),
             (horizontal.dilation * layer.pixel_bytes, vertical.dilation * self.pitch),

@@ -52,26 +52,28 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
   };
 
   // The channel, within the slab, of the `held`-th sum that lane `owner` of a quad has for each pixel.
-  static DEVICE int channel_of(int owner, int held) { return (held / WIDTH * 4 + owner) * WIDTH + held % WIDTH; }
-  static DEVICE int channel_at(int n) { return channel_of(n % 8 / 2, n / 8 * 2 + n % 2); }
+  static DEVICE int channel_of(u32 owner, u32 held) { return (held / WIDTH * 4 + owner) * WIDTH + held % WIDTH; }
+  static DEVICE int channel_at(u32 n) { return channel_of(n % 8 / 2, n / 8 * 2 + n % 2); }
 
-  // A thread brings one word of K for sixteen channels, with all of its loads in flight together.
+  // A thread brings one word of K for sixteen channels, with all of its loads in flight together. Channels past the
+  // last are never stored, so they may repeat it.
   static DEVICE void load_filters(const Params& p, const Shared& shared, int first_channel) {
     for (int item = threadIdx.x; item < p.words.value * (CHANNELS / 16); item += THREADS) {
       int group = item;
       const int word = p.words.peel(group);
       const Slot low = p.patches.slot(word * PER_WORD), high = p.patches.slot(word * PER_WORD + PER_WORD - 1);
+      const auto selector = [&](u32 high_bytes) { return (low.cell < 0 ? 0x66 : 0x10) | (high.cell < 0 ? 0x66 : high_bytes) << 8; };
+      const T *lows = p.weight + max(low.cell, 0), *highs = p.weight + max(high.cell, 0);
       u32 values[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const int channel = first_channel + channel_at(16 * group + i), filter = channel * p.patches.cells();
-        values[i] = element_bits(p.weight + (filter + low.cell), channel < p.out_channels && low.cell >= 0);
-        if constexpr (PER_WORD == 2) values[i] |= element_bits(p.weight + (filter + high.cell), channel < p.out_channels && high.cell >= 0) << 16;
+        const u32 filter = min(first_channel + channel_at(16 * group) + channel_at(i), p.out_channels - 1) * p.patches.cells();
+        if constexpr (PER_WORD == 2) values[i] = __byte_perm(element_bits(lows + filter), element_bits(highs + filter), selector(0x54));
+        else values[i] = round_to_tf32(__byte_perm(element_bits(lows + filter), 0, selector(0x32)));
       }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(shared.filters + (16 * group + i) * shared.filter_pitch + 4 * word) = as_operand<T>(values[i]);
-      constexpr u32 ZERO = 0x66, LOW = 0x10, HIGH = WHOLE_WORDS ? 0x32 : 0x54;
-      if (group == 0) shared.gathers[word] = {low.offset, (low.cell < 0 ? ZERO : LOW) | (high.cell < 0 ? ZERO : HIGH) << 8, high.offset};
+      for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(shared.filters + (16 * group + i) * shared.filter_pitch + 4 * word) = values[i];
+      if (group == 0) shared.gathers[word] = {low.offset, selector(WHOLE_WORDS ? 0x32 : 0x54), high.offset};
     }
   }
 
@@ -128,23 +130,16 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
   };
 
   static DEVICE void store(const Sums& sums, const Params& p, Columns<0>& columns, const Tile& tile, int first_pixel) {
+    columns.each([&](Column& column, bool valid, int index) {
+      const int pixels = valid ? tile.pixels : 0;
+      const auto pixel_of = [&](int i) { return first_pixel + 8 * i < pixels ? tile.first_pixel + first_pixel + 8 * i : -1; };
+      store_pixels<2 * STRIPS>(p.epilogue, column, pixel_of, [&](int i) {
+        Vector<float, WIDTH> values;
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; ++strip) {
-      const int pixel = first_pixel + 16 * strip;
-      columns.each([&](Column& column, bool valid, int index) {
-        typename Column::Fetched fetched[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          if (valid && pixel + 8 * half < tile.pixels) fetched[half] = column.fetch(p.epilogue, tile.first_pixel + pixel + 8 * half);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Vector<float, WIDTH> values;
-#pragma unroll
-          for (int i = 0; i < WIDTH; ++i) values[i] = sums[strip][(index * WIDTH + i) / 2][2 * half + (index * WIDTH + i) % 2];
-          if (valid && pixel + 8 * half < tile.pixels) column.store(p.epilogue, tile.first_pixel + pixel + 8 * half, convert<T>(values), fetched[half]);
-        }
+        for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held) values[j] = sums[i / 2][held / 2][i % 2 * 2 + held % 2];
+        return convert<T>(values);
       });
-    }
+    });
   }
 
   static DEVICE void run(const Params& p) {

@@ -9,12 +9,19 @@
 // Pipeline  STAGES groups of ROWS rows. One barrier a group: while a group is multiplied, the one before is written out.
 // Bound by  Reading the output's gradient; from 7x7 filters on, also by the tensor cores.
 #pragma once
-#include <conv/stem/rows.cuh>
+#include <conv/stem/operands.cuh>
 #include <epilogue.cuh>
 
+template <int CHANNELS, int HEIGHT, int WIDTH, int VERTICAL_STRIDE, int HORIZONTAL_STRIDE> struct FilterShape {
+  static constexpr int IN_CHANNELS = CHANNELS, COLUMNS = WIDTH, ROW_STRIDE = VERTICAL_STRIDE, COLUMN_STRIDE = HORIZONTAL_STRIDE;
+  static constexpr int DEPTH = (HEIGHT + ROW_STRIDE - 1) / ROW_STRIDE, TAPS = (WIDTH + COLUMN_STRIDE - 1) / COLUMN_STRIDE;
+  static constexpr int CELLS = HEIGHT * WIDTH * CHANNELS, LAYER_CELLS = ROW_STRIDE * WIDTH * CHANNELS;
+};
+
 // K is STEPS multiplications long. UNIT is the alignment of a pixel of the gradient.
-template <class T, int UNIT, int IN_CHANNELS, int DEPTH, int TAPS, int STEPS, int TILES, int SLICES, int STRIPS, int ROWS, int STAGES, class Epilogue>
-struct StemInputGrad {
+template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int STRIPS, int ROWS, int STAGES, class Epilogue> struct StemInputGrad {
+  static constexpr int IN_CHANNELS = Filter::IN_CHANNELS, DEPTH = Filter::DEPTH, TAPS = Filter::TAPS;
+  static constexpr int ROW_STRIDE = Filter::ROW_STRIDE, COLUMN_STRIDE = Filter::COLUMN_STRIDE;
   static constexpr int THREADS = SLICES * STRIPS * WARP, MIN_BLOCKS = 1;
   static constexpr int PER_WORD = 4 / sizeof(T), PIXELS = 16 * STRIPS;
   static constexpr int PITCH = 32 * STEPS + 16, STAGE_BYTES = ROWS * PIXELS * PITCH;
@@ -28,9 +35,7 @@ struct StemInputGrad {
   struct Params {
     const T *gradient, *weight;
     int height, width, out_height, out_width, out_channels;
-    int filter_width, cells, layer_cells;  // `layer_cells` is N
-    int row_stride, top, left;
-    Divisor column_stride;
+    int top, left;
     // Rows are counted in vertical strides of the padded input. A sample has bands x segments tiles.
     int tiles, first_row, end_row, band_rows;
     Divisor bands, segments, segment_width;
@@ -45,17 +50,16 @@ struct StemInputGrad {
   };
 
   static DEVICE void load_weights(Weights& weights, const Params& p, int first_n) {
+    const int own_n = first_n + lane_index() / 4, own_channel = lane_index() % 4 * PER_WORD;
+    const T* own = p.weight + own_channel * Filter::CELLS + own_n;
 #pragma unroll
     for (int i = 0; i < DEPTH * TILES; ++i) {
-      const int n = first_n + 8 * (i % TILES) + lane_index() / 4, cell = i / TILES * p.layer_cells + n;
-      const int channels = n < p.layer_cells && cell < p.cells ? p.out_channels : 0;
+      const int n = 8 * (i % TILES), layer_start = i / TILES * Filter::LAYER_CELLS;
+      const int channels = own_n + n < min(Filter::LAYER_CELLS + 0, Filter::CELLS - layer_start) ? p.out_channels - own_channel : 0;
+      const auto element = [&](int channel) { return element_bits(own + channel * Filter::CELLS + layer_start + n, channel < channels); };
 #pragma unroll
-      for (int half = 0; half < 2 * STEPS; ++half) {
-        const int channel = (4 * half + lane_index() % 4) * PER_WORD;
-        u32 word = element_bits(p.weight + (channel * p.cells + cell), channel < channels);
-        if constexpr (PER_WORD == 2) word |= element_bits(p.weight + ((channel + 1) * p.cells + cell), channel + 1 < channels) << 16;
-        weights[i / TILES][i % TILES][half / 2][half % 2] = as_operand<T>(word);
-      }
+      for (int half = 0; half < 2 * STEPS; ++half)
+        weights[i / TILES][i % TILES][half / 2][half % 2] = PER_WORD == 2 ? element(8 * half) | element(8 * half + 1) << 16 : round_to_tf32(element(4 * half));
     }
   }
 
@@ -80,20 +84,20 @@ struct StemInputGrad {
     // The last layer may reach past the filter's end. Its zero weights there would spread a NaN.
 #pragma unroll
     for (int i = 0; i < TILES * 4; ++i)
-      if (i / 4 * 8 + i % 2 >= last_layer_cells) sums[DEPTH - 1][i / 4][i % 4] = 0.0f;
+      if (Filter::CELLS % Filter::LAYER_CELLS && i / 4 * 8 + i % 2 >= last_layer_cells) sums[DEPTH - 1][i / 4][i % 4] = 0.0f;
   }
 
   // Each thread lists the targets that it alone will read.
   static DEVICE void list_targets(Target* targets, int count, const Params& p, int first_column, int first_pixel) {
+#pragma unroll 1
     for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
       int phase = item / IN_CHANNELS;
       const int column = first_column + p.segment_width.peel(phase);
-      int pixel = column + p.left;
-      const int first_tap = p.column_stride.peel(pixel);
+      const int pixel = u32(column + p.left) / COLUMN_STRIDE, first_tap = u32(column + p.left) % COLUMN_STRIDE;
       u32 taps = 0;
 #pragma unroll
-      for (int i = 0; i < TAPS; ++i) taps |= u32(first_tap + i * p.column_stride.value < p.filter_width && u32(pixel - i) < u32(p.out_width)) << i;
-      const int n = (phase * p.filter_width + first_tap) * IN_CHANNELS + item % IN_CHANNELS;
+      for (int i = 0; i < TAPS; ++i) taps |= u32(first_tap + i * COLUMN_STRIDE < Filter::COLUMNS && u32(pixel - i) < u32(p.out_width)) << i;
+      const int n = (phase * Filter::COLUMNS + first_tap) * IN_CHANNELS + item % IN_CHANNELS;
       targets[item] = {n * SUM_PITCH + pixel - first_pixel, taps, phase, column};
     }
   }
@@ -101,28 +105,26 @@ struct StemInputGrad {
   // Writes those of the ROWS strides of rows from `row` on that lie in [first_row, end_row).
   static DEVICE void write_out(const Params& p, Column& column, float bias, const Target* targets, int count, const float* finished,
                                int sample, int row, int first_row, int end_row) {
-    const int tap_step = p.column_stride.value * IN_CHANNELS * SUM_PITCH - 1;
-    const int first_y = max(first_row * p.row_stride - p.top, 0), end_y = min(end_row * p.row_stride - p.top, p.height);
+    constexpr int TAP_STEP = COLUMN_STRIDE * IN_CHANNELS * SUM_PITCH - 1;
+    const int first_y = max(first_row * ROW_STRIDE - p.top, 0), end_y = min(end_row * ROW_STRIDE - p.top, p.height);
 #pragma unroll 1
     for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
       const Target target = targets[item];
       if (target.column >= p.width) continue;
-      const int y = row * p.row_stride - p.top + target.phase;
-      const auto inside = [&](int i) { return u32(y + i * p.row_stride - first_y) < u32(end_y - first_y); };
-      const auto pixel = [&](int i) { return (u32(sample) * p.height + y + i * p.row_stride) * p.width + target.column; };
-      typename Column::Fetched fetched[ROWS];
+      const int y = row * ROW_STRIDE - p.top + target.phase;
+      const auto pixel_of = [&](int i) {
+        const bool inside = u32(y + i * ROW_STRIDE - first_y) < u32(end_y - first_y);
+        return inside ? int((u32(sample) * p.height + y + i * ROW_STRIDE) * p.width + target.column) : -1;
+      };
       Vector<float, 1> totals[ROWS];
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
-        if (inside(i)) fetched[i] = column.fetch(p.epilogue, pixel(i));
         totals[i][0] = bias;
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap)
-          if (target.taps >> tap & 1) totals[i][0] += finished[i * ROW_SUMS + target.first_sum + tap * tap_step];
+          if (target.taps >> tap & 1) totals[i][0] += finished[i * ROW_SUMS + target.first_sum + tap * TAP_STEP];
       }
-#pragma unroll
-      for (int i = 0; i < ROWS; ++i)
-        if (inside(i)) column.store(p.epilogue, pixel(i), convert<T>(totals[i]), fetched[i]);
+      store_pixels<ROWS>(p.epilogue, column, pixel_of, [&](int i) { return convert<T>(totals[i]); });
     }
   }
 
@@ -131,29 +133,30 @@ struct StemInputGrad {
     char* stages = shared_memory();
     float* finished = reinterpret_cast<float*>(stages + STAGES * STAGE_BYTES);  // two groups of rows
     Target* targets = reinterpret_cast<Target*>(finished + 2 * ROWS * ROW_SUMS);
-    const int target_count = threadIdx.x < PIXELS_AT_ONCE * IN_CHANNELS ? p.row_stride * p.segment_width.value * IN_CHANNELS : 0;
+    const int target_count = threadIdx.x < PIXELS_AT_ONCE * IN_CHANNELS ? ROW_STRIDE * p.segment_width.value * IN_CHANNELS : 0;
     const u32 own_pixels = shared_address(stages) + (16 * strip + lane % 16) * PITCH + lane / 16 * 16;
-    const int own_n = first_n + 2 * (lane % 4), last_layer_cells = p.cells - (DEPTH - 1) * p.layer_cells - own_n;
+    const int own_n = first_n + 2 * (lane % 4), last_layer_cells = Filter::CELLS - (DEPTH - 1) * Filter::LAYER_CELLS - own_n;
     float* own_sums = finished + own_n * SUM_PITCH + 16 * strip + lane / 4;
     Column column(p.epilogue, threadIdx.x % IN_CHANNELS);
     const float bias = p.epilogue.has_bias() ? p.epilogue.bias(threadIdx.x % IN_CHANNELS) : 0.0f;
+    const int pixel_bytes = p.out_channels * sizeof(T);
     Weights weights;
 
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       int sample = index;
       const int first_column = p.segments.peel(sample) * p.segment_width.value;
       const int first_row = p.first_row + p.bands.peel(sample) * p.band_rows, end_row = min(first_row + p.band_rows, p.end_row);
-      const int first_pixel = max(p.column_stride.divide(first_column + p.left) - (TAPS - 1), 0);
+      const int first_pixel = max((first_column + p.left) / COLUMN_STRIDE - (TAPS - 1), 0);
       const int start_row = max(first_row - (DEPTH - 1), 0), end_of_gradient = min(end_row, p.out_height);
 
+      const i64 row_elements = i64(p.out_width) * p.out_channels;
+      const T* next_row = p.gradient + (i64(sample) * p.out_height + start_row) * row_elements + i64(first_pixel) * p.out_channels;
       const auto fetch = [&](int row, int stage) {
         if (row < end_row) {
 #pragma unroll
-          for (int i = 0; i < ROWS; ++i) {
-            const T* pixels = p.gradient + (i64(sample) * p.out_height + row + i) * p.out_width * p.out_channels;
-            const int width = row + i < end_of_gradient ? p.out_width : 0;
-            const Window window{reinterpret_cast<const char*>(pixels), width, p.out_channels * int(sizeof(T)), first_pixel, 0, PIXELS, 32 * STEPS};
-            copy_window<UNIT, THREADS>(stages + stage * STAGE_BYTES + i * PIXELS * PITCH, PITCH, window);
+          for (int i = 0; i < ROWS; ++i, next_row += row_elements) {
+            const PixelRun run{next_row, row + i < end_of_gradient ? p.out_width - first_pixel : 0, pixel_bytes, pixel_bytes};
+            copy_pixels<UNIT, 32 * STEPS, PITCH, THREADS>(stages + stage * STAGE_BYTES + i * PIXELS * PITCH, run, PIXELS);
           }
         }
         commit_copies();
@@ -165,10 +168,10 @@ struct StemInputGrad {
 
       Sums sums = {};
 #pragma unroll 1
-      for (int row = start_row, stage = 0, side = 0; row < end_row + ROWS; row += ROWS, stage = (stage + 1) % STAGES, side ^= 1) {
+      for (int row = start_row, stage = 0, side = 0; row < end_row + ROWS; row += ROWS, stage = stage == STAGES - 1 ? 0 : stage + 1, side ^= 1) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
-        fetch(row + (STAGES - 1) * ROWS, (stage + STAGES - 1) % STAGES);
+        fetch(row + (STAGES - 1) * ROWS, stage ? stage - 1 : STAGES - 1);
         if (row < end_row) {
 #pragma unroll
           for (int i = 0; i < ROWS; ++i) {

@@ -4,7 +4,7 @@
 // is the input rows under it, copied raw. With channels last, one row of the filter meets one contiguous run of a
 // patch row, so the element that a pixel and a filter cell multiply lies at pixel_offset(pixel) + Slot::offset.
 #pragma once
-#include <conv/stem/rows.cuh>
+#include <conv/stem/operands.cuh>
 
 struct Tile {
   int sample, row, column;  // of its first output pixel
@@ -24,7 +24,8 @@ template <class T> struct Patches {
   Divisor tile_columns, bands, segments;  // a sample has bands x segments tiles
   int row_stride, top, column_bytes;      // `column_bytes` is the horizontal stride
   int left_bytes, origin;                 // the left padding rounded up to `unit`, and where the first run begins
-  int rows, bytes, pitch, unit;           // of a patch
+  int rows, pitch, unit;                  // of a patch; `unit` is what the input's rows are aligned to
+  Divisor row_units;
   // Where two 16-bit slots are read as one word, runs are padded at either end to start and stop on a word.
   Divisor run, channels;
   int lead, filter_rows, filter_row_cells, tap_bytes, filter_row_bytes;
@@ -53,12 +54,36 @@ template <class T> struct Patches {
     return {row * filter_row_bytes + tap * tap_bytes + channel * int(sizeof(T)), cell};
   }
 
+  // Each unit is wholly inside the image, or wholly padding.
+  template <int UNIT, int THREADS> DEVICE void copy_units(char* patch, const Tile& tile) const {
+    constexpr int BATCH = UNIT == 2 ? 8 : 1;  // two bytes cannot move asynchronously, so several loads share one wait
+    const int first_row = tile.row * row_stride - top, first_byte = tile.column * column_bytes - left_bytes;
+    const char* corner = reinterpret_cast<const char*>(input) + (i64(tile.sample) * height + first_row) * row_bytes + first_byte;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < rows * row_units.value; first += BATCH * THREADS) {
+      int targets[BATCH];
+      u16 held[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        int row = min(first + i * THREADS, rows * row_units.value - 1);
+        const int byte = row_units.peel(row) * UNIT;
+        const bool inside = u32(first_row + row) < u32(height) && u32(first_byte + byte) < u32(row_bytes);
+        const char* source = corner + (i64(row) * row_bytes + byte);
+        targets[i] = row * pitch + byte;
+        if constexpr (UNIT == 2) held[i] = element_bits(reinterpret_cast<const u16*>(source), inside);
+        else copy_async<UNIT>(shared_address(patch) + targets[i], source, inside);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (UNIT == 2 && first + i * THREADS < rows * row_units.value) *reinterpret_cast<u16*>(patch + targets[i]) = held[i];
+    }
+  }
+
+  // Starts to copy a tile's patch. The caller commits the copies.
   template <int THREADS> DEVICE void copy(char* patch, const Tile& tile) const {
-    const char* sample = reinterpret_cast<const char*>(input) + i64(tile.sample) * height * row_bytes;
-    const Window window{sample, height, row_bytes, tile.row * row_stride - top, tile.column * column_bytes - left_bytes, rows, bytes};
-    if (unit == 16) copy_window<16, THREADS>(patch, pitch, window);
-    else if (unit == 8) copy_window<8, THREADS>(patch, pitch, window);
-    else if (unit == 4) copy_window<4, THREADS>(patch, pitch, window);
-    else if constexpr (sizeof(T) == 2) copy_window<2, THREADS>(patch, pitch, window);
+    if (unit == 16) copy_units<16, THREADS>(patch, tile);
+    else if (unit == 8) copy_units<8, THREADS>(patch, tile);
+    else if (unit == 4) copy_units<4, THREADS>(patch, tile);
+    else if constexpr (sizeof(T) == 2) copy_units<2, THREADS>(patch, tile);
   }
 };

@@ -99,10 +99,12 @@ template <class T, bool WHOLE_WORDS, int UNIT, int WARPS, int TILES, int GROUPS,
     __syncthreads();
     // A thread adds eight channels of one slot.
     const int cells = p.patches.cells();
+#pragma unroll 1
     for (int item = threadIdx.x; item < slots * (CHANNELS / 8); item += THREADS) {
       const int slot = item % slots, channel = item / slots * 8, cell = p.patches.slot(slot).cell;
       if (cell < 0) continue;
       float totals[8] = {};
+#pragma unroll 2
       for (int other = 0; other < p.sharers; ++other) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) totals[i] += shares[(other * CHANNELS + channel + i) * pitch + slot];
@@ -121,30 +123,30 @@ template <class T, bool WHOLE_WORDS, int UNIT, int WARPS, int TILES, int GROUPS,
     char* stages = reinterpret_cast<char*>(pixel_offsets + p.tile_pixels);
     const int gradient_bytes = p.tile_pixels * PITCH, stage_bytes = gradient_bytes + patches.rows * patches.pitch;
 
-    const auto fetch = [&](i64 index, int stage) {
+    const auto fetch = [&](u32 index, int stage) {
       if (index < patches.tiles) {
         const Tile tile = patches.tile(index);
-        const char* pixels = reinterpret_cast<const char*>(p.gradient + i64(tile.first_pixel) * p.out_channels);
-        const Window window{pixels, tile.pixels, p.out_channels * SIZE, 0, first_channel * SIZE, p.tile_pixels, CHANNELS * SIZE};
-        copy_window<UNIT, THREADS>(stages + stage * stage_bytes, PITCH, window);
+        const T* first = p.gradient + i64(tile.first_pixel) * p.out_channels + first_channel;
+        const PixelRun run{first, tile.pixels, p.out_channels * SIZE, (p.out_channels - first_channel) * SIZE};
+        copy_pixels<UNIT, CHANNELS * SIZE, PITCH, THREADS>(stages + stage * stage_bytes, run, p.tile_pixels);
         patches.template copy<THREADS>(stages + stage * stage_bytes + gradient_bytes, tile);
       }
       commit_copies();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(blockIdx.x + i64(stage) * gridDim.x, stage);
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(blockIdx.x + stage * gridDim.x, stage);
 
+#pragma unroll 1
     for (int pixel = threadIdx.x; pixel < p.tile_pixels; pixel += THREADS) pixel_offsets[pixel] = patches.pixel_offset(pixel);
     SlotOffsets slots;
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; ++i) slots[i / 2][i % 2] = patches.slot(16 * (GROUPS * slice + i / 2) + lane_index() / 4 * 2 + i % 2).offset;
 
     Sums sums = {};
-    int stage = 0;
-    for (i64 index = blockIdx.x; index < patches.tiles; index += gridDim.x, stage = (stage + 1) % STAGES) {
+    for (u32 index = blockIdx.x, stage = 0; index < patches.tiles; index += gridDim.x, stage = (stage + 1) % STAGES) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
-      fetch(index + i64(STAGES - 1) * gridDim.x, (stage + STAGES - 1) % STAGES);
+      fetch(index + (STAGES - 1) * gridDim.x, (stage + STAGES - 1) % STAGES);
       if (sharer >= p.sharers) continue;
       const char *gradient = stages + stage * stage_bytes, *patch = gradient + gradient_bytes;
       const int pixels = patches.tile(index).pixels;
