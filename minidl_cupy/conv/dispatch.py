@@ -4,12 +4,9 @@ from functools import lru_cache
 
 from minidl.core.errors import ShapeError
 from minidl_cupy.conv.families import GENERAL, SPECIALIZED
-from minidl_cupy.conv.plan import WORKSPACE_LIMIT, Plan
+from minidl_cupy.conv.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem, store_epilogue
 from minidl_cupy.runtime.device import DeviceFacts
-
-# Addresses are 64-bit, but pixels and a filter's cells are counted in 32 bits, with room for a last partial tile.
-MAX_COUNT = (1 << 31) - (1 << 16)
 
 
 def _check_limits(problem: Problem) -> None:

@@ -6,6 +6,8 @@ from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Launch
 
 WORKSPACE_LIMIT = 128 << 20  # binds every plan but those with a forced split count
+# Addresses are 64-bit, but pixels and a filter's cells are counted in 32 bits, with room for a last partial tile.
+MAX_COUNT = (1 << 31) - (1 << 16)
 
 # Estimates are microseconds on an H100, scaled by the count of multiprocessors. Only their order matters.
 LAUNCH_US = 2.0

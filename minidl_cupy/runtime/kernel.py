@@ -125,6 +125,8 @@ def _pack(item: Any) -> tuple[bytes, int, list[tuple[int, Any]]]:
         return bytes(8), 8, [] if item.buffer is None else [(0, item)]
     if isinstance(item, TensorMap):
         return bytes(TENSOR_MAP_BYTES), 64, [(0, item)]
+    if isinstance(item, bytes):
+        return item, 4, []
     if isinstance(item, np.generic):
         return item.tobytes(), item.itemsize, []
     if isinstance(item, int | float):
@@ -144,7 +146,7 @@ class Launch:
     """One run of a kernel.
 
     `arguments` mirrors the kernel's Params. An int or bool is `int`, a float is `float`, a NumPy scalar is its own
-    type, and a tuple is a nested struct or an array.
+    type, bytes are a table that is already packed, and a tuple is a nested struct or an array.
     """
 
     kernel: Kernel

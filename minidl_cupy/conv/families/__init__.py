@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from minidl_cupy.conv.families import gemm, narrow, stem
+from minidl_cupy.conv.families import depthwise, gemm, hopper, narrow, stem
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
@@ -13,6 +13,8 @@ Family = Callable[[Problem, DeviceFacts, Epilogue], Iterator[Plan]]
 GENERAL: tuple[Family, ...] = (gemm.plans,)
 # These see no empty problem, and channels-last partials only.
 SPECIALIZED: tuple[Family, ...] = (
+    depthwise.plans,
+    hopper.plans,
     narrow.plans,
     stem.plans,
 )

@@ -1,0 +1,82 @@
+"""Users' arrays, brought to what plans assume: dense, aligned to 16 bytes, and on the current card."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+_CUDA_DEVICE_TYPES = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
+
+# A captured graph goes on using its scratch memory at every replay, so that must never return to the pool.
+_captured_copies: list[cupy.ndarray] = []
+_captured_workspaces: dict[tuple[int, int], list[cupy.ndarray]] = {}
+
+
+def as_cupy(name: str, label: str, value: Any) -> cupy.ndarray:
+    """Shares the memory of a CuPy array, or of anything on the card that speaks DLPack."""
+    if not isinstance(value, cupy.ndarray):
+        if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] not in _CUDA_DEVICE_TYPES:
+            kind = f"{type(value).__module__}.{type(value).__name__}"
+            raise TypeError(
+                f"{name}: {label} must be a CuPy array, or a GPU array with DLPack, got a {kind} off the GPU"
+            )
+        value = cupy.from_dlpack(value)
+    current = cupy.cuda.runtime.getDevice()
+    if value.size and value.data.device_id != current:
+        raise ValueError(f"{name}: {label} is on card {value.data.device_id}, but the current card is {current}")
+    return value
+
+
+def is_plain(array: cupy.ndarray) -> bool:
+    return array.flags.c_contiguous and array.data.ptr % 16 == 0
+
+
+def _byte_span(array: cupy.ndarray) -> range:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    first = array.data.ptr + sum(reach for reach in reaches if reach < 0)
+    return range(first, first + sum(map(abs, reaches)) + array.itemsize)
+
+
+def overlap(first: cupy.ndarray, second: cupy.ndarray) -> bool:
+    """Whether the arrays' spans of memory meet."""
+    if not first.size or not second.size:
+        return False
+    one, other = _byte_span(first), _byte_span(second)
+    return one.start < other.stop and other.start < one.stop
+
+
+def copy_into(target: cupy.ndarray, source: cupy.ndarray) -> None:
+    """Copies bits, in the widest unit that every address allows: an array may start at an odd byte."""
+    unit = int(np.gcd.reduce([source.itemsize, target.data.ptr, source.data.ptr, *target.strides, *source.strides]))
+
+    def units(array: cupy.ndarray) -> cupy.ndarray:
+        return cupy.ndarray((*array.shape, array.itemsize // unit), f"u{unit}", array.data, (*array.strides, unit))
+
+    if source.size:
+        cupy.copyto(units(target), units(source))
+
+
+def scratch_like(array: cupy.ndarray) -> cupy.ndarray:
+    scratch = cupy.empty(array.shape, array.dtype)
+    if cupy.cuda.get_current_stream().is_capturing():
+        _captured_copies.append(scratch)
+    return scratch
+
+
+def plain(array: cupy.ndarray) -> cupy.ndarray:
+    if is_plain(array):
+        return array
+    copy = scratch_like(array)
+    copy_into(copy, array)
+    return copy
+
+
+def workspace(nbytes: int) -> cupy.ndarray:
+    """Graphs captured on one stream share that stream's workspace."""
+    stream = cupy.cuda.get_current_stream()
+    if not stream.is_capturing():
+        return cupy.empty(nbytes, np.uint8)
+    held = _captured_workspaces.setdefault((cupy.cuda.runtime.getDevice(), stream.ptr), [])
+    if not held or held[-1].nbytes < nbytes:
+        held.append(cupy.empty(1 << (nbytes - 1).bit_length(), np.uint8))
+    return held[-1]

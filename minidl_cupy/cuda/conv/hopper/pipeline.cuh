@@ -1,0 +1,67 @@
+// What the Hopper kernels share: a ring of stages between the copy engine and wgmma, and the view of a source image
+// as one long run of pixels.
+#pragma once
+#include <common.cuh>
+
+constexpr int WARPGROUP = 128;
+// An operand is stored in rows of 128 swizzled bytes: one pixel's, or one filter's, run of channels.
+constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
+
+// Names 8-row blocks that follow each other from `address`. Since the swizzle depends on the address alone, an operand
+// may start at any row: that is how a tap reuses pixels loaded for another. A transposed operand wider than one row
+// goes on `next_columns` bytes further.
+DEVICE u64 describe(u32 address, u32 next_columns = 16) {
+  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | (address >> 4 | next_columns >> 4 << 16);
+}
+// How far a descriptor moves for the next 32 bytes of the sum.
+template <bool TRANSPOSED> constexpr int NEXT_SLICE = (TRANSPOSED ? 16 * ROW_BYTES : 32) >> 4;
+
+struct RingShape { int offset, stage_bytes, stages; };
+
+// Each stage has a "full" barrier, which the copy engine completes, and an "empty" one, at which consumers arrive.
+struct Ring {
+  static constexpr int MAX_STAGES = 16, BARRIER_BYTES = 16 * MAX_STAGES;
+  const RingShape& shape;
+  u32 base, barriers;
+  int stage = 0, lap = 0;
+
+  DEVICE u32 data() const { return base + shape.offset + stage * shape.stage_bytes; }
+  DEVICE u32 full() const { return barriers + 16 * stage; }
+  DEVICE u32 empty() const { return full() + 8; }
+
+  DEVICE void init(int index, int consumers) const {
+    if (index < shape.stages) barrier_init(barriers + 16 * index, 1), barrier_init(barriers + 16 * index + 8, consumers);
+  }
+  DEVICE void acquire(u32 bytes) const { barrier_wait(empty(), lap ^ 1), barrier_expect(full(), bytes); }
+  DEVICE void wait() const { barrier_wait(full(), lap); }
+  DEVICE void next() { if (++stage == shape.stages) stage = 0, lap ^= 1; }
+  DEVICE void skip(int count) {
+    const int laps = (stage + count) / shape.stages;
+    stage += count - laps * shape.stages, lap ^= laps & 1;
+  }
+};
+
+// The cells that an im2col map walks through, innermost axis first. An axis whose taps share one load has a few more
+// cells than the result has positions; their products are dropped.
+template <int RANK> struct CellGrid {
+  Divisor cells[RANK];
+
+  // Where a load that starts at `cell` begins: (channel, positions..., sample).
+  DEVICE void locate(int (&at)[RANK + 2], int cell, const int (&first)[RANK], const int (&step)[RANK]) const {
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) at[1 + a] = first[a] + cells[a].peel(cell) * step[a];
+    at[RANK + 1] = cell;
+  }
+};
+
+template <int RANK> struct PixelSource {
+  TensorMap map;
+  int first[RANK], step[RANK], load_bytes;
+};
+
+template <int RANK> DEVICE void load_run(u32 target, const PixelSource<RANK>& source, u32 barrier, const int (&at)[RANK + 2], const u16 (&offsets)[3]) {
+  u16 offset[RANK];
+#pragma unroll
+  for (int a = 0; a < RANK; ++a) offset[a] = offsets[a];
+  load_pixels<1, RANK>(target, source.map, barrier, at, offset);
+}
