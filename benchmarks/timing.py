@@ -1,0 +1,42 @@
+"""GPU timing by CUDA-graph replay, with the contenders interleaved."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import cupy
+import torch
+
+L2_BYTES = 50 << 20
+_ROUNDS = 5
+_LEAST_CALLS = 8
+
+
+def copies_needed(nbytes: int) -> int:
+    """How many sets of buffers must rotate so that none stays in L2."""
+    return max(2, min(24, -(-3 * L2_BYTES // nbytes)))
+
+
+def shared_stream() -> tuple[torch.cuda.Stream, cupy.cuda.Stream]:
+    """One stream, as PyTorch and as CuPy name it."""
+    stream = cupy.cuda.Stream(non_blocking=True)
+    return torch.cuda.ExternalStream(stream.ptr), stream
+
+
+def time_us(contenders: Sequence[Callable[[int], object]], copies: int) -> list[float]:
+    """The median microseconds of each `call(copy)`, on the current stream. They must have been warmed up."""
+    calls = copies * -(-_LEAST_CALLS // copies)
+    graphs, results = [], []
+    for call in contenders:
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(capture_error_mode="relaxed")
+        results.append([call(index % copies) for index in range(calls)])  # kept, so that outputs rotate too
+        graphs[-1].capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range((_ROUNDS + 1) * len(graphs))]
+    for index, mark in enumerate(marks):  # the first round warms up
+        graphs[index % len(graphs)].replay()
+        mark.record()
+    marks[-1].synchronize()
+    spans = [start.elapsed_time(end) * 1000 / calls for start, end in zip(marks, marks[1:], strict=False)][
+        len(graphs) - 1 :
+    ]
+    return [statistics.median(spans[index :: len(graphs)]) for index in range(len(graphs))]
