@@ -98,6 +98,16 @@ def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes a method such as `unsqueeze_`, which turns the tensor itself into the view."""
+
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return input._become(lambda source: function(source, *args, **kwargs))
+
+    call.__name__ = call.__qualname__ = f"{function.__name__}_"
+    return call
+
+
 def binary_operator(function: Callable[..., Tensor], reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     """Makes a special method such as `__add__`. It takes arrays too, and leaves other types to Python."""
     function = inspect.unwrap(function)

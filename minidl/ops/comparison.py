@@ -210,7 +210,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     dtype = promoted(input, *[bound for bound in bounds if bound is not None])
     if dtype.kind == "integer":
         bounds = [stored("clamp", bound, dtype) if isinstance(bound, int) else bound for bound in bounds]
-    return _clamp(input, *bounds, dtype)
+    return _clamp(input, bounds[0], bounds[1], dtype)
 
 
 @operation

@@ -13,8 +13,8 @@ from minidl.core.spec import Shape, check_shape
 from minidl.ops.arguments import Operand, as_integer, as_number, as_operand, check_dtype, integers
 from minidl.ops.calling import operation
 from minidl.ops.elementary import along, broadcast, cast, copied, filled, iota, pointwise
-from minidl.ops.promotion import get_default_dtype, number_dtype, stored
-from minidl.tensor import Tensor, backend_for, from_host
+from minidl.ops.promotion import number_dtype, stored
+from minidl.tensor import Tensor, backend_for, from_host, get_default_dtype
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "logspace",

@@ -1,9 +1,10 @@
 """Diagonals and triangles of matrices."""
 
+from minidl.core import dtypes
 from minidl.core.errors import ShapeError
 from minidl.ops.arguments import Operand, axes_of, require_rank
 from minidl.ops.calling import operation
-from minidl.ops.elementary import along, copied, iota, placed, sliced
+from minidl.ops.elementary import along, copied, iota, placed, read_only, sliced
 from minidl.tensor import Tensor
 
 __all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "triu"]
@@ -15,11 +16,19 @@ def _first_cell(offset: int, columns: int) -> int:
 
 @operation
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """A view: in a flattened matrix, a diagonal is a slice in steps of one row and one column."""
+    """In a flattened matrix, a diagonal is a slice in steps of one row and one column.
+
+    So it is a view where the two axes lie side by side in memory, and a read-only copy elsewhere.
+    """
     matrices = input.movedim(axes_of("diagonal", (dim1, dim2), input.ndim), (-2, -1))
+    if matrices.stride(-2) < matrices.stride(-1):
+        matrices, offset = matrices.mT, -offset
     rows, columns = matrices.shape[-2:]
     count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    return sliced(matrices.flatten(-2), input.ndim - 2, _first_cell(offset, columns), count, columns + 1)
+    flat = matrices.flatten(-2)
+    if flat._storage is not input._storage:
+        flat = read_only(flat, "this diagonal")
+    return sliced(flat, input.ndim - 2, _first_cell(offset, columns), count, columns + 1)
 
 
 @operation
@@ -47,8 +56,9 @@ def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Te
     if input.ndim > 2 and len(set(input.shape)) > 1:
         raise ShapeError(f"fill_diagonal_: past two dimensions all sizes must be equal, got {tuple(input.shape)}")
     step = sum(input.shape[-1] ** power for power in range(input.ndim))
-    input.view(-1)[: None if wrap else step * min(input.shape) : step].fill_(fill_value)
-    return input
+    mask = input.new_zeros(input.numel(), dtype=dtypes.bool_)
+    mask[: None if wrap else step * min(input.shape) : step] = True
+    return input.masked_fill_(mask.view(input.shape), fill_value)
 
 
 def _diagonal_number(name: str, input: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ def copied(source: Tensor, dtype: DType | None = None) -> Tensor:
     return apply(_pointwise("cast", dtype or source.dtype), source)[0]
 
 
+def read_only(copy: Tensor, what: str) -> Tensor:
+    """Marks a copy that stands where PyTorch has a view, so that a write to it raises and is not lost."""
+    copy._storage.write_refusal = f"{what} is a copy in minidl, so a write would not reach its source; assign by index"
+    return copy
+
+
 def widened(source: Tensor) -> Tensor:
     """`source` in the dtype that its arithmetic is carried out in."""
     return cast(source, dtypes.compute_dtype(source.dtype))

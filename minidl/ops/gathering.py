@@ -19,7 +19,7 @@ from minidl.tensor import Tensor, apply
 
 __all__ = [
     "argwhere", "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_scatter", "masked_select",
-    "nonzero", "scatter", "scatter_add", "take", "take_along_dim", "unravel_index",
+    "nonzero", "scatter", "scatter_add", "scatter_reduce", "take", "take_along_dim", "unravel_index",
 ]  # fmt: skip
 
 
@@ -134,6 +134,38 @@ def scatter(
 @operation
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter("scatter_add", input, dim, index, src, "add")
+
+
+def _scatter_extreme(input: Tensor, dim: int, index: Tensor, src: Tensor, largest: bool, kept: Tensor) -> Tensor:
+    """Scatters in sorted order, so that the extreme is written last. `kept` marks the cells of `input` that compete."""
+    order = src.argsort(dim, descending=not largest)
+    best = scatter(input.detach(), dim, gather(index, dim, order), gather(src.detach(), dim, order))
+    best = (best.maximum if largest else best.minimum)(input.detach()).where(kept, best)
+    if not (input.requires_grad or src.requires_grad):
+        return best
+    # Equal winners share the gradient. Each term below is exactly zero, and only carries it.
+    own, scattered = kept & (input == best), src == gather(best, dim, index)
+    terms = [(x - x.detach()).where(wins & x.isfinite(), 0) for x, wins in ((input, own), (src, scattered))]
+    winners = scatter_add(own.long(), dim, index, scattered.long())
+    return best + scatter_add(terms[0], dim, index, terms[1]) / winners.clamp_min(1)
+
+
+@operation
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if reduce not in ("sum", "mean", "amax", "amin"):
+        raise NotImplementedError(f"scatter_reduce: reduce may be 'sum', 'mean', 'amax' or 'amin', got {reduce!r}")
+    index = _index("scatter_reduce", index)
+    src = _corner("scatter_reduce", "src", _with_an_axis(src), tuple(index.shape))
+    counts = scatter(input.new_zeros(input.shape, dtype=dtypes.int64), dim, index, 1, reduce="add")
+    kept = (counts == 0) | include_self
+    if reduce in ("amax", "amin"):
+        return _scatter_extreme(input, dim, index, src, reduce == "amax", kept)
+    total = scatter_add(input.masked_fill(~kept, 0), dim, index, src)
+    if reduce == "sum":
+        return total
+    return cast(total.div(counts + kept, rounding_mode=None if total.is_floating_point() else "floor"), input.dtype)
 
 
 @operation

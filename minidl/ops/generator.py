@@ -6,7 +6,7 @@ counter by an in-place write, so a compiled step draws new numbers at each repla
 
 import json
 import math
-import secrets
+import os
 import threading
 from typing import Any
 
@@ -43,7 +43,7 @@ class Generator:
         return self._restart(seed % 2**64, {})
 
     def seed(self) -> int:
-        return self.manual_seed(secrets.randbits(63)).initial_seed()
+        return self.manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
 
     def initial_seed(self) -> int:
         return self._seed
@@ -91,6 +91,19 @@ class Generator:
 
 _device = device
 default_generator = Generator()
+
+
+def _leave_devices_to_the_parent() -> None:
+    """A forked loader worker reseeds itself, and must touch neither the parent's GPU nor a lock that it holds."""
+    global _drawing
+    _drawing, states = threading.RLock(), default_generator._states
+    _inherited.append(states)  # freeing device memory would touch the GPU too
+    default_generator._states = {backend: state for backend, state in states.items() if backend.device_type == "cpu"}
+
+
+_inherited: list[dict[Backend, Tensor]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_devices_to_the_parent)
 
 
 def draw(formula: Any, generator: Generator | None, backend: Backend, *arguments: Any) -> Tensor:

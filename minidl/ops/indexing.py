@@ -137,7 +137,7 @@ class Picked(NamedTuple):
     source: Tensor
     merged: Shape
     axis: int
-    index: Tensor
+    positions: Tensor
     result: Shape
 
 
@@ -169,7 +169,7 @@ def getitem(source: Tensor, key: Any) -> Tensor:
     if not picks:
         return view
     picked = _pick(view, picks)
-    return reshaped(gathered(reshaped(picked.source, picked.merged), picked.axis, picked.index), picked.result)
+    return reshaped(gathered(reshaped(picked.source, picked.merged), picked.axis, picked.positions), picked.result)
 
 
 def _value_for(target: Tensor, value: Any) -> Tensor:

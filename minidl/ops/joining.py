@@ -10,7 +10,7 @@ from minidl.core.primitives import Concat, Slice
 from minidl.core.spec import check_shape
 from minidl.ops.arguments import Dims, as_integer, axes_of, axis_of, integers, require_rank, tensor_list
 from minidl.ops.calling import operation
-from minidl.ops.elementary import along, broadcast, cast, copied, gathered, iota, reshaped, sliced
+from minidl.ops.elementary import along, broadcast, cast, copied, gathered, iota, read_only, reshaped, sliced
 from minidl.ops.views import atleast_1d, atleast_2d, atleast_3d
 from minidl.tensor import Tensor, apply
 
@@ -171,7 +171,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
 
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """A copy of the sliding windows along one axis. Each window lies along a new last axis."""
+    """A read-only copy of the sliding windows along one axis. Each window lies along a new last axis."""
     axis = axis_of("unfold", dimension, input.ndim)
     if not input.ndim:
         return unfold(reshaped(input, (1,)), 0, size, step)[0]
@@ -179,7 +179,8 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
         raise ShapeError(f"unfold: needs a size up to {input.shape[axis]} and a positive step, got {size} and {step}")
     count = (input.shape[axis] - size) // step + 1
     index = along(iota(count, input._backend), 0, 2) * step + iota(size, input._backend)
-    return gathered(input, axis, along(index, axis, input.ndim)).unflatten(axis, (count, size)).movedim(axis + 1, -1)
+    windows = read_only(gathered(input, axis, along(index, axis, input.ndim)), "the result of unfold")
+    return windows.unflatten(axis, (count, size)).movedim(axis + 1, -1)
 
 
 concat = concatenate = cat

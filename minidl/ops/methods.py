@@ -27,7 +27,7 @@ from minidl.ops import (
     views,
 )
 from minidl.ops.arguments import Operand, require_rank
-from minidl.ops.calling import in_place
+from minidl.ops.calling import in_place, in_place_view
 from minidl.ops.operators import Operators
 from minidl.tensor import Tensor
 
@@ -178,6 +178,8 @@ class TensorMethods(Operators):
     scatter_ = in_place(scatter)
     scatter_add = gathering.scatter_add
     scatter_add_ = in_place(scatter_add)
+    scatter_reduce = gathering.scatter_reduce
+    scatter_reduce_ = in_place(scatter_reduce)
     take = gathering.take
     take_along_dim = gathering.take_along_dim
 
@@ -365,6 +367,11 @@ class TensorMethods(Operators):
     new_ones = copying.like_self(creation.ones)
     new_tensor = copying.like_self(creation.tensor)
     new_zeros = copying.like_self(creation.zeros)
+
+    squeeze_ = in_place_view(squeeze)
+    t_ = in_place_view(t)
+    transpose_ = in_place_view(transpose)
+    unsqueeze_ = in_place_view(unsqueeze)
 
     bfloat16 = copying.converter(dtypes.bfloat16)
     bool = copying.converter(dtypes.bool_)

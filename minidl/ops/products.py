@@ -64,7 +64,8 @@ def _of_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) ->
             f"{name}: takes tensors of {ranks[0]} and {ranks[1]} dimensions, with no broadcasting, "
             f"got shapes {tuple(left.shape)} and {tuple(right.shape)}"
         )
-    return product(*autocast_operands(left, right), name)
+    left, right = autocast_operands(left, right)
+    return product(left, right, name)
 
 
 @operation

@@ -11,24 +11,9 @@ from minidl.core import dtypes
 from minidl.core.dtypes import KIND_ORDER, DType, Number, promote_types
 from minidl.core.errors import DTypeError
 from minidl.ops.arguments import Operand, as_operand, check_dtype
-from minidl.tensor import Tensor
+from minidl.tensor import Tensor, get_default_dtype
 
-__all__ = ["can_cast", "finfo", "get_default_dtype", "iinfo", "promote_types", "result_type", "set_default_dtype"]
-
-
-_default_dtype = dtypes.float32
-
-
-def get_default_dtype() -> DType:
-    return _default_dtype
-
-
-def set_default_dtype(d: DType) -> None:
-    """Chooses the dtype that Python floats and the creation functions give, in every thread."""
-    global _default_dtype
-    if check_dtype("set_default_dtype", d).kind != "float":
-        raise TypeError(f"set_default_dtype: takes a floating point dtype, got {d.name}")
-    _default_dtype = d
+__all__ = ["can_cast", "finfo", "iinfo", "promote_types", "result_type"]
 
 
 def number_dtype(number: Number) -> DType:

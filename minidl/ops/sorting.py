@@ -224,7 +224,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
             f"bincount: takes a vector of numbers from 0 up, weights of its shape and minlength >= 0, "
             f"got shape {tuple(input.shape)}, a least value of {least} and minlength {minlength}"
         )
-    if weights is None:
+    if weights is None or not input.numel():
         weights = filled(tuple(input.shape), 1, dtypes.int64, input._backend)
     elif weights.dtype is not dtypes.float32:
         weights = cast(weights, dtypes.float64)

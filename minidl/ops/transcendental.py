@@ -60,43 +60,23 @@ def _rounded_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _derived(name: str, formula: Unary, sensitive: bool = False) -> Callable[..., Tensor]:
-    run = _rounded_once(formula)
+def _derived(sensitive: bool = False) -> Callable[[Unary], Callable[..., Tensor]]:
+    """Makes a public function from a formula on tensors of the compute dtype."""
 
-    def function(input: Tensor) -> Tensor:
-        return run(_result_dtype(input, sensitive), input)
+    def decorate(formula: Unary) -> Callable[..., Tensor]:
+        run = _rounded_once(formula)
 
-    return _named(name, function)
+        def function(input: Tensor) -> Tensor:
+            return run(_result_dtype(input, sensitive), input)
+
+        function.__doc__ = formula.__doc__
+        return _named(formula.__name__, function)
+
+    return decorate
 
 
 def _cosine_of_arcsine(x: Tensor) -> Tensor:
     return ((1 - x) * (1 + x)).sqrt()
-
-
-def _asinh(x: Tensor) -> Tensor:
-    size = x.where(x >= 0, -x)
-    huge = size > 1e9  # the square would overflow, and the 1 beside it is lost in any dtype
-    small, large = size.masked_fill(huge, 0), size.where(huge, 1)
-    result = (large.log() + math.log(2)).where(huge, (small + small * small / (1 + (1 + small * small).sqrt())).log1p())
-    return result.where(x >= 0, -result)
-
-
-def _erfinv(y: Tensor) -> Tensor:
-    """Winitzki's estimate, good to 0.2%, polished by Newton's method in float64."""
-    y = cast(y, dtypes.float64)
-    on_edge = y.abs() == 1
-    inner = y.masked_fill(on_edge, 0)
-    logarithm = (-inner.detach().square()).log1p()
-    middle = 2 / (math.pi * 0.147) + logarithm / 2
-    x = ((middle * middle - logarithm / 0.147).sqrt() - middle).abs().sqrt() * inner.detach().sign()
-    for _ in range(5):
-        x = x - (x.erf() - inner) * (x * x).exp() * (math.sqrt(math.pi) / 2)
-    return (y.detach() * math.inf).where(on_edge, x)
-
-
-def _sinc(x: Tensor) -> Tensor:
-    angle = x.masked_fill(x == 0, 1) * math.pi
-    return (angle.sin() / angle).masked_fill(x == 0, 1)
 
 
 exp = _primitive("exp", sensitive=True)
@@ -116,24 +96,104 @@ ceil = _rounding("ceil")
 trunc = _rounding("trunc")
 _round = _rounding("round")
 
-exp2 = _derived("exp2", lambda x: pointwise("pow", x.dtype, 2, x))
-# Through float64, so that a power of the base gives a whole number.
-log2 = _derived("log2", lambda x: pointwise("log", dtypes.float64, x) / math.log(2), sensitive=True)
-log10 = _derived("log10", lambda x: pointwise("log", dtypes.float64, x) / math.log(10), sensitive=True)
-tan = _derived("tan", lambda x: x.sin() / x.cos(), sensitive=True)
-asin = _derived("asin", lambda x: pointwise("atan2", x.dtype, x, _cosine_of_arcsine(x)), sensitive=True)
-acos = _derived("acos", lambda x: pointwise("atan2", x.dtype, _cosine_of_arcsine(x), x), sensitive=True)
-atan = _derived("atan", lambda x: pointwise("atan2", x.dtype, x, 1))
-sinh = _derived("sinh", lambda x: (x.expm1() - (-x).expm1()) / 2, sensitive=True)
-cosh = _derived("cosh", lambda x: (x.exp() + (-x).exp()) / 2, sensitive=True)
-asinh = _derived("asinh", _asinh)
-acosh = _derived("acosh", lambda x: (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
-atanh = _derived("atanh", lambda x: (x.log1p() - (-x).log1p()) / 2)
-erfc = _derived("erfc", lambda x: 1 - pointwise("erf", dtypes.float64, x))
-erfinv = _derived("erfinv", _erfinv, sensitive=True)
-sinc = _derived("sinc", _sinc)
-deg2rad = _derived("deg2rad", lambda x: x * (math.pi / 180))
-rad2deg = _derived("rad2deg", lambda x: x * (180 / math.pi))
+
+@_derived()
+def exp2(x: Tensor) -> Tensor:
+    return pointwise("pow", x.dtype, 2, x)
+
+
+@_derived(sensitive=True)
+def log2(x: Tensor) -> Tensor:
+    return pointwise("log", dtypes.float64, x) / math.log(2)  # in float64, so that a power of 2 gives a whole number
+
+
+@_derived(sensitive=True)
+def log10(x: Tensor) -> Tensor:
+    return pointwise("log", dtypes.float64, x) / math.log(10)
+
+
+@_derived(sensitive=True)
+def tan(x: Tensor) -> Tensor:
+    return x.sin() / x.cos()
+
+
+@_derived(sensitive=True)
+def asin(x: Tensor) -> Tensor:
+    return pointwise("atan2", x.dtype, x, _cosine_of_arcsine(x))
+
+
+@_derived(sensitive=True)
+def acos(x: Tensor) -> Tensor:
+    return pointwise("atan2", x.dtype, _cosine_of_arcsine(x), x)
+
+
+@_derived()
+def atan(x: Tensor) -> Tensor:
+    return pointwise("atan2", x.dtype, x, 1)
+
+
+@_derived(sensitive=True)
+def sinh(x: Tensor) -> Tensor:
+    return (x.expm1() - (-x).expm1()) / 2
+
+
+@_derived(sensitive=True)
+def cosh(x: Tensor) -> Tensor:
+    return (x.exp() + (-x).exp()) / 2
+
+
+@_derived()
+def acosh(x: Tensor) -> Tensor:
+    return (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
+
+
+@_derived()
+def atanh(x: Tensor) -> Tensor:
+    return (x.log1p() - (-x).log1p()) / 2
+
+
+@_derived()
+def erfc(x: Tensor) -> Tensor:
+    return 1 - pointwise("erf", dtypes.float64, x)
+
+
+@_derived()
+def deg2rad(x: Tensor) -> Tensor:
+    return x * (math.pi / 180)
+
+
+@_derived()
+def rad2deg(x: Tensor) -> Tensor:
+    return x * (180 / math.pi)
+
+
+@_derived()
+def asinh(x: Tensor) -> Tensor:
+    size = x.where(x >= 0, -x)
+    huge = size > 1e9  # the square would overflow, and the 1 beside it is lost in any dtype
+    small, large = size.masked_fill(huge, 0), size.where(huge, 1)
+    result = (large.log() + math.log(2)).where(huge, (small + small * small / (1 + (1 + small * small).sqrt())).log1p())
+    return result.where(x >= 0, -result)
+
+
+@_derived(sensitive=True)
+def erfinv(y: Tensor) -> Tensor:
+    """Winitzki's estimate, good to 0.2%, polished by Newton's method in float64."""
+    y = cast(y, dtypes.float64)
+    on_edge = y.abs() == 1
+    inner = y.masked_fill(on_edge, 0)
+    logarithm = (-inner.detach().square()).log1p()
+    middle = 2 / (math.pi * 0.147) + logarithm / 2
+    x = ((middle * middle - logarithm / 0.147).sqrt() - middle).abs().sqrt() * inner.detach().sign()
+    for _ in range(5):
+        x = x - (x.erf() - inner) * (x * x).exp() * (math.sqrt(math.pi) / 2)
+    return (y.detach() * math.inf).where(on_edge, x)
+
+
+@_derived()
+def sinc(x: Tensor) -> Tensor:
+    angle = x.masked_fill(x == 0, 1) * math.pi
+    return (angle.sin() / angle).masked_fill(x == 0, 1)
 
 
 @operation
