@@ -12,6 +12,11 @@ template <class T> struct Images {
   }
 };
 
+// In bytes, and from two 32-bit factors, this is one instruction.
+template <class T> DEVICE const T* pixels_on(const T* first, int pixels, int pixel_bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(first) + i64(pixel_bytes) * pixels);
+}
+
 // The images cut into patches of `rows` x `columns` pixels.
 struct Patches {
   struct Patch { int sample, row, column; };
@@ -25,8 +30,25 @@ struct Patches {
   }
 };
 
-// Bit i is set if 0 <= first + i < limit, for i below `count`, which is at most 63.
-DEVICE u64 bits_within(int first, int count, int limit) {
+// The whole block copies `count` elements, WIDTH at a time, with many loads in flight.
+template <int WIDTH, class T> DEVICE void copy_to_shared(T* target, const T* source, int count) {
+  constexpr int IN_FLIGHT = 8;
+  const int step = blockDim.x * WIDTH;
+#pragma unroll 1
+  for (int first = threadIdx.x * WIDTH; first < count; first += IN_FLIGHT * step) {
+    Vector<T, WIDTH> values[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) values[i] = load_vector<WIDTH>(source + min(first + i * step, count - WIDTH));
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (first + i * step < count) store_vector(target + first + i * step, values[i]);
+    }
+  }
+  __syncthreads();
+}
+
+// Bit i is set if 0 <= first + i < limit, for i below `count`, which is below the width of Bits.
+template <class Bits> DEVICE Bits bits_within(int first, int count, int limit) {
   const int begin = min(max(-first, 0), count), end = max(min(limit - first, count), 0);
-  return ((1ull << end) - 1) & ~((1ull << begin) - 1);
+  return ((Bits(1) << end) - 1) & ~((Bits(1) << begin) - 1);
 }

@@ -33,16 +33,17 @@ template <class Layout, int CHANNELS, int THREADS> struct Planes {
   static DEVICE int my_first_unit() { return threadIdx.x / OCTETS; }
   static DEVICE int my_channel() { return blockIdx.x * CHANNELS + 8 * my_octet(); }
 
-  // Calls `visit(i, address)` for each of the unit's 8 pixels that exists.
-  template <class T, class Visit> static DEVICE void for_pixels(const Images<T>& images, int channels, const View& view, int unit, Visit visit) {
+  template <class T> static DEVICE void read_unit(Unit (&pixels)[8], const Images<T>& images, int channels, const View& view, int unit) {
     const UnitPlace place = Layout::place(unit);
     const int row = view.top + place.row, column = view.left + place.column;
     const bool wanted = unit < Layout::UNITS && place.row < view.rows && u32(row) < u32(images.height) && my_channel() < channels;
-    const u32 inside = wanted ? bits_within(column, 8, min(images.width, view.left + view.columns)) : 0;
+    const u32 inside = wanted ? bits_within<u32>(column, 8, min(images.width, view.left + view.columns)) : 0;
     const T* first = images.at(view.sample, row, column, my_channel(), channels);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (inside >> i & 1) visit(i, first + i64(channels) * i);
+      const Unit* source = reinterpret_cast<const Unit*>(pixels_on(first, i, channels * sizeof(T)));
+      pixels[i] = {};
+      if (inside >> i & 1) pixels[i] = *source;
     }
   }
 
@@ -50,12 +51,9 @@ template <class Layout, int CHANNELS, int THREADS> struct Planes {
   template <int BATCH, class T> DEVICE void load(const Images<T>& images, int channels, const View& view) const {
 #pragma unroll 1
     for (int first = my_first_unit(); first < Layout::UNITS; first += BATCH * UNITS_AT_ONCE) {
-      Unit pixels[BATCH][8] = {};
+      Unit pixels[BATCH][8];
 #pragma unroll
-      for (int turn = 0; turn < BATCH; ++turn) {
-        for_pixels(images, channels, view, first + turn * UNITS_AT_ONCE,
-                   [&](int i, const T* source) { pixels[turn][i] = *reinterpret_cast<const Unit*>(source); });
-      }
+      for (int turn = 0; turn < BATCH; ++turn) read_unit(pixels[turn], images, channels, view, first + turn * UNITS_AT_ONCE);
 #pragma unroll
       for (int turn = 0; turn < BATCH; ++turn) {
         const int unit = first + turn * UNITS_AT_ONCE;
@@ -67,10 +65,16 @@ template <class Layout, int CHANNELS, int THREADS> struct Planes {
   }
 
   template <class T> static DEVICE void prefetch(const Images<T>& images, int channels, const View& view) {
-    if (my_octet() % 2) return;  // two octets share a sector
+    constexpr int SECTORS = (OCTETS + 1) / 2, MAX_COLUMNS = 64, ROWS_AT_ONCE = THREADS / (SECTORS * MAX_COLUMNS);
+    const int channel = blockIdx.x * CHANNELS + threadIdx.x % SECTORS * 16;
+    const int column = max(view.left, 0) + threadIdx.x / SECTORS % MAX_COLUMNS;
+    if (channel >= channels || column >= min(images.width, view.left + view.columns)) return;
+    int row = max(view.top, 0) + threadIdx.x / (SECTORS * MAX_COLUMNS);
+    const T* source = images.at(view.sample, row, column, channel, channels);
 #pragma unroll 1
-    for (int unit = my_first_unit(); unit < Layout::UNITS; unit += UNITS_AT_ONCE) {
-      for_pixels(images, channels, view, unit, [](int, const T* source) { prefetch_to_l2(source); });
+    for (; row < min(images.height, view.top + view.rows); row += ROWS_AT_ONCE) {
+      prefetch_to_l2(source);
+      source = pixels_on(source, ROWS_AT_ONCE * images.width, channels * sizeof(T));
     }
   }
 };

@@ -14,18 +14,39 @@ template <int TAPS_, int DOWN_, int UP_, int PHASE_> struct Slide {
   static constexpr int TAPS = TAPS_, DOWN = DOWN_, UP = UP_, PHASE = PHASE_;
 };
 
+// Left to itself, the compiler would widen the values anew in each branch that uses them.
+template <class T, int WIDTH> DEVICE Vector<float, WIDTH> widen_once(const Vector<T, WIDTH>& values) {
+  Vector<float, WIDTH> wide = convert<float>(values);
+#pragma unroll
+  for (float& value : wide.values) pin_register(value);
+  return wide;
+}
+
+// Calls `visit(i)` for i below both COUNT and `limit`. The usual case has no test for each i.
+template <int COUNT, class Visit> DEVICE void for_first(int limit, Visit visit) {
+  if (limit >= COUNT) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) visit(i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < COUNT - 1; ++i) {
+      if (i < limit) visit(i);
+    }
+  }
+}
+
 // COUNT adjacent pixels of one row after another. Those outside the image read as zero.
 template <class T, int WIDTH, int COUNT> struct RowReader {
   using Row = Vector<T, WIDTH>[COUNT];
-  using Mask = Choose<COUNT <= 32, u32, u64>;
+  using Mask = Choose<COUNT < 32, u32, u64>;
 
-  const char* pixels;
+  const T* pixels;
   Mask inside;
   int row, end_row, width, pixel_bytes;
 
   DEVICE RowReader(const Images<T>& images, const Member<WIDTH>& me, int sample, int row, int end_row, int column)
-      : pixels(reinterpret_cast<const char*>(images.at(sample, row, column, me.channel, me.team.channels))),
-        inside(bits_within(column, COUNT, images.width)), row(row), end_row(min(end_row, images.height)),
+      : pixels(images.at(sample, row, column, me.channel, me.team.channels)),
+        inside(bits_within<Mask>(column, COUNT, images.width)), row(row), end_row(min(end_row, images.height)),
         width(images.width), pixel_bytes(me.team.channels * sizeof(T)) {}
 
   DEVICE void read(Row& to) {
@@ -33,9 +54,9 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       to[i] = {};
-      if (wanted >> i & 1) to[i] = load_vector<WIDTH>(reinterpret_cast<const T*>(pixels + i64(pixel_bytes) * i));
+      if (wanted >> i & 1) to[i] = load_vector<WIDTH>(pixels_on(pixels, i, pixel_bytes));
     }
-    pixels += i64(width) * pixel_bytes;
+    pixels = pixels_on(pixels, width, pixel_bytes);
     ++row;
   }
 
@@ -46,7 +67,7 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
 #pragma unroll
     for (int first = 0; first < OWN; first += SHARERS) {
       const int own = first + column % SHARERS, pixel = (COUNT - OWN) / 2 + own;
-      if (own < OWN && (inside >> pixel & 1)) prefetch_to_l2(pixels + i64(rows_ahead * width + pixel) * pixel_bytes);
+      if (own < OWN && (inside >> pixel & 1)) prefetch_to_l2(pixels_on(pixels, rows_ahead * width + pixel, pixel_bytes));
     }
   }
 };
@@ -115,7 +136,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
 #pragma unroll
       for (int row = 0; row < Y::DOWN; ++row) {
 #pragma unroll
-        for (int i = 0; i < SOURCE_COLUMNS; ++i) step.source[row][i] = convert<float>(next[row][i]);
+        for (int i = 0; i < SOURCE_COLUMNS; ++i) step.source[row][i] = widen_once(next[row][i]);
       }
 #pragma unroll
       for (auto& row : next) {
@@ -147,13 +168,14 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
   // A thread's taps lie far from its neighbour's, so they go through shared memory.
   static DEVICE void load_filter(Floats (&filter)[TAPS], const Params& p, const Member<WIDTH>& me) {
     T* slab = reinterpret_cast<T*>(shared_memory());
-#pragma unroll 8
-    for (int cell = threadIdx.x; cell < me.slab_size * TAPS; cell += blockDim.x) {
-      slab[p.flip ? cell + TAPS - 1 - 2 * (cell % TAPS) : cell] = p.weight[me.slab_begin * TAPS + cell];
-    }
-    __syncthreads();
+    copy_to_shared<WIDTH>(slab, p.weight + me.slab_begin * TAPS, me.slab_size * TAPS);
+    const T* mine = slab + me.column * WIDTH * TAPS + (p.flip ? TAPS - 1 : 0);
 #pragma unroll
-    for (int cell = 0; cell < WIDTH * TAPS; ++cell) filter[cell % TAPS][cell / TAPS] = convert<float>(slab[me.column * WIDTH * TAPS + cell]);
+    for (int cell = 0; cell < WIDTH * TAPS; ++cell) {
+      const int tap = cell % TAPS, i = cell / TAPS;
+      filter[tap][i] = convert<float>(mine[i * TAPS + (p.flip ? -tap : tap)]);
+      pin_register(filter[tap][i]);
+    }
   }
 
   static DEVICE void slide(const Params& p, const Member<WIDTH>& me, const Patches::Patch& patch, const Floats (&filter)[TAPS],
@@ -163,25 +185,21 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
     Floats open[OPEN_ROWS][STRIP];
 #pragma unroll
     for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) open[cell / STRIP][cell % STRIP] = bias;
+    const int rows = end - patch.row, first_pixel = (patch.sample * p.height + patch.row) * p.width + patch.column;
 #pragma unroll 1
-    for (; walk.top < end; walk.top += Y::UP) {
+    for (int top = walk.top - patch.row; top < rows; top += Y::UP) {
       const auto step = walk.step(p.source, me);
 #pragma unroll
       for (int row = 0; row < OPEN_ROWS; ++row) {
-        if (u32(walk.top + row - patch.row) >= u32(end - patch.row)) continue;
-        const int pixel = (patch.sample * p.height + walk.top + row) * p.width + patch.column;
+        if (u32(top + row) >= u32(rows)) continue;
+        const i64 pixel = first_pixel + (top + row) * p.width;
         typename Column::Fetched fetched[STRIP];
+        if (row < Y::UP) for_first<STRIP>(columns, [&](int i) { fetched[i] = results.fetch(p.epilogue, pixel + i); });
+        // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
 #pragma unroll
-        for (int i = 0; i < STRIP; ++i) {
-          if (row < Y::UP && i < columns) fetched[i] = results.fetch(p.epilogue, pixel + i);
-          // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
-          open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
-        }
+        for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
         step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(open[row][i], source, filter[tap]); });
-#pragma unroll
-        for (int i = 0; i < STRIP; ++i) {
-          if (row < Y::UP && i < columns) results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[i]);
-        }
+        if (row < Y::UP) for_first<STRIP>(columns, [&](int i) { results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[i]); });
       }
     }
   }
@@ -230,7 +248,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> stru
 #pragma unroll
       for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) {
         const int row = cell / STRIP, i = cell % STRIP;
-        open[row][i] = row + 1 < OPEN_ROWS ? open[row + 1][i] : convert<float>(next[i]);
+        open[row][i] = row + 1 < OPEN_ROWS ? open[row + 1][i] : widen_once(next[i]);
       }
       if (p.source.prefetch_steps) reader.template prefetch<STRIP>(p.source.prefetch_steps, me.column);
       reader.read(next);

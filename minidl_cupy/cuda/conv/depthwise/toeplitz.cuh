@@ -45,16 +45,19 @@ struct ToeplitzConv {
     return {patch.sample, patch.row - p.pad_top, patch.column - p.margin, p.patches.rows + R - 1, p.patches.columns + S - 1 - p.shift};
   }
 
-  static DEVICE void load_filters(const Params& p, u32* filters, int channels) {
-    const T* weight = p.weight + blockIdx.x * CHANNELS * R * S;
-#pragma unroll 8
-    for (u32 word = threadIdx.x; word < channels * FILTER_WORDS; word += THREADS) {
-      const int channel = word / FILTER_WORDS, r = word / ROW_WORDS % R, i = word % ROW_WORDS;
-      const auto tap = [&](int s) -> u32 {
-        return u32(s) < S ? weight[channel * R * S + (p.flip ? R * S - 1 - (r * S + s) : r * S + s)].bits : 0;
-      };
-      filters[word] = tap(i - 1) | tap(i) << 16;
+  // The filters pass through `scratch` as they are, and then a thread pairs up one row at a time.
+  static DEVICE void load_filters(const Params& p, u32* filters, T* scratch, int channels) {
+    copy_to_shared<8>(scratch, p.weight + blockIdx.x * CHANNELS * R * S, channels * R * S);
+    for (u32 row = threadIdx.x; row < channels * R; row += THREADS) {
+      const T* taps = scratch + (p.flip ? (row + R - 2 * (row % R)) * S - 1 : row * S);
+      u32 pair = 0;
+#pragma unroll
+      for (int i = 0; i < ROW_WORDS; ++i) {
+        pair = pair >> 16 | (i < S ? u32(taps[p.flip ? -i : i].bits) << 16 : 0);
+        filters[row * ROW_WORDS + i] = pair;
+      }
     }
+    __syncthreads();
   }
 
   static DEVICE void load_rows(u32 (&to)[PAIRS][2], u32 plane, int row) {
@@ -115,7 +118,7 @@ struct ToeplitzConv {
     for (int unit = Tile::my_first_unit(); unit < DEPTH * ACROSS * 16; unit += Tile::UNITS_AT_ONCE) {
       const int depth = unit / (16 * ACROSS), column = unit % (16 * ACROSS);
       if (column >= columns || Tile::my_channel() >= p.channels) continue;
-      const int pixel = (patch.sample * p.height + patch.row + depth) * p.width + patch.column + column;
+      const i64 pixel = (patch.sample * p.height + patch.row + depth) * p.width + patch.column + column;
       Unit channels[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) channels[i] = tile[8 * Tile::my_octet()][i * Layout::UNITS + unit];
@@ -124,12 +127,12 @@ struct ToeplitzConv {
         typename Column::Fetched fetched[4];
 #pragma unroll
         for (int line = first; line < first + 4; ++line) {
-          if (line * DEPTH + depth < rows) fetched[line % 4] = results.fetch(p.epilogue, pixel + line * DEPTH * p.width);
+          if (line * DEPTH + depth < rows) fetched[line % 4] = results.fetch(p.epilogue, pixel + i64(DEPTH * p.width) * line);
         }
 #pragma unroll
         for (int line = first; line < first + 4; ++line) {
           const auto values = bit_cast<Vector<T, 8>>(transposed_row(channels, line));
-          if (line * DEPTH + depth < rows) results.store(p.epilogue, pixel + line * DEPTH * p.width, values, fetched[line % 4]);
+          if (line * DEPTH + depth < rows) results.store(p.epilogue, pixel + i64(DEPTH * p.width) * line, values, fetched[line % 4]);
         }
       }
     }
@@ -142,7 +145,7 @@ struct ToeplitzConv {
     const int first_channel = blockIdx.x * CHANNELS, channels = min(CHANNELS, p.channels - first_channel);
     const bool has_channel = Tile::my_channel() < p.channels;
     if (p.prefetch) Tile::prefetch(p.source, p.channels, view_of(p, p.patches[blockIdx.y]));
-    load_filters(p, filters, channels);
+    load_filters(p, filters, reinterpret_cast<T*>(tile.start), channels);
     Column results(p.epilogue, has_channel ? Tile::my_channel() : 0);
     for (int item = blockIdx.y; item < p.patches.count; item += gridDim.y) {
       const Patches::Patch patch = p.patches[item];

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+
+from minidl.core import dtypes
+from minidl_cupy.conv.dispatch import plan_conv
+from minidl_cupy.conv.problem import PASSES
+from minidl_cupy.runtime.device import DeviceFacts
+from tests.minidl_cupy.conv.harness import check_family, make_operands, make_problem, plans_of, reference, run_plan
+
+H100 = DeviceFacts("H100", 90, 132, 227 << 10)
+
+every_pass = pytest.mark.parametrize("conv_pass", PASSES)
+
+
+def depthwise(conv_pass, input_shape, kernel, multiplier=1, **options):
+    channels = input_shape[-1]
+    return make_problem(conv_pass, input_shape, (channels * multiplier, *kernel, 1), groups=channels, **options)
+
+
+def prefix_of(kind, conv_pass):
+    return "depthwise:hankel" if (kind, conv_pass) == ("toeplitz", "weight_grad") else f"depthwise:{kind}"
+
+
+def check(device, kind, problem, fused=False, integers=True):
+    fused = fused and problem.conv_pass != "weight_grad"
+    bias = fused and problem.conv_pass == "forward"
+    check_family(device, problem, prefix_of(kind, problem.conv_pass), 1, bias, integers, statistics=fused)
+
+
+@every_pass
+@pytest.mark.parametrize(
+    ("input_shape", "kernel", "options"),
+    [
+        ((5, 19, 13, 72), (3, 3), {"padding": 1}),
+        ((3, 12, 15, 8), (3, 3), {"padding": ((0, 1), (1, 1)), "stride": 2, "dtype": dtypes.float16}),
+        ((2, 11, 14, 7), (5, 4), {"padding": ((4, 6), (1, 0)), "stride": 2, "dtype": dtypes.float32}),
+        ((5, 45, 6), (9,), {"padding": ((8, 0),)}),
+    ],
+    ids=["3x3", "strided", "odd channels and uneven padding", "causal 1-d"],
+)
+def test_sliding_window_is_exact(device, conv_pass, input_shape, kernel, options):
+    check(device, "sliding", depthwise(conv_pass, input_shape, kernel, **options), fused=True)
+
+
+@every_pass
+@pytest.mark.parametrize(
+    ("input_shape", "kernel", "options"),
+    [
+        ((2, 37, 41, 24), (7, 7), {"padding": 3}),
+        ((3, 14, 13, 8), (13, 11), {"padding": ((6, 2), (9, 3)), "dtype": dtypes.float16}),
+        ((2, 20, 28, 8), (31, 29), {"padding": (15, 14)}),
+    ],
+    ids=["many patches", "uneven padding", "filter larger than the image"],
+)
+def test_tensor_core_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
+    check(device, "toeplitz", depthwise(conv_pass, input_shape, kernel, **options), fused=True)
+
+
+@every_pass
+@pytest.mark.parametrize(
+    ("input_shape", "kernel", "options"),
+    [
+        ((2, 5, 11, 14, 3), (2, 3, 4), {"multiplier": 2, "padding": 3, "stride": (1, 2, 4), "dilation": (2, 3, 2)}),
+        ((3, 17, 16, 16), (2, 2), {"stride": 3}),
+        ((2, 40, 5), (11,), {"padding": 12, "dilation": 3, "dtype": dtypes.float64}),
+    ],
+    ids=["3-d with a multiplier", "stride above the filter", "float64"],
+)
+def test_direct_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
+    check(device, "direct", depthwise(conv_pass, input_shape, kernel, **options))
+
+
+@every_pass
+def test_direct_kernels_take_a_filter_too_large_for_shared_memory(device, conv_pass):
+    check(device, "direct", depthwise(conv_pass, (1, 80, 81, 2), (79, 80), dtype=dtypes.float64))
+
+
+@every_pass
+@pytest.mark.parametrize("kind", ["sliding", "toeplitz"])
+def test_sums_are_rounded_once(device, conv_pass, kind):
+    shape, kernel, padding = ((5, 19, 13, 72), (3, 3), 1) if kind == "sliding" else ((2, 37, 41, 24), (7, 7), 3)
+    check(device, kind, depthwise(conv_pass, shape, kernel, padding=padding), fused=True, integers=False)
+
+
+@pytest.mark.parametrize("kind", ["sliding", "direct"])
+@pytest.mark.parametrize("splits", [1, 100])
+def test_forced_splits_are_honoured(device, kind, splits):
+    problem = depthwise("weight_grad", (5, 19, 13, 72), (3, 3), padding=1, splits=splits)
+    assert plans_of(problem, device.facts, f"depthwise:{kind}")[0].workspace_bytes == splits * 72 * 9 * 4
+    check(device, kind, problem)
+
+
+@every_pass
+@pytest.mark.parametrize("kind", ["sliding", "toeplitz", "direct"])
+def test_a_nan_reaches_what_depends_on_it_and_stays_in_its_sample_and_channel(device, conv_pass, kind):
+    shape, kernel, padding = ((2, 37, 41, 24), (7, 7), 3) if kind == "toeplitz" else ((5, 19, 13, 72), (3, 3), 1)
+    problem = depthwise(conv_pass, shape, kernel, padding=padding)
+    operands = make_operands(problem)
+    operands[problem.operands[0].buffer][1, 0, -1, 5] = np.nan
+    result, _ = run_plan(device, problem, plans_of(problem, device.facts, prefix_of(kind, conv_pass))[0], operands)
+    expected = reference(problem, operands).astype(result.dtype)
+    may_differ = np.zeros(result.shape, bool)
+    if conv_pass == "weight_grad":
+        may_differ[5] = np.isnan(result[5])
+    elif kind == "toeplitz":
+        may_differ[1, :4, :, 5] = np.isnan(result[1, :4, :, 5])
+    assert np.isnan(expected).any()
+    np.testing.assert_array_equal(result[~may_differ].astype(np.float32), expected[~may_differ].astype(np.float32))
+
+
+@every_pass
+@pytest.mark.parametrize(("side", "kind"), [(3, "sliding"), (13, "toeplitz"), (31, "toeplitz")])
+def test_dispatch_moves_to_tensor_cores_as_the_filter_grows(conv_pass, side, kind):
+    problem = depthwise(conv_pass, (64, 40, 40, 128), (side, side), padding=side // 2)
+    assert plan_conv(problem, H100).algorithm.startswith(prefix_of(kind, conv_pass))
