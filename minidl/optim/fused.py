@@ -15,7 +15,6 @@ from minidl.tracing import composite, guard, host_scalar, untraced, watch
 
 Named = dict[str, Tensor]
 Switches = frozenset[str]
-# (parameter, gradient, state, coefficients, switches) -> the new parameter. It rebinds the items of `state`.
 Rule = Callable[[Tensor, Tensor, Named, Named, Switches], Tensor]
 
 SWITCHES = (
@@ -64,7 +63,6 @@ def _switches(group: Group) -> Switches:
 class FusedOptimizer(Optimizer):
     """An optimizer given as a rule for one parameter. Weight decay, `maximize` and the step count are done here."""
 
-    rule: ClassVar[Rule]
     # The numbers that the rule reads. They reach the device anew for each step, so a schedule recompiles nothing.
     coefficients: ClassVar[dict[str, Callable[[Group], float]]]
     # GradScaler sets this to a 0-d bool tensor, and the step changes nothing where it is true.
@@ -78,6 +76,11 @@ class FusedOptimizer(Optimizer):
             if isinstance(value, int | float) and name != "dampening" and not value >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
         super().__init__(params, defaults)
+
+    @staticmethod
+    def rule(parameter: Tensor, gradient: Tensor, state: Named, given: Named, switches: Switches) -> Tensor:
+        """The new parameter. It rebinds the items of `state`, and `given` holds the coefficients."""
+        raise NotImplementedError
 
     def initial_state(self, group: Group, switches: Switches) -> dict[str, float]:
         """The tensors that each parameter needs, with the values that they start from."""

@@ -53,6 +53,15 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def _forward_and_after(module: Any, hooks: list[Hook], args: Any, kwargs: dict[str, Any]) -> Any:
+    output = module.forward(*args, **kwargs)
+    for hook in hooks:
+        if hook.when == "after":
+            changed = hook.function(module, args, *([kwargs] if hook.with_kwargs else []), output)
+            output = output if changed is None else changed
+    return output
+
+
 def _forward_with_backward_hooks(module: Any, hooks: list[Hook], args: Any, kwargs: dict[str, Any]) -> Any:
     output_gradients: tuple[Any, ...] = ()
 
@@ -75,7 +84,7 @@ def _forward_with_backward_hooks(module: Any, hooks: list[Hook], args: Any, kwar
         return output_gradients
 
     inputs = _tapped(args, at_inputs)
-    output = module.forward(*inputs, **kwargs)
+    output = _forward_and_after(module, hooks, inputs, kwargs)
     outputs = _tapped(_as_tuple(output), at_outputs)
     if not isinstance(output, tuple):
         return outputs[0]
@@ -90,11 +99,5 @@ def forward_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any
             if changed is not None:
                 args, kwargs = changed if hook.with_kwargs else (_as_tuple(changed), kwargs)
     if is_grad_enabled() and any(hook.when.endswith("backward") for hook in hooks):
-        output = _forward_with_backward_hooks(module, hooks, args, kwargs)
-    else:
-        output = module.forward(*args, **kwargs)
-    for hook in hooks:
-        if hook.when == "after":
-            changed = hook.function(module, args, *([kwargs] if hook.with_kwargs else []), output)
-            output = output if changed is None else changed
-    return output
+        return _forward_with_backward_hooks(module, hooks, args, kwargs)
+    return _forward_and_after(module, hooks, args, kwargs)

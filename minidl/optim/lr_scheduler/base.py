@@ -19,6 +19,8 @@ def per_group(optimizer: Optimizer, label: str, value: Any) -> list[Any]:
 class LRScheduler:
     """Sets each group's learning rate from `get_lr()`, once when it is made and again at every `step()`."""
 
+    _step_count = 0
+
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
         for number, group in enumerate(optimizer.param_groups):
@@ -40,11 +42,14 @@ class LRScheduler:
         self._step_count = 0
         self.step()
 
+    def _begin_step(self) -> None:
+        refuse_tracing("scheduler.step()")
+        self._step_count += 1
+
     def _rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: list[float]) -> None:
-        refuse_tracing("scheduler.step()")
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
         self._last_lr = self._rates()
@@ -65,7 +70,7 @@ class LRScheduler:
         self._set_rates(self._get_closed_form_lr())
 
     def step(self, epoch: Any = None) -> None:
-        self._step_count += 1
+        self._begin_step()
         if epoch is None:
             self.last_epoch += 1
             self._set_rates(self.get_lr())

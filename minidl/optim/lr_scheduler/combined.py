@@ -58,6 +58,7 @@ class SequentialLR(_Combination):
         self._last_lr = self._rates()
 
     def step(self) -> None:  # type: ignore[override]
+        self._begin_step()
         self.last_epoch += 1
         scheduler = self._schedulers[bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in self._milestones:

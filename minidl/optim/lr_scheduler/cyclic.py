@@ -55,6 +55,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
     def step(self, epoch: float | None = None) -> None:
         """Moves on by one epoch, or to `epoch`, which may be fractional."""
+        self._begin_step()
         if epoch is None:
             epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
         elif epoch < 0:

@@ -11,6 +11,9 @@ from minidl.optim.optimizer import Optimizer
 class _Scaling(LRScheduler):
     """A schedule given by `_factor(epoch)`, the share of the initial rate that is left."""
 
+    # When made with a `last_epoch`, PyTorch's smooth schedules keep the optimizer's rates, and the others move on.
+    _resumes_in_place = False
+
     def _factor(self, epoch: int) -> float:
         raise NotImplementedError
 
@@ -20,7 +23,7 @@ class _Scaling(LRScheduler):
         return self._factor(epoch) / before if before else math.nan
 
     def get_lr(self) -> list[float]:
-        resumed = self._step_count == 1 and self.last_epoch > 0  # the optimizer holds this epoch's rates already
+        resumed = self._resumes_in_place and self._step_count == 1 and self.last_epoch > 0
         ratio = 1.0 if resumed else self._ratio(self.last_epoch)
         return self._get_closed_form_lr() if math.isnan(ratio) else [rate * ratio for rate in self._rates()]
 
@@ -70,6 +73,8 @@ class MultiStepLR(_Drops):
 class ExponentialLR(_Drops):
     """Multiplies the rate by `gamma` every epoch."""
 
+    _resumes_in_place = True
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
@@ -94,6 +99,8 @@ class ConstantLR(_Scaling):
 class LinearLR(_Scaling):
     """Moves the rate in a line from `start_factor` to `end_factor` times its value, over `total_iters` epochs."""
 
+    _resumes_in_place = True
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -116,6 +123,8 @@ class LinearLR(_Scaling):
 
 class PolynomialLR(_Scaling):
     """Takes the rate to 0 over `total_iters` epochs, as (1 - progress) ** power."""
+
+    _resumes_in_place = True
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
         self.total_iters, self.power = total_iters, power

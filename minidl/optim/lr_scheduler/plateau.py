@@ -42,6 +42,7 @@ class ReduceLROnPlateau(LRScheduler):
         return value < bar if self.mode == "min" else value > bar
 
     def step(self, metrics: SupportsFloat, epoch: Any = None) -> None:  # type: ignore[override]
+        self._begin_step()
         value, rates = float(metrics), self._rates()
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         if self._improves(value):
