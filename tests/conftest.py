@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -48,3 +49,18 @@ def device():
     from minidl_cupy.runtime.cupy_device import current_device
 
     return current_device()
+
+
+@pytest.fixture
+def kernel_backend(device):
+    """The CuPy backend as the current one: on the card, or without one on the emulator."""
+    with use_backend(backend_on(device)) as chosen:
+        yield chosen
+
+
+@functools.cache
+def backend_on(device):
+    from minidl_cupy.backend import CupyBackend
+    from tests.emulator import EmulatedDevice
+
+    return CupyBackend(device) if isinstance(device, EmulatedDevice) else get_backend("cupy")

@@ -1,0 +1,15 @@
+"""Cuts a program into groups that each become one kernel. Pure: it knows shapes and dtypes, and no device."""
+
+from minidl.core.program import Program
+from minidl.fusion.grouping import form_groups
+from minidl.fusion.ir import Access, Computed, Expression, FusedProgram, Group, Operand, Reduction, Step
+from minidl.fusion.normalize import normalize
+from minidl.fusion.ordering import order_units
+
+__all__ = ["Access", "Computed", "Expression", "FusedProgram", "Group", "Operand", "Reduction", "Step", "fuse"]
+
+
+def fuse(program: Program, in_place: bool = True) -> FusedProgram:
+    """`in_place=False` holds every write back to the end, for inputs that may share memory."""
+    normal = normalize(program)
+    return order_units(normal, form_groups(normal), in_place)

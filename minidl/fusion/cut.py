@@ -1,0 +1,109 @@
+"""Chooses, for one kernel, which values to load and which to compute again.
+
+Costs are bytes of memory traffic for each element of the domain. A value that is in memory costs its size. One that an
+earlier kernel has in registers costs twice that, since it must be stored first. Arithmetic is nearly free.
+"""
+
+from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
+
+from minidl.core.primitives import Pointwise
+from minidl.core.program import Value
+from minidl.fusion.ir import Access, Computed
+
+CHEAP = 0.04
+COSTLY = 0.6
+INDEXED = 1.2
+COSTLY_OPS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "atan2", "mod"}
+
+RECOMPUTE_DEPTH = 16  # how many operations deep to look behind a value that could be loaded
+
+# What a kernel does for each value, in order: the node that computes it, or None to load it, and what that costs.
+Choice = dict[Access, tuple[Computed | None, float]]
+
+
+class Knowledge(NamedTuple):
+    """What earlier kernels offer."""
+
+    recipes: Mapping[Value, Computed]  # the values that this kernel may compute
+    held: Container[Value]  # those that an earlier kernel has, or that are inputs
+    stored: Container[Value]  # those of `held` that are in memory already
+
+
+def total_cost(choice: Choice) -> float:
+    return sum([cost for _, cost in choice.values()])
+
+
+def _operation_cost(node: Computed) -> float:
+    if isinstance(node.primitive, Pointwise):
+        return COSTLY if node.primitive.op in COSTLY_OPS else CHEAP
+    return INDEXED if node.tables else CHEAP
+
+
+class _Search:
+    def __init__(self, knowledge: Knowledge, rank: int, is_free: Callable[[Access], bool]) -> None:
+        self.knowledge, self.rank, self.is_free = knowledge, rank, is_free
+        self.best: dict[Access, Choice] = {}
+
+    def choose(self, access: Access, depth: int | None = None) -> Choice | None:
+        """`depth` is None until a loadable value is passed, and then counts down. None means: too deep."""
+        if access in self.best:
+            return self.best[access]
+        if self.is_free(access):
+            return {}
+        value = access.value
+        if value not in self.knowledge.held:
+            choice = None if depth == 0 else self.compute(access, depth and depth - 1)
+        elif access.rank < self.rank:
+            choice = {access: (None, CHEAP)}
+        else:
+            cost = value.spec.dtype.itemsize * (1 if value in self.knowledge.stored else 2)
+            choice = {access: (None, cost)}
+            if depth != 0 and value in self.knowledge.recipes:
+                again = self.compute(access, (depth or RECOMPUTE_DEPTH) - 1)
+                if again is not None and total_cost(again) < cost:
+                    choice = again
+        if choice is not None:
+            self.best[access] = choice
+        return choice
+
+    def compute(self, access: Access, depth: int | None) -> Choice | None:
+        node = self.knowledge.recipes[access.value].through(access.axes)
+        choice: Choice = {}
+        for operand in node.accesses:
+            part = self.choose(operand, depth)
+            if part is None:
+                return None
+            choice.update(part)
+        choice[access] = (node, _operation_cost(node) if access.rank == self.rank else 0.0)
+        return choice
+
+
+def _needed(root: Access, choice: Choice) -> Choice:
+    """The part of `choice` that leads to `root`, operands first."""
+    ordered: Choice = {}
+
+    def visit(access: Access) -> None:
+        if access in choice and access not in ordered:
+            node, _ = choice[access]
+            for operand in node.accesses if node else ():
+                visit(operand)
+            ordered[access] = choice[access]
+
+    visit(root)
+    return ordered
+
+
+def choose_cut(root: Access, rank: int, knowledge: Knowledge, present: Container[Access] = ()) -> Choice:
+    """A cheap way to `root` in a domain of `rank` axes, for a kernel that has the values in `present` anyway."""
+    choice = _Search(knowledge, rank, present.__contains__).choose(root) or {}
+    # Each operand was chosen alone. One load may follow from the others, as a ReLU's output does from its input.
+    loads = {access for access, (node, _) in choice.items() if node is None and access.rank == rank}
+    for load in [access for access in choice if access in loads and access.value in knowledge.recipes]:
+        if len(loads) > 1 and load in choice:
+            loads.remove(load)
+            better = _Search(knowledge, rank, lambda access: access in loads or access in present).choose(load)
+            choice = _needed(root, {**(better or {}), **{key: item for key, item in choice.items() if key != load}})
+            loads.update(access for access, (node, _) in choice.items() if node is None and access.rank == rank)
+            loads.intersection_update(choice)
+    return choice

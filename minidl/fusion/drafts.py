@@ -1,0 +1,113 @@
+"""Groups while they grow, and the dependencies between them."""
+
+from collections.abc import Container, Iterable
+
+from minidl.core import dtypes
+from minidl.core.primitives import Conv, ConvInputGrad, Matmul, Pointwise, Reduce
+from minidl.core.program import Value
+from minidl.core.spec import Shape
+from minidl.fusion.cut import Choice
+from minidl.fusion.ir import Access, Computed, Expression, Group, Reduction, Step
+
+PRODUCTS = (Conv, ConvInputGrad, Matmul)
+
+MAX_LOADS = 32
+MAX_NODES = 160
+MAX_REDUCTIONS = 3
+# A product's epilogue shares its registers with the main loop.
+MAX_EPILOGUE_ARRAYS = 4
+MAX_EPILOGUE_WORDS = 3
+EPILOGUE_WORDS = {"sum": 1, "moments": 3}  # of running state, for each channel
+
+
+class Dependencies:
+    """A graph that only grows, and knows each vertex's ancestors as a bit set."""
+
+    def __init__(self) -> None:
+        self.ancestors: list[int] = []
+        self.children: list[set[int]] = []
+
+    def add_vertex(self) -> int:
+        self.ancestors.append(0)
+        self.children.append(set())
+        return len(self.children) - 1
+
+    def follows(self, later: int, earlier: int) -> bool:
+        return later == earlier or bool(self.ancestors[later] >> earlier & 1)
+
+    def add_edges(self, parents: Iterable[int], child: int) -> None:
+        gained = 0
+        for parent in parents:
+            self.children[parent].add(child)
+            gained |= self.ancestors[parent] | 1 << parent
+        pending = [child]
+        while pending:
+            vertex = pending.pop()
+            if gained & ~self.ancestors[vertex]:
+                self.ancestors[vertex] |= gained
+                pending += self.children[vertex]
+
+
+class Part:
+    """A growing expression: a group's body, finale or prologue."""
+
+    def __init__(self, draft: "Draft", rank: int) -> None:
+        self.draft, self.rank = draft, rank
+        self.loads: list[Access] = []
+        self.nodes: list[Computed] = []
+        self.present: set[Access] = set()
+        self.spanning: dict[Value, Access] = {}  # those present that vary along every axis
+        self.made: list[Access] = []  # those that it is the first to compute, and so must store if anyone loads them
+
+    def finish(self, stored: Container[Value]) -> Expression:
+        stores = tuple(access for access in self.made if access.value in stored)
+        return Expression(tuple(self.loads), tuple(self.nodes), stores)
+
+
+class Draft:
+    def __init__(self, index: int, shape: Shape, anchor: Step | None = None) -> None:
+        self.index, self.shape, self.anchor = index, shape, anchor
+        self.body = Part(self, len(shape) - shape.count(1))
+        self.prologue: Part | None = None
+        self.finale: Part | None = None
+        self.reduced_axes: tuple[int, ...] = ()
+        self.reductions: list[Reduction] = []
+
+    @property
+    def is_product(self) -> bool:
+        return self.anchor is not None and isinstance(self.anchor.primitive, PRODUCTS)
+
+    def has_room(self, part: Part, choice: Choice) -> bool:
+        loads = [*part.loads, *[access for access, (node, _) in choice.items() if node is None]]
+        nodes = [node for node, _ in choice.values() if node is not None]
+        if len(loads) > MAX_LOADS or len(part.nodes) + len(nodes) > MAX_NODES:
+            return False
+        if not self.is_product or part is not self.body:
+            return True
+        arrays = sum(access.rank > 1 for access in loads)
+        return arrays <= MAX_EPILOGUE_ARRAYS and all(isinstance(node.primitive, Pointwise) for node in nodes)
+
+    def can_reduce(self, primitive: Reduce, axes: tuple[int, ...]) -> bool:
+        if self.reductions and (axes != self.reduced_axes or len(self.reductions) >= MAX_REDUCTIONS):
+            return False
+        if not self.is_product:
+            return True
+        all_but_channels = tuple(axis for axis, size in enumerate(self.shape) if axis != 1 and size != 1)
+        ops = [primitive.op, *(reduction.primitive.op for reduction in self.reductions)]
+        return (
+            axes == all_but_channels
+            and dtypes.compute_dtype(primitive.dtype) is dtypes.float32
+            and all(op in EPILOGUE_WORDS for op in ops)
+            and sum(EPILOGUE_WORDS[op] for op in ops) <= MAX_EPILOGUE_WORDS
+        )
+
+    def finish(self, stored: Container[Value]) -> Group:
+        return Group(
+            self.shape,
+            self.body.finish(stored),
+            self.anchor,
+            self.prologue.finish(stored) if self.prologue else None,
+            self.reduced_axes,
+            tuple(self.reductions),
+            self.finale.finish(stored) if self.finale else Expression(),
+        )

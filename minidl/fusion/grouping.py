@@ -1,0 +1,218 @@
+"""Forms groups, in one pass over the program.
+
+Pointwise values are lazy: nothing computes one until a root needs it. A root is a reduction, or a value that must be in
+memory. Each root joins the earlier group that saves it most traffic, or else starts a new one. A value is stored only
+once a later group decides to load it.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from minidl.core.primitives import Matmul, MaxPool, Pointwise, Reduce, Scatter
+from minidl.core.program import Value
+from minidl.core.spec import Shape
+from minidl.fusion.cut import Choice, Knowledge, choose_cut, total_cost
+from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
+from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes
+from minidl.fusion.normalize import NormalProgram
+
+MAX_LAZY_VALUES = 64  # behind one value; this bounds a kernel's length, and the depth of every recursion here
+HOSTS_PER_VALUE = 2
+
+
+def _reads(choice: Choice) -> Iterator[Value]:
+    for access, (node, _) in choice.items():
+        yield from [table.value for table in node.tables] if node else [access.value]
+
+
+class _Grouper:
+    def __init__(self, program: NormalProgram) -> None:
+        self.recipes: dict[Value, Computed] = {}
+        self.makers: dict[Value, int | None] = dict.fromkeys(program.inputs)  # which unit has each value first
+        self.stored: set[Value] = set(program.inputs)
+        self.knowledge = Knowledge(self.recipes, self.makers, self.stored)
+        self.holders: dict[Value, list[Part]] = {}
+        self.behind: dict[Value, frozenset[Value]] = {}  # a lazy value, with the lazy values and leaves it needs
+        self.in_finales: set[Value] = set()
+        self.units: list[Draft | Step] = []
+        self.graph = Dependencies()
+        self.kept = {operand.value for operand in program.outputs} | {write.source for write in program.writes}
+        # In a whole step the updates stay free of other work, so that they can all share the last launch.
+        self.updates = {write.source for write in program.writes} if program.replayed else set()
+
+    def visit(self, step: Computed | Step) -> None:
+        if isinstance(step, Computed):
+            self.define(step)
+            return
+        primitive = step.primitive
+        if isinstance(primitive, Reduce):
+            self.reduce(primitive, step.operands[0], step.results)
+        elif isinstance(primitive, MaxPool):
+            self.pool(step)
+        else:
+            for value in step.reads:
+                self.require(value)
+            if isinstance(primitive, PRODUCTS) and not (
+                isinstance(primitive, Matmul) and len(step.operands[0].shape) > 2
+            ):
+                index = self.start_anchored(step).index
+            else:
+                index = self.graph.add_vertex()
+                self.units.append(step)
+                self.makers.update(dict.fromkeys(step.results, index))
+                self.stored.update(step.results)
+            self.depend(index, step.reads)
+        self.stored.update(self.kept.intersection(step.results))
+
+    def define(self, node: Computed) -> None:
+        value = node.result.value
+        for table in node.tables:
+            self.require(table.value)
+        self.recipes[value] = node
+        lazy = [access.value for access in node.accesses if access.value not in self.makers]
+        leaves = [access.value for access in node.accesses]
+        self.behind[value] = frozenset([value, *leaves]).union(*[self.behind[operand] for operand in lazy])
+        if value in self.kept:
+            self.require(value)
+        elif isinstance(node.primitive, Scatter) or len(self.behind[value]) > MAX_LAZY_VALUES:
+            self.place(value)
+        if isinstance(node.primitive, Scatter):
+            del self.recipes[value]  # too slow to do twice
+
+    def require(self, value: Value) -> None:
+        if value not in self.makers:
+            self.place(value)
+        self.stored.add(value)
+
+    def place(self, value: Value) -> None:
+        root, shape = Access.of(value), value.spec.shape
+        alone = self.cut_alone(root, shape)
+        hosts = self.hosts(root, shape, alone)
+        if value in self.updates:
+            hosts = (host for host in hosts if not host[0].draft.anchor and not host[0].draft.reductions)
+        part, _, choice = self.cheapest(hosts) or (self.start(shape).body, (), alone)
+        self.extend(part, choice)
+
+    def reduce(self, primitive: Reduce, operand: Operand, results: tuple[Value, ...]) -> None:
+        def reduced(axes: Axes) -> tuple[int, ...]:
+            return tuple(sorted(moved for axis in primitive.axes if (moved := axes[axis]) is not None))
+
+        root, shape = operand
+        alone = self.cut_alone(root, shape)
+        hosts = (
+            (part, axes, choice)
+            for part, axes, choice in self.hosts(root, shape, alone)
+            if part is part.draft.body and part.draft.can_reduce(primitive, reduced(axes))
+        )
+        part, axes, choice = self.cheapest(hosts) or (self.start(shape).body, own_axes(shape), alone)
+        self.extend(part, choice)
+        draft = part.draft
+        draft.reduced_axes = reduced(axes)
+        draft.finale = draft.finale or Part(draft, part.rank - len(draft.reduced_axes))
+        accesses = tuple(Access.of(result).through(axes) for result in results)
+        draft.reductions.append(Reduction(primitive, root.through(axes), accesses))
+        for access in accesses:
+            self.hold(draft.finale, access)
+
+    def pool(self, step: Step) -> None:
+        root, shape = step.operands[0]
+        choice = self.cut_alone(root, shape)
+        if not all(node is None or isinstance(node.primitive, Pointwise) for node, _ in choice.values()):
+            self.require(root.value)
+            choice = {root: (None, 0.0)}
+        draft = self.start_anchored(step)
+        # Windows may skip cells or share them, so the prologue offers nothing to others: no value has rank -1.
+        draft.prologue = Part(draft, -1)
+        self.extend(draft.prologue, choice)
+
+    def cut_alone(self, root: Access, shape: Shape) -> Choice:
+        rank = len(shape) - shape.count(1)
+        self.hoist(root, rank, set())
+        return choose_cut(root, rank, self.knowledge)
+
+    def hoist(self, access: Access, rank: int, visited: set[Value]) -> None:
+        """Moves broadcast arithmetic on a reduction's results, such as batch norm's scale, into its finale."""
+        value = access.value
+        if value in self.makers or value in visited or self.in_finales.isdisjoint(self.behind[value]):
+            return
+        visited.add(value)
+        if access.rank < rank:
+            root = Access.of(value)
+            hosts = self.hosts(root, value.spec.shape, choose_cut(root, root.rank, self.knowledge))
+            if host := self.cheapest(host for host in hosts if host[0] is host[0].draft.finale):
+                self.extend(host[0], host[2])
+                return
+        for operand in self.recipes[value].through(access.axes).accesses:
+            self.hoist(operand, rank, visited)
+
+    def hosts(self, root: Access, shape: Shape, alone: Choice) -> Iterator[tuple[Part, Axes, Choice]]:
+        """The parts that could compute `root` too, each with its axes for those of `shape`, and what it must add."""
+        rank = len(shape) - shape.count(1)
+        tried = set()
+        for access in alone:
+            for part in self.holders.get(access.value, [])[-HOSTS_PER_VALUE:] if access.rank == rank else ():
+                pairs = dict(zip(access.axes, part.spanning[access.value].axes, strict=True))
+                axes = tuple(map(pairs.get, range(len(shape))))
+                if (part, axes) in tried:
+                    continue
+                tried.add((part, axes))
+                missing = {item: how for item, how in alone.items() if item.through(axes) not in part.present}
+                if self.can_read(part.draft, _reads(missing)):
+                    choice = choose_cut(root.through(axes), rank, self.knowledge, part.present)
+                    if self.can_read(part.draft, _reads(choice)) and part.draft.has_room(part, choice):
+                        yield part, axes, choice
+
+    @staticmethod
+    def cheapest(hosts: Iterable[tuple[Part, Axes, Choice]]) -> tuple[Part, Axes, Choice] | None:
+        return min(hosts, key=lambda host: (total_cost(host[2]), -host[0].draft.index), default=None)
+
+    def can_read(self, draft: Draft, values: Iterable[Value]) -> bool:
+        makers = map(self.makers.__getitem__, values)
+        return not any(maker is not None and self.graph.follows(maker, draft.index) for maker in makers)
+
+    def start(self, shape: Shape, anchor: Step | None = None) -> Draft:
+        draft = Draft(self.graph.add_vertex(), shape, anchor)
+        self.units.append(draft)
+        return draft
+
+    def start_anchored(self, step: Step) -> Draft:
+        draft = self.start(step.results[0].spec.shape, step)
+        for result in step.results:
+            self.hold(draft.body, Access.of(result))
+        return draft
+
+    def extend(self, part: Part, choice: Choice) -> None:
+        self.depend(part.draft.index, list(_reads(choice)))
+        for access, (node, _) in choice.items():
+            if node is None:
+                part.loads.append(access)
+            else:
+                part.nodes.append(node)
+            self.hold(part, access)
+
+    def depend(self, index: int, values: list[Value]) -> None:
+        self.stored.update(values)
+        self.graph.add_edges({maker for value in values if (maker := self.makers[value]) is not None}, index)
+
+    def hold(self, part: Part, access: Access) -> None:
+        part.present.add(access)
+        value = access.value
+        if access.rank != part.rank or value in part.spanning:
+            return
+        part.spanning[value] = access
+        # Sharing a scalar saves nothing, and would tie unrelated groups together.
+        if access.rank or value not in self.makers:
+            self.holders.setdefault(value, []).append(part)
+        if value not in self.makers:
+            self.makers[value] = part.draft.index
+            part.made.append(access)
+            if part is part.draft.finale:
+                self.in_finales.add(value)
+                self.recipes.pop(value, None)
+
+
+def form_groups(program: NormalProgram) -> list[Unit]:
+    """The program's groups, and its steps that join none. They are not in an order that can run yet."""
+    grouper = _Grouper(program)
+    for step in program.steps:
+        grouper.visit(step)
+    return [unit.finish(grouper.stored) if isinstance(unit, Draft) else unit for unit in grouper.units]

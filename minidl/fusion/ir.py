@@ -1,0 +1,167 @@
+"""What fusion makes of a program.
+
+A group sweeps one shape, its domain. Inside it, permuting, broadcasting and adding or dropping axes of size 1 are no
+operations: each use of a value says which axis of the domain indexes each of the value's own axes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minidl.core.dtypes import Number
+from minidl.core.primitives import Primitive, Reduce
+from minidl.core.program import Value, Write
+from minidl.core.spec import Shape
+
+Axes = tuple[int | None, ...]
+
+
+def own_axes(shape: Shape) -> Axes:
+    return tuple([None if size == 1 else axis for axis, size in enumerate(shape)])
+
+
+class Access(NamedTuple):
+    """`value` as seen from a domain: domain axis `axes[i]` indexes its axis i, which is None where the size is 1."""
+
+    value: Value
+    axes: Axes
+
+    @classmethod
+    def of(cls, value: Value) -> "Access":
+        return cls(value, own_axes(value.spec.shape))
+
+    @property
+    def rank(self) -> int:
+        """How many of the domain's axes it varies along."""
+        return len(self.axes) - self.axes.count(None)
+
+    def through(self, outer: Axes) -> "Access":
+        """The same access from another domain, whose axis `outer[i]` indexes this one's axis i."""
+        return Access(self.value, tuple([None if axis is None else outer[axis] for axis in self.axes]))
+
+
+class Operand(NamedTuple):
+    """A value seen as a whole array of `shape`."""
+
+    access: Access
+    shape: Shape
+
+    @classmethod
+    def of(cls, value: Value) -> "Operand":
+        return cls(Access.of(value), value.spec.shape)
+
+    @property
+    def value(self) -> Value:
+        return self.access.value
+
+
+class Computed(NamedTuple):
+    """A primitive whose result can be had one element at a time.
+
+    `operands` are read at that element. `tables` are in memory, and are read wherever the primitive needs: the source
+    of a Gather, the state of RandomBits, (gradient, taps) of MaxPoolGrad, and (index, values) of a Scatter, followed by
+    the order that sorts a long index.
+    """
+
+    primitive: Primitive
+    result: Access
+    operands: tuple[Access | Number, ...] = ()
+    tables: tuple[Operand, ...] = ()
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [operand for operand in self.operands if isinstance(operand, Access)]
+
+    def through(self, outer: Axes) -> "Computed":
+        operands = [item.through(outer) if isinstance(item, Access) else item for item in self.operands]
+        return Computed(self.primitive, self.result.through(outer), tuple(operands), self.tables)
+
+
+class Step(NamedTuple):
+    """A primitive on whole arrays."""
+
+    primitive: Primitive
+    operands: tuple[Operand, ...]
+    results: tuple[Value, ...]
+
+    @property
+    def reads(self) -> list[Value]:
+        return [operand.value for operand in self.operands]
+
+    @property
+    def stores(self) -> list[Value]:
+        return list(self.results)
+
+
+class Expression(NamedTuple):
+    """Loads from memory, then nodes in order, then stores to memory."""
+
+    loads: tuple[Access, ...] = ()
+    nodes: tuple[Computed, ...] = ()
+    stores: tuple[Access, ...] = ()
+
+    @property
+    def tables(self) -> list[Operand]:
+        return [table for node in self.nodes for table in node.tables]
+
+    @property
+    def reads(self) -> list[Value]:
+        return [item.value for item in (*self.loads, *self.tables)]
+
+
+class Reduction(NamedTuple):
+    primitive: Reduce
+    operand: Access
+    results: tuple[Access, ...]
+
+
+class Group(NamedTuple):
+    """One sweep over `shape`.
+
+    The anchor is a convolution, a matrix product or a max pool; `body` finds its results at their own axes. A max
+    pool's operand comes from `prologue`, whose domain is the pool's input. The reductions run along `reduced_axes`,
+    and `finale` goes on from their results, once for each position on the other axes.
+    """
+
+    shape: Shape
+    body: Expression
+    anchor: Step | None = None
+    prologue: Expression | None = None
+    reduced_axes: tuple[int, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    finale: Expression = Expression()
+
+    @property
+    def anchor_reads(self) -> list[Value]:
+        source = self.prologue or self.anchor
+        return source.reads if source else []
+
+    @property
+    def reads(self) -> list[Value]:
+        return [*self.anchor_reads, *self.body.reads, *self.finale.reads]
+
+    @property
+    def stores(self) -> list[Value]:
+        return [access.value for access in (*self.body.stores, *self.finale.stores)]
+
+    @property
+    def is_map(self) -> bool:
+        return self.anchor is None and not self.reductions
+
+
+Unit = Group | Step
+
+
+class FusedProgram(NamedTuple):
+    """Stages run in order. The units of one stage are independent, so they can share a launch.
+
+    Each write's source is stored straight into its target's memory, and nothing reads either after that.
+    """
+
+    inputs: tuple[Value, ...]
+    stages: tuple[tuple[Unit, ...], ...]
+    outputs: tuple[Operand, ...]
+    writes: tuple[Write, ...]
+
+    @property
+    def units(self) -> Iterator[Unit]:
+        return (unit for stage in self.stages for unit in stage)

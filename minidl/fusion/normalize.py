@@ -1,0 +1,172 @@
+"""Folds views into accesses, and drops what is dead or computed twice."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from minidl.core import dtypes
+from minidl.core.dtypes import Number
+from minidl.core.primitives import (
+    Broadcast,
+    Gather,
+    Iota,
+    MaxPoolGrad,
+    Permute,
+    Pointwise,
+    Primitive,
+    RandomBits,
+    Reshape,
+    Scatter,
+    Slice,
+    Sort,
+    View,
+)
+from minidl.core.program import Node, Program, Value, Write
+from minidl.core.spec import Shape, Spec
+from minidl.fusion.ir import Access, Computed, Operand, Step, own_axes
+
+# Every cell of a scatter's result looks for its own position in the index. A longer index is sorted and bisected.
+LONGEST_SCANNED_INDEX = 16
+
+
+class NormalProgram(NamedTuple):
+    """Each output has memory of its own, and each write's source is a copy that nothing else uses."""
+
+    inputs: tuple[Value, ...]
+    steps: tuple[Computed | Step, ...]
+    outputs: tuple[Operand, ...]
+    writes: tuple[Write, ...]
+    replayed: bool
+
+
+def live_nodes(program: Program) -> list[Node]:
+    needed = {*program.outputs, *(write.source for write in program.writes)}
+    live = []
+    for node in reversed(program.nodes):
+        if not needed.isdisjoint(node.results):
+            live.append(node)
+            needed.update(operand for operand in node.operands if isinstance(operand, Value))
+    return live[::-1]
+
+
+def copy_of(operand: Operand) -> Computed:
+    dtype = operand.value.spec.dtype
+    return Computed(Pointwise("cast", dtype), Access.of(Value(Spec(operand.shape, dtype))), (operand.access,))
+
+
+def _broadcast(operand: Operand, shape: Shape) -> Operand:
+    added = len(shape) - len(operand.shape)
+    return Operand(operand.access.through(tuple(range(added, len(shape)))) if added else operand.access, shape)
+
+
+def _without_repeats(shape: Shape, *accesses: Access) -> Shape:
+    varying = {axis for access in accesses for axis in access.axes}
+    return tuple([size if axis in varying else 1 for axis, size in enumerate(shape)])
+
+
+def _with_other_unit_axes(operand: Operand, shape: Shape) -> Operand | None:
+    """The reshaped operand, if the two shapes differ in axes of size 1 alone."""
+    if [size for size in operand.shape if size != 1] != [size for size in shape if size != 1]:
+        return None
+    new_axes = (axis for axis in own_axes(shape) if axis is not None)
+    moved = tuple([None if size == 1 else next(new_axes) for size in operand.shape])
+    return Operand(operand.access.through(moved), shape)
+
+
+class _Normalizer:
+    def __init__(self, inputs: tuple[Value, ...]) -> None:
+        self.operands = {value: Operand.of(value) for value in inputs}
+        self.steps: list[Computed | Step] = []
+        self.seen: dict[Hashable, list[Operand]] = {}
+        self.reshaped_from: dict[Value, Operand] = {}
+        self.unclaimed: set[Value] = set()  # new memory that is not an output yet
+
+    def visit(self, node: Node) -> None:
+        primitive = node.primitive
+        operands = [self.operands[item] if isinstance(item, Value) else item for item in node.operands]
+        # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they are different operands.
+        key = (primitive, *[item if isinstance(item, Operand) else repr(item) for item in operands])
+        results = self.seen.get(key)
+        if results is None:
+            arrays = [operand for operand in operands if isinstance(operand, Operand)]
+            if isinstance(primitive, Pointwise):
+                results = [self.pointwise(primitive, operands, node.results[0])]
+            elif isinstance(primitive, View):
+                results = [self.view(primitive, arrays[0], node.results[0])]
+            else:
+                self.add(self.other(primitive, arrays, node.results))
+                results = [Operand.of(result) for result in node.results]
+            self.seen[key] = results
+        self.operands.update(zip(node.results, results, strict=True))
+
+    def add(self, step: Computed | Step) -> None:
+        self.steps.append(step)
+        self.unclaimed.update(step.results if isinstance(step, Step) else [step.result.value])
+
+    def pointwise(self, primitive: Pointwise, operands: list[Operand | Number], result: Value) -> Operand:
+        shape, dtype = result.spec
+        first = operands[0]
+        if primitive.op == "cast" and isinstance(first, Operand) and first.value.spec.dtype is dtype:
+            return first
+        items = tuple([_broadcast(item, shape).access if isinstance(item, Operand) else item for item in operands])
+        computed_shape = _without_repeats(shape, *[item for item in items if isinstance(item, Access)])
+        access = Access.of(result if computed_shape == shape else Value(Spec(computed_shape, dtype)))
+        self.add(Computed(primitive, access, items))
+        return Operand(access, shape)
+
+    def view(self, primitive: View, source: Operand, result: Value) -> Operand:
+        shape = result.spec.shape
+        if isinstance(primitive, Permute):
+            return Operand(source.access.through(tuple(map(primitive.order.index, range(len(shape))))), shape)
+        if isinstance(primitive, Broadcast):
+            return _broadcast(source, shape)
+        if isinstance(primitive, Slice) and shape == source.shape and not any(primitive.start):
+            return source
+        if isinstance(primitive, Reshape):
+            if source == Operand.of(source.value):
+                source = self.reshaped_from.get(source.value, source)
+            if (same := _with_other_unit_axes(source, shape)) is not None:
+                return same
+            self.reshaped_from[result] = source
+        self.steps.append(Step(primitive, (source,), (result,)))
+        return Operand.of(result)
+
+    def other(self, primitive: Primitive, operands: list[Operand], results: tuple[Value, ...]) -> Computed | Step:
+        result = Access.of(results[0])
+        if isinstance(primitive, Iota | RandomBits | MaxPoolGrad):
+            return Computed(primitive, result, (), tuple(operands))
+        if isinstance(primitive, Gather):
+            return Computed(primitive, result, (operands[1].access,), (operands[0],))
+        if not isinstance(primitive, Scatter):
+            return Step(primitive, tuple(operands), results)
+        base, index, values = operands
+        tables = [index, values]
+        if index.shape[primitive.axis] > LONGEST_SCANNED_INDEX:
+            shape = list(_without_repeats(index.shape, index.access))
+            shape[primitive.axis] = index.shape[primitive.axis]
+            order = Value(Spec(tuple(shape), dtypes.int64))
+            self.add(Step(Sort(primitive.axis), (Operand(index.access, order.spec.shape),), (order,)))
+            tables.append(Operand.of(order))
+        return Computed(primitive, result, (base.access,), tuple(tables))
+
+    def copy(self, value: Value) -> Value:
+        copy = copy_of(self.operands[value])
+        self.steps.append(copy)
+        return copy.result.value
+
+    def output(self, value: Value) -> Operand:
+        owner = operand = self.operands[value]
+        while owner.value in self.reshaped_from:
+            owner = self.reshaped_from[owner.value]
+        if owner.value not in self.unclaimed or owner.value.spec.size != value.spec.size or not value.spec.size:
+            return Operand.of(self.copy(value))
+        self.unclaimed.remove(owner.value)
+        return operand
+
+
+def normalize(program: Program) -> NormalProgram:
+    normalizer = _Normalizer(program.inputs)
+    for node in live_nodes(program):
+        normalizer.visit(node)
+    outputs = tuple(map(normalizer.output, program.outputs))
+    writes = tuple(Write(target, normalizer.copy(source)) for target, source in program.writes)
+    return NormalProgram(program.inputs, tuple(normalizer.steps), outputs, writes, program.replayed)

@@ -1,0 +1,124 @@
+"""Puts units in order, decides which writes can go in place, and gathers the last small groups into shared stages."""
+
+import heapq
+from collections import defaultdict
+
+from minidl.core.primitives import Concat, View
+from minidl.core.program import Value, Write
+from minidl.fusion.drafts import Dependencies
+from minidl.fusion.ir import Access, Expression, FusedProgram, Group, Operand, Step, Unit
+from minidl.fusion.normalize import NormalProgram, copy_of
+
+
+def _is_view(unit: Unit) -> bool:
+    return isinstance(unit, Step) and isinstance(unit.primitive, View)
+
+
+def _topological(children: list[set[int]]) -> list[int]:
+    """As near to the order in which the units were made as their dependencies allow."""
+    waiting = [0] * len(children)
+    for followers in children:
+        for child in followers:
+            waiting[child] += 1
+    ready = [index for index, count in enumerate(waiting) if not count]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for child in children[order[-1]]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                heapq.heappush(ready, child)
+    return order
+
+
+class _Schedule:
+    def __init__(self, units: list[Unit]) -> None:
+        self.units = units
+        self.makers = {value: index for index, unit in enumerate(units) for value in unit.stores}
+        self.owners: dict[Value, Value] = {}  # whose memory each view is in
+        for unit in filter(_is_view, units):
+            self.owners[unit.stores[0]] = self.owner(unit.reads[0])
+        self.readers: dict[Value, set[int]] = defaultdict(set)
+        parents: list[set[int]] = []
+        children: list[set[int]] = [set() for _ in units]
+        for index, unit in enumerate(units):
+            reads = unit.reads
+            parents.append({self.makers[value] for value in reads if value in self.makers})
+            for value in reads:
+                self.readers[self.owner(value)].add(index)
+            for parent in parents[-1]:
+                children[parent].add(index)
+        self.graph = Dependencies()
+        for _ in units:
+            self.graph.add_vertex()
+        for index in _topological(children):
+            self.graph.add_edges(parents[index], index)
+
+    def owner(self, value: Value) -> Value:
+        return self.owners.get(value, value)
+
+    def allow_in_place(self, write: Write) -> bool:
+        """Orders the target's readers before the group that overwrites it, if that can be done."""
+        writer = self.makers[write.source]
+        group = self.units[writer]
+        assert isinstance(group, Group)
+        for part in (group.body, group.finale):
+            stores = [access for access in part.stores if access.value is write.source]
+            # A thread may read the very cell that it then writes, and no other.
+            harmless = sum(Access(write.target, store.axes) in part.loads for store in stores)
+            if stores and sum(self.owner(value) is write.target for value in group.reads) > harmless:
+                return False
+        others = self.readers[write.target] - {writer}
+        if any(self.graph.follows(reader, writer) for reader in others):
+            return False
+        self.graph.add_edges(others, writer)
+        return True
+
+    def deferred(self, order: list[int]) -> set[int]:
+        """The units that only other such units wait for, and that keep no large array alive by waiting."""
+        found: set[int] = set()
+        for index in reversed(order):
+            unit = self.units[index]
+            if not self.graph.children[index] <= found:
+                continue
+            if isinstance(unit, Step):
+                can_wait = isinstance(unit.primitive, View | Concat)
+            else:
+                largest = max((value.spec.size for value in unit.stores), default=0)
+                can_wait = unit.anchor is None and all(
+                    value.spec.size <= largest or value not in self.makers or self.readers[self.owner(value)] & found
+                    for value in unit.reads
+                )
+            if can_wait:
+                found.add(index)
+        return found
+
+    def stages(self) -> list[tuple[Unit, ...]]:
+        order = _topological(self.graph.children)
+        deferred = self.deferred(order)
+        stages: list[tuple[Unit, ...]] = [(self.units[index],) for index in order if index not in deferred]
+        levels = dict.fromkeys(deferred, 0)
+        by_level: dict[int, list[Unit]] = defaultdict(list)
+        for index in filter(deferred.__contains__, order):
+            unit = self.units[index]
+            by_level[levels[index]].append(unit)
+            for child in self.graph.children[index]:
+                levels[child] = max(levels[child], levels[index] + (not _is_view(unit)))
+        for _, units in sorted(by_level.items()):
+            stages += [(unit,) for unit in units if _is_view(unit)]
+            stages.append(tuple(unit for unit in units if not _is_view(unit)))
+        return stages
+
+
+def order_units(program: NormalProgram, units: list[Unit], in_place: bool) -> FusedProgram:
+    schedule = _Schedule(units)
+    writes, late_copies = [], []
+    for write in program.writes:
+        if not (in_place and schedule.allow_in_place(write)):
+            copy = copy_of(Operand.of(write.source))
+            body = Expression(tuple(copy.accesses), (copy,), (copy.result,))
+            late_copies.append(Group(write.source.spec.shape, body))
+            write = Write(write.target, copy.result.value)
+        writes.append(write)
+    stages = [*schedule.stages(), tuple(late_copies)]
+    return FusedProgram(program.inputs, tuple(filter(None, stages)), program.outputs, tuple(writes))

@@ -1,0 +1,111 @@
+"""The backend on a real card, with the optional protocols of minidl.core.capabilities."""
+
+from typing import Any
+
+import cupy
+
+from minidl.core import dtypes
+from minidl.core.capabilities import MemoryFigures
+from minidl.core.spec import Spec, check_shape
+from minidl_cupy.backend import CupyBackend
+from minidl_cupy.runtime.availability import require_card
+from minidl_cupy.runtime.buffer import Buffer
+from minidl_cupy.runtime.cache import cache_folder
+from minidl_cupy.runtime.compiler import nvrtc_version
+from minidl_cupy.runtime.cupy_device import current_device
+from minidl_cupy.runtime.graphs import CardEngine
+from minidl_cupy.runtime.layout import make_layout
+
+_DLPACK_CUDA = 2
+
+
+def as_cupy(buffer: Buffer) -> Any:
+    """A CuPy array on the buffer's memory, which it keeps alive."""
+    layout, (low, high) = buffer.layout, buffer.layout.extent
+    shape, dtype = layout.spec
+    memory = cupy.cuda.UnownedMemory(buffer.address + low, high - low, buffer.owner, cupy.cuda.runtime.getDevice())
+    # An axis of size 1 has no stride here, but importers take one of 0 for a broadcast.
+    strides = [
+        (1 if size == 1 else stride) * dtype.itemsize for size, stride in zip(shape, layout.strides, strict=True)
+    ]
+    return cupy.ndarray(shape, dtype.numpy, cupy.cuda.MemoryPointer(memory, -low), tuple(strides))
+
+
+class CardBackend(CupyBackend):
+    def __init__(self) -> None:
+        self._index = cupy.cuda.runtime.getDevice()
+        super().__init__(current_device(), CardEngine)
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self._index
+
+    def to_dlpack(self, buffer: Buffer, **options: Any) -> Any:
+        if min(buffer.layout.strides, default=0) < 0:
+            raise BufferError("a reversed view cannot be shared through DLPack; clone() it first")
+        return as_cupy(buffer).__dlpack__(**options)
+
+    def from_dlpack(self, source: Any) -> tuple[Buffer, Spec]:
+        array = cupy.from_dlpack(source)
+        if array.device.id != self._index:
+            raise BufferError(
+                f"from_dlpack: the array is on card {array.device.id}, and minidl uses card {self._index}"
+            )
+        spec = Spec(check_shape("from_dlpack", array.shape), dtypes.from_numpy(array.dtype))
+        if array.data.ptr % array.itemsize:
+            raise BufferError(f"from_dlpack: the array's {array.itemsize}-byte elements are not aligned; copy it first")
+        strides = [stride // array.itemsize for stride in array.strides]
+        return Buffer(array, array.data.ptr, make_layout(spec, strides, array.data.ptr)), spec
+
+    def device_count(self) -> int:
+        return cupy.cuda.runtime.getDeviceCount()
+
+    def current_device(self) -> int:
+        return self._index
+
+    def set_device(self, index: int) -> None:
+        if not 0 <= index < self.device_count():
+            raise ValueError(f"set_device: there are cards 0 to {self.device_count() - 1}, got {index}")
+        if index == self._index:
+            cupy.cuda.Device(index).use()
+            return
+        if self.engine.memory.allocated:
+            raise RuntimeError(f"set_device: a process uses one card, and card {self._index} holds tensors already")
+        with cupy.cuda.Device(index):
+            require_card()
+        cupy.cuda.Device(index).use()
+        CardBackend.__init__(self)
+
+    def device_name(self, index: int) -> str:
+        return cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+
+    def device_capability(self, index: int) -> tuple[int, int]:
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        return properties["major"], properties["minor"]
+
+    def new_stream(self) -> Any:
+        return cupy.cuda.Stream()
+
+    def current_stream(self) -> Any:
+        return cupy.cuda.get_current_stream()
+
+    def memory_figures(self) -> MemoryFigures:
+        memory = self.engine.memory
+        return MemoryFigures(memory.allocated, memory.peak, cupy.get_default_memory_pool().total_bytes())
+
+    def reset_peak_memory(self) -> None:
+        self.engine.memory.peak = self.engine.memory.allocated
+
+    def empty_cache(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def setup(self) -> dict[str, str]:
+        driver = cupy.cuda.runtime.driverGetVersion()
+        return {
+            "card": "{}, compute capability {}.{}".format(
+                self.device_name(self._index), *self.device_capability(self._index)
+            ),
+            "driver": f"CUDA {driver // 1000}.{driver % 1000 // 10}",
+            "CuPy": cupy.__version__,
+            "NVRTC": "{}.{}".format(*nvrtc_version()),
+            "cache": str(cache_folder()),
+        }

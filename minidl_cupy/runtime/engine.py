@@ -1,0 +1,114 @@
+"""Plans programs for one device and runs their tasks. `CardEngine` in graphs.py adds what only a real card has."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.core.primitives import Primitive
+from minidl.core.program import Program
+from minidl.fusion import fuse
+from minidl_cupy.codegen.members import FAULT
+from minidl_cupy.conv.dispatch import plan_conv
+from minidl_cupy.conv.plan import Plan
+from minidl_cupy.conv.problem import Epilogue, Problem
+from minidl_cupy.lowering.arena import Branch
+from minidl_cupy.lowering.program import Lowered, lower
+from minidl_cupy.lowering.tasks import Call, Task
+from minidl_cupy.runtime.buffer import Block, Buffer, Memory
+from minidl_cupy.runtime.device import Device
+from minidl_cupy.runtime.kernel import Launch
+from minidl_cupy.runtime.layout import Layout
+
+
+class Handler(NamedTuple):
+    """Runs a primitive that has no kernel here: `run(primitive, operands, results)`, all dense and row-major.
+
+    One that only queues work on the current stream is `recordable`. Any other cuts a recorded step in two.
+    """
+
+    run: Callable[[Primitive, list[Buffer], list[Buffer]], None]
+    recordable: bool = False
+
+
+class Arena:
+    """The memory of recorded steps. None leaves anything in it, so all steps on one stream share it."""
+
+    def __init__(self) -> None:
+        self.block: Block | None = None
+        self.lock = threading.Lock()
+
+
+class Engine:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.memory = Memory(device)
+        self.handlers: dict[type[Primitive], Handler] = {}
+        self.arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
+        self.fault = device.allocate(24)
+        self.fault_is_possible = False
+        device.upload(self.fault.ptr, np.zeros(3, np.int64))
+
+    def plan(self, problem: Problem, epilogue: Epilogue) -> Plan:
+        return plan_conv(problem, self.device.facts, epilogue)
+
+    def lower(self, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0) -> Lowered:
+        """The program's tasks, with their kernels compiled."""
+        lowered = lower(fuse(program, in_place), layouts, self.device.facts, self.plan, numbers)
+        for task in lowered.tasks:
+            if isinstance(task.work, Call) and type(task.work.primitive) not in self.handlers:
+                raise NotImplementedError(f"the cupy backend has no kernel or handler for {task.work.primitive.name}")
+        self.device.prepare(task.work.kernel for task in lowered.tasks if isinstance(task.work, Launch))
+        return lowered
+
+    @staticmethod
+    def checks_indices(tasks: Sequence[Task]) -> bool:
+        return any(FAULT.buffer in task.slots for task in tasks)
+
+    def raise_fault(self) -> None:
+        """Waits for the kernels that check indices, if any ran, and raises what they found."""
+        if not self.fault_is_possible:
+            return
+        self.fault_is_possible = False
+        self.device.synchronize()
+        report = np.empty(3, np.int64)
+        self.device.download(report, self.fault.ptr)
+        if report[0]:
+            self.device.upload(self.fault.ptr, np.zeros(3, np.int64))
+            raise IndexError(
+                f"index {report[1]} is out of range for an axis of size {report[2]}, in an earlier gather or scatter"
+            )
+
+    def run(self, tasks: Sequence[Task], addresses: Sequence[int]) -> None:
+        for task in tasks:
+            work = task.work
+            if isinstance(work, Launch):
+                self.device.launch(work, addresses)
+                continue
+            operands, results = (
+                [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout in arrays]
+                for arrays in (work.operands, work.results)
+            )
+            self.handlers[type(work.primitive)].run(work.primitive, operands, results)
+
+    def stream_key(self) -> Hashable:
+        """Tells apart the queues whose work may run at the same time."""
+        return None
+
+    def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
+        """Returns a function that runs the tasks, and runs nothing itself."""
+        return partial(self.run, tasks, addresses)
+
+    def time(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
+        """Runs the tasks in order, and returns the seconds that each took."""
+        seconds = []
+        for task in tasks:
+            start = time.perf_counter()
+            self.run([task], addresses)
+            self.device.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return seconds

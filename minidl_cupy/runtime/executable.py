@@ -1,0 +1,125 @@
+"""Programs that launch their kernels one by one, on memory that each call allocates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minidl.core.capabilities import KernelTime
+from minidl.core.program import Program
+from minidl.core.switches import switches
+from minidl.fusion.printing import Printer, title, traffic
+from minidl_cupy.lowering.arena import plan_arena
+from minidl_cupy.lowering.program import Lowered
+from minidl_cupy.lowering.tasks import Task
+from minidl_cupy.runtime.buffer import Buffer, any_overlaps
+from minidl_cupy.runtime.engine import Engine
+from minidl_cupy.runtime.layout import default_order, dense_layout
+
+MAX_VARIANTS = 16  # of one program, for inputs in different layouts
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
+    """Stores a value, in place of the oldest if the cache is full."""
+    if len(cache) >= limit:
+        cache.pop(next(iter(cache.copy())), None)
+    cache[key] = value
+    return value
+
+
+class Routine:
+    """A program, lowered for one set of input layouts. Each output gets a block, and all else shares one."""
+
+    def __init__(self, engine: Engine, lowered: Lowered) -> None:
+        self.engine, self.lowered = engine, lowered
+        self.checks_indices = engine.checks_indices(lowered.tasks)
+        owned = {array.pointer.buffer for array in lowered.outputs}
+        shared = {slot: size for slot, size in lowered.sizes.items() if slot not in owned}
+        offsets, self.scratch_bytes = plan_arena(lowered.tasks, shared)
+        self.slots = [(slot, size, offsets.get(slot)) for slot, size in lowered.sizes.items()]
+
+    def allocate(self, addresses: list[int]) -> dict[int, Any]:
+        """Completes the caller's addresses, and returns the blocks behind them."""
+        allocate = self.engine.memory.allocate
+        blocks, base = {}, 0
+        if self.scratch_bytes:
+            blocks[-1] = allocate(self.scratch_bytes)
+            base = blocks[-1].address
+        for slot, size, offset in self.slots:
+            if offset is None:
+                block = blocks[slot] = allocate(size)
+                addresses.append(block.address)
+            else:
+                addresses.append(base + offset)
+        addresses.append(self.engine.fault.ptr)
+        return blocks
+
+    def __call__(self, addresses: list[int]) -> tuple[Buffer, ...]:
+        return self.run(addresses, self.allocate(addresses))
+
+    def run(self, addresses: list[int], blocks: dict[int, Any]) -> tuple[Buffer, ...]:
+        self.engine.run(self.lowered.tasks, addresses)
+        if self.checks_indices:
+            self.engine.fault_is_possible = True
+        outputs = self.lowered.outputs
+        return tuple([Buffer(blocks[slot], addresses[slot] + offset, layout) for (slot, offset), layout in outputs])
+
+
+def task_title(task: Task) -> str:
+    first = task.units[0]
+    if task.note == "merge":
+        return f"merge of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
+    megabytes = sum(map(traffic, task.units)) / 1e6
+    name = title(first) if len(task.units) == 1 else f"batch of {len(task.units)} groups"
+    return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
+
+
+def describe(lowered: Lowered) -> str:
+    printer, lines = Printer(lowered.inputs), []
+    previous = None
+    for number, task in enumerate(lowered.tasks):
+        lines.append(f"{number}: {task_title(task)}")
+        if task.units[0] is not previous:
+            lines += [f"    {line}" for unit in task.units for line in printer.lines(unit)]
+        previous = task.units[0]
+    return "\n".join(lines)
+
+
+def copying_program(program_inputs: Sequence[Any]) -> Program:
+    """A program whose outputs are copies of its inputs."""
+    return Program(tuple(program_inputs), (), tuple(program_inputs))
+
+
+class Executable:
+    def __init__(self, engine: Engine, program: Program) -> None:
+        self.engine, self.program = engine, program
+        targets = {write.target for write in program.writes}
+        self.written = frozenset(at for at, value in enumerate(program.inputs) if value in targets)
+        self.routines: dict[tuple[Any, ...], Routine] = {}
+
+    def routine(self, inputs: Sequence[Buffer]) -> Routine:
+        layouts = [buffer.layout for buffer in inputs]
+        in_place = not (self.written and any_overlaps(inputs, self.written))
+        key = (in_place, switches.autotune, *layouts)
+        return self.routines.get(key) or remember(
+            self.routines, key, Routine(self.engine, self.engine.lower(self.program, layouts, in_place)), MAX_VARIANTS
+        )
+
+    def __call__(self, *inputs: Buffer) -> tuple[Buffer, ...]:
+        return self.routine(inputs)([buffer.address for buffer in inputs])
+
+    def describe(self) -> str:
+        """The kernels in launch order: for the inputs that were last new to it, or else for dense ones."""
+        if self.routines:
+            return describe(next(reversed(self.routines.values())).lowered)
+        layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in self.program.inputs]
+        return describe(self.engine.lower(self.program, layouts))
+
+    def profile(self, *inputs: Buffer) -> list[KernelTime]:
+        written = sorted(self.written)
+        copying = Executable(self.engine, copying_program([self.program.inputs[at] for at in written]))
+        copies = dict(zip(written, copying(*[inputs[at] for at in written]), strict=True))
+        buffers = [copies.get(at, buffer) for at, buffer in enumerate(inputs)]
+        routine, addresses = self.routine(buffers), [buffer.address for buffer in buffers]
+        blocks = routine.allocate(addresses)
+        seconds = self.engine.time(routine.lowered.tasks, addresses)
+        del blocks  # only now, when the kernels are done with them
+        return list(map(KernelTime, map(task_title, routine.lowered.tasks), seconds))
