@@ -46,7 +46,7 @@ from minidl.tracing import compile
 
 if TYPE_CHECKING:
     from minidl import backends, cuda, distributed, distributions, linalg, nn, optim, random, testing, utils
-    from minidl.serialization import load, save
+    from minidl.serialization import CheckpointError, load, save
 
 __version__ = "0.1.0"
 
@@ -57,10 +57,11 @@ long, int, short = int64, int32, int16
 _LAZY_MODULES = (
     "backends", "cuda", "distributed", "distributions", "linalg", "nn", "optim", "random", "testing", "utils",
 )  # fmt: skip
-_LAZY_FUNCTIONS = {"load": "serialization", "save": "serialization"}
+_SERIALIZATION = ("CheckpointError", "load", "save")
 
 __all__ = [
-    "BackendUnavailableError", "Size", "Tensor", "amp", "are_deterministic_algorithms_enabled", "autocast", "autograd",
+    "BackendUnavailableError", "CheckpointError", "Size", "Tensor",
+    "amp", "are_deterministic_algorithms_enabled", "autocast", "autograd",
     "available_backends", "backends", "bfloat16", "bool", "channels_last", "channels_last_3d", "compile",
     "contiguous_format", "cuda", "current_backend", "device", "distributed", "distributions", "double", "dtype", "e",
     "enable_grad", "float", "float16", "float32", "float64", "from_dlpack", "get_autocast_dtype", "get_default_dtype",
@@ -78,8 +79,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _LAZY_MODULES:
             return _import_module(f"minidl.{name}")
-        if name in _LAZY_FUNCTIONS:
-            return getattr(_import_module(f"minidl.{_LAZY_FUNCTIONS[name]}"), name)
+        if name in _SERIALIZATION:
+            return getattr(_import_module("minidl.serialization"), name)
         raise _missing("minidl", name, __all__)
 
     def __dir__() -> list[str]:

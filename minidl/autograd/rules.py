@@ -114,6 +114,11 @@ def _power_exponent(grad: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
     return grad * where((base == 0) & (b >= 0), 0, out * pointwise("log", base))
 
 
+def _over_radius(numerator: Any, a: Any, b: Any) -> Tensor:
+    squared = a * a + b * b
+    return numerator / where(squared == 0, 1, squared)
+
+
 def _extremum(grad: Tensor, a: Tensor, out: Tensor, primitive: Reduce) -> Tensor:
     winners = (a == out) | (a != a)
     return where(winners, grad / run(Reduce("sum", primitive.axes, grad.dtype), winners), 0)
@@ -239,7 +244,7 @@ WIDENED_RULES: dict[str, tuple[Formula | None, ...]] = {
     "div": (lambda grad, b: grad / b, lambda grad, a, b: -grad * (a / b / b)),
     "mod": (lambda grad: grad, lambda grad, a, b: -grad * (a // b)),
     "pow": (_power_base, _power_exponent),
-    "atan2": (lambda grad, a, b: grad * (b / (a * a + b * b)), lambda grad, a, b: grad * (-a / (a * a + b * b))),
+    "atan2": (lambda grad, a, b: grad * _over_radius(b, a, b), lambda grad, a, b: grad * _over_radius(-a, a, b)),
     "max": (_extremum,),
     "min": (_extremum,),
     "prod": (_product,),

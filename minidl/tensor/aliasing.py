@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import enable_grad, modes
 from minidl.autograd.nodes import ViewNode, WriteNode
-from minidl.autograd.tape import Edge, Leaf, Node, Variable
+from minidl.autograd.tape import Edge, Leaf, Variable
 from minidl.core.backend import Backend, Buffer
 from minidl.core.errors import ShapeError
 from minidl.core.primitives import Pointwise, Reshape, View
@@ -29,16 +29,20 @@ def mixed_backends(name: str, first: Backend, second: Backend) -> RuntimeError:
     )
 
 
-def _preserve_operands(edge: Edge, storage: Storage, older: int) -> None:
-    """Lets the operation that made a new value keep the old one, as `x.mul_(y)` must for the gradient of y."""
-    nodes: list[Node] = [edge[0]]
-    for node in nodes:
-        if node.sequence > older:
+def _preserve_operands(edge: Edge, storage: Storage, old: Edge | None) -> bool:
+    """Lets the operation that made a new value keep the old one, as `x.mul_(y)` must for the gradient of y.
+
+    Returns whether the new value was seen to come from the old one.
+    """
+    edges, oldest = [edge], -1 if old is None else old[0].sequence
+    for node, _ in edges:
+        if node.sequence > oldest:
             for saved in node.saved.values() if node.saved else ():
                 if saved.storage is storage:
                     saved.preserve()
-            if len(nodes) < _NODES_OF_ONE_OPERATION:
-                nodes.extend(source[0] for source in node.edges if source is not None)
+            if len(edges) < _NODES_OF_ONE_OPERATION:
+                edges.extend(filter(None, node.edges))
+    return old in edges
 
 
 class Aliasing(Variable):
@@ -137,7 +141,7 @@ class Aliasing(Variable):
             return tracer.new_storage(value if view is None else tracer.run(view, value)[0])
         backend = storage.backend
         buffer = self._buffer() if view is None else backend.run(view, self._buffer())[0]
-        if storage.shared:
+        if storage.shared or spec.size < storage.spec.size:  # a small copy must not keep a large buffer alive
             return Storage(backend, spec, backend.run(Pointwise("cast", spec.dtype), buffer)[0])
         copy = Storage(backend, spec, buffer)
         copy.join(storage, writable=self._view is None or not self._view.broadcasts)
@@ -156,29 +160,31 @@ class Aliasing(Variable):
                 f"{'a' if root is self else 'a view of a'} leaf Variable that requires grad is being used in an "
                 "in-place operation; write under minidl.no_grad(), or to a clone"
             )
-        if self._untracked:
+        if self._untracked and root._edge is not None:
             raise RuntimeError(
                 "a view that was made under no_grad is being written with gradients on; "
                 "make the view and the write in the same mode"
             )
 
-    def _rebase(self: Any, value: Edge | None) -> None:
-        """Records that this tensor now holds a value with that history."""
+    def _rebase(self: Any, value: Edge | None, *, from_old: bool = True) -> None:
+        """Records that this tensor now holds a value with that history, which may have come from its old one."""
         root = self._root()
         old = root._edge
         if modes.tracer is not None:
             modes.tracer.before_rebase(root)
-        if root is not self:
-            node = WriteNode(old, value, self._view.steps(root._view))
-        else:  # a node of its own, so that hooks on the value and on this tensor stay apart
-            node = WriteNode(None if value else old, value, ())
-        root._edge = (node, 0)
+        steps = () if root is self else self._view.steps(root._view)
+        # Where nothing is left of the old value, its gradient is zeros, which are not worth adding to the true one.
+        replaced = from_old and (root is self or self._view.rearranges)
+        node = WriteNode(None if replaced else old, value, steps)
+        root._edge, self._untracked = (node, 0), False
         if old is not None and old[0].retained and old[1] in old[0].retained:
             node.retained = {0: old[0].retained.pop(old[1])}
 
     def _assign(self: Any, value: Tensor) -> None:
         """Writes `value`, which has this tensor's shape and dtype, in place."""
         storage, chain, tracer = self._storage, self._view, modes.tracer
+        if storage.write_refusal:
+            raise RuntimeError(storage.write_refusal)
         if value._spec != self._spec:
             raise ShapeError(f"an in-place write to a tensor of {self._spec} needs a value like it, got {value._spec}")
         if value._storage.backend is not storage.backend:
@@ -191,18 +197,20 @@ class Aliasing(Variable):
         old = self._root()._edge
         new = value._history() if modes.grad_enabled else None
         recorded = modes.grad_enabled and (old is not None or new is not None)
+        from_old = False
         if recorded:
             self._check_writable()
-            if new is not None:
-                _preserve_operands(new, storage, -1 if old is None else old[0].sequence)
+            from_old = new is not None and _preserve_operands(new, storage, old)
         if 0 in self._spec.shape:
             pass
         elif tracer is not None:
             tracer.write(self, tracer.read(value))
-        elif chain is None and value._view is None:
-            storage.take_values(value._storage)
         else:
-            storage.write(*locate_write(storage.backend.run, storage.buffer, storage.spec, chain, value._buffer()))
+            buffer, region = locate_write(storage.backend.run, storage.buffer, storage.spec, chain, value._buffer())
+            if (chain is None or chain.rearranges) and (value._view is None or value._view.rearranges):
+                storage.take_values(buffer, value._storage)
+            else:
+                storage.write(buffer, region)
         self._counter.version += 1
         if recorded:
-            self._rebase(new)
+            self._rebase(new, from_old=from_old)

@@ -35,7 +35,9 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
         source: Any = operands[0]
         return (source._take_view(primitive, _infer(primitive, source._spec)[0]),)
     tracer, recording = modes.tracer, False
-    specs, arguments, edges = [], [], []
+    specs: list[Any] = []
+    arguments: list[Any] = []
+    edges = []
     for operand in operands:
         if isinstance(operand, Aliasing):
             storage = operand._storage

@@ -32,6 +32,7 @@ class Storage(VersionCounter):
     generation = 0  # counts the events that make programs traced on this storage out of date
     pinned = False  # writes keep the buffer, because a compiled program or an optimizer expects it
     shared = False  # another library can see the memory
+    write_refusal: str | None = None  # set on a copy that stands for a view, where a write would be lost
     borrowed = False
     writable = True  # false for a borrowed broadcast
     sharers: list[weakref.ref[Storage]] | None = None  # the storages on this memory: one list, held by them all
@@ -68,8 +69,8 @@ class Storage(VersionCounter):
         sharers = lender.sharers
         if sharers is None:
             sharers = lender.sharers = [weakref.ref(lender)]
-        elif len(sharers) % 64 == 0:
-            sharers[:] = [sharer for sharer in sharers if (other := sharer()) and other.sharers is sharers]
+        elif len(sharers) >= 64 and len(sharers).bit_count() == 1:  # now and then, forget those that left
+            sharers[:] = map(weakref.ref, _members(sharers))
         sharers.append(weakref.ref(self))
         self.sharers, self.borrowed, self.writable = sharers, True, writable and lender.writable and not lender.shared
 
@@ -78,7 +79,7 @@ class Storage(VersionCounter):
         sharers = self.sharers
         if sharers is None:
             return
-        others = [other for sharer in sharers if (other := sharer()) and other is not self and other.sharers is sharers]
+        others = [other for other in _members(sharers) if other is not self]
         if not self.borrowed:
             for other in others:
                 other._move()
@@ -102,12 +103,12 @@ class Storage(VersionCounter):
         self.backend.write(self.buffer, source, region)
         self.changes += 1
 
-    def take_values(self, source: Storage) -> None:
-        """A write of all of `source`. Where nothing depends on the address, it moves no data."""
-        if self.pinned or self.shared or source.shared:
-            self.write(source.buffer)
-        elif source is not self:
-            self.replace(source.buffer)
+    def take_values(self, buffer: Buffer, source: Storage) -> None:
+        """Writes all of this storage from a rearrangement of `source`. Unless the address matters, no data moves."""
+        if self.pinned or self.shared or source.shared or source is self:
+            self.write(buffer)
+        else:
+            self.replace(buffer)
             self.join(source)
 
     def share(self) -> None:
@@ -137,3 +138,7 @@ class Storage(VersionCounter):
 
     def outdate_traces(self) -> None:
         self.generation += 1
+
+
+def _members(sharers: list[weakref.ref[Storage]]) -> dict[Storage, None]:
+    return {storage: None for sharer in sharers if (storage := sharer()) and storage.sharers is sharers}

@@ -77,11 +77,13 @@ def layout_after(layout: Layout, view: View) -> Layout | None:
 class ViewChain:
     """The last view of a chain. `source` is the shape that it is taken of."""
 
-    __slots__ = ("broadcasts", "layout", "parent", "source", "view")
+    __slots__ = ("broadcasts", "layout", "parent", "rearranges", "source", "view")
 
     def __init__(self, parent: "ViewChain | None", view: View, source: Shape, layout: Layout) -> None:
         self.parent, self.view, self.source, self.layout = parent, view, source, layout
         self.broadcasts: bool = type(view) is Broadcast or (parent is not None and parent.broadcasts)
+        # Whether the chain shows each element of the storage exactly once.
+        self.rearranges: bool = type(view) in (Reshape, Permute) and (parent is None or parent.rearranges)
 
     def steps(self, after: "ViewChain | None" = None) -> list[tuple[View, Shape]]:
         steps = []

@@ -176,13 +176,16 @@ class Recording:
     def __call__(self, tensors: list[Tensor], inputs: list[Tensor]) -> Any:
         runner = self.runner
         runner.refresh()
-        for find, storage in self._grads_set:  # first, so that the old gradients are not copied to safety
-            find(tensors)._grad = storage
+        owners = [find(tensors) for find, _ in self._grads_set]
+        for owner in owners:  # or the old gradients would be copied to safety
+            owner._grad = None
         if self._template is None:
             results = runner(inputs)
             outputs = [storage.tensor() for storage in results[: self._visible]]
         else:
             results, outputs = self._run_recorded(self._template, tensors, inputs)
+        for owner, (_, storage) in zip(owners, self._grads_set, strict=True):
+            owner._grad = storage
         if self._filled:
             self._fill_survivors(results[-len(self._filled) :])
         if self._effects:

@@ -62,7 +62,8 @@ class Runner:
             return True
         if not self._written_at or (len(storages) == len(inputs) and self._resident_set.isdisjoint(storages)):
             return False
-        seen, repeated = set(self._resident_set), set()
+        seen = set(self._resident_set)
+        repeated: set[Storage] = set()
         for storage in map(_storage, inputs):
             (repeated if storage in seen else seen).add(storage)
         return any(inputs[at]._storage in repeated for at, _ in self._written_at)
