@@ -36,6 +36,7 @@ from minidl.nn.modules.batchnorm import (
 )
 from minidl.nn.modules.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from minidl.nn.modules.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from minidl.nn.modules.data_parallel import DataParallel
 from minidl.nn.modules.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from minidl.nn.modules.linear import Embedding, Identity, Linear
 from minidl.nn.modules.loss import (
@@ -137,6 +138,7 @@ __all__ = [
     "ConvTranspose3d",
     "CosineSimilarity",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",

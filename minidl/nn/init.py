@@ -105,7 +105,8 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     if outputs % groups:
         raise ValueError(f"dirac_: groups={groups} must divide the first axis of {tuple(tensor.shape)}")
     values = np.zeros(tensor.shape)
-    values[:, :, *(size // 2 for size in kernel)] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
+    centre: list[Any] = [size // 2 for size in kernel]
+    values[:, :, *centre] = np.tile(np.eye(outputs // groups, inputs), (groups, 1))
     return _fill_from_host(tensor, values)
 
 

@@ -154,6 +154,7 @@ def test_broadcasting_a_target_warns():
         (lambda x, y: F.cross_entropy(x, y, label_smoothing=2), RuntimeError, "between 0 and 1"),
         (lambda x, y: F.cross_entropy(x, y, reduction="average"), ValueError, "reduction must be one of"),
         (lambda x, y: F.binary_cross_entropy(x, x[0]), ValueError, "differs from the input's"),
+        (lambda x, y: F.binary_cross_entropy(x.cpu() + 2, x.cpu()), RuntimeError, "between 0 and 1"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

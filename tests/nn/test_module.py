@@ -186,6 +186,15 @@ def test_a_backward_hook_runs_when_no_input_needs_a_gradient():
     assert seen == [((None,), [1])]
 
 
+def test_data_parallel_wraps_a_model_on_one_device():
+    layer = nn.Linear(2, 1)
+    wrapped = nn.DataParallel(layer, device_ids=[0])
+    assert list(wrapped.state_dict()) == ["module.weight", "module.bias"]
+    assert wrapped(minidl.ones(2, device="cpu")).item() == layer(minidl.ones(2)).item()
+    with pytest.raises(NotImplementedError, match="DistributedDataParallel"):
+        nn.DataParallel(layer, device_ids=[0, 1])
+
+
 def test_repr_is_pytorchs_for_a_common_model():
     def build(nn):
         return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.Sequential(nn.Flatten(), nn.Linear(8, 2)))

@@ -88,8 +88,8 @@ def _class_loss(
         spread = log_total - (scores - top)
         spread = spread if weight is None else spread * along(weight, axis, scores.ndim)
         losses = losses * (1 - smoothing) + spread.mean(axis, keepdim=True) * smoothing
-    losses = ops.where(counted, losses, 0).squeeze(axis)
-    return losses.sum() / shares.sum() if reduction == "mean" else reduced(name, losses, reduction)
+    losses = ops.where(counted, losses, 0)
+    return losses.sum() / shares.sum() if reduction == "mean" else reduced(name, losses.squeeze(axis), reduction)
 
 
 @composite

@@ -11,7 +11,7 @@ from minidl.core.errors import ShapeError
 from minidl.nn.functional.activation import logsigmoid
 from minidl.nn.functional.arguments import loss_dtype, reduction_of, require_choice, require_float
 from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tracing import composite, is_tracing
 
 
 def reduced(name: str, losses: Tensor, reduction: str) -> Tensor:
@@ -164,7 +164,14 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """-target * log(input) - (1 - target) * log(1 - input), for probabilities as input."""
+    """-target * log(input) - (1 - target) * log(1 - input), for probabilities as input.
+
+    Any other input is an error on the host. On a GPU or when compiled, where looking would stall, it gives NaN.
+    """
+    if input.is_cpu and not is_tracing() and not ((input >= 0) & (input <= 1)).all():
+        raise RuntimeError(
+            "binary_cross_entropy: all of input must be between 0 and 1; logits need the _with_logits form"
+        )
     reduction = reduction_of(size_average, reduce, reduction)
     return _loss("binary_cross_entropy", _binary_entropy, input, target, weight, reduction)
 

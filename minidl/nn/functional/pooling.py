@@ -14,7 +14,7 @@ from minidl.core.geometry import ConvGeometry, Window, per_axis
 from minidl.core.primitives import Conv, MaxPool, Scatter
 from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import Sizes, family, frozen, require_float, table, with_batch
-from minidl.ops.elementary import widened
+from minidl.ops.elementary import reduced, reshaped, widened
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
 
@@ -114,13 +114,15 @@ def _max_unpool(rank: int) -> Callable[..., Tensor]:
 @composite
 def tile_means(input: Tensor, kernel: Shape, divisor: float) -> Tensor:
     """Averages windows that lie side by side. The gradient is a broadcast."""
-    split = list(input.shape[:2])
-    for axis, taps in enumerate(kernel, 2):
-        count = input.shape[axis] // taps
-        input = input.narrow(axis, 0, count * taps)
-        split += [count, taps]
-    sums = input.reshape(split).sum(tuple(range(3, len(split), 2)), dtype=dtypes.compute_dtype(input.dtype))
-    return (sums / divisor).to(input.dtype)
+    counts = [size // taps for size, taps in zip(input.shape[2:], kernel, strict=True)]
+    split, summed = list(input.shape[:2]), []
+    for axis, (count, taps) in enumerate(zip(counts, kernel, strict=True), 2):
+        if count * taps < input.shape[axis]:
+            input = input.narrow(axis, 0, count * taps)
+        split += [count, taps] if count > 1 else [taps]
+        summed.append(len(split) - 1)
+    sums = reduced("sum", reshaped(input, split), tuple(summed), dtypes.compute_dtype(input.dtype))
+    return (reshaped(sums, (*input.shape[:2], *counts)) / divisor).to(input.dtype)
 
 
 def _cell_counts(window: Window, count_include_pad: bool) -> np.ndarray:

@@ -1,0 +1,117 @@
+"""Runs the ResNet, photo, GAN, U-Net and backend-swapping examples, small, on scikit-learn's digits."""
+
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import minidl
+from minidl.core import registry
+from minidl.numpy_backend import NumpyBackend
+
+SIZES = {"train_images": 768, "train_labels": 768, "test_images": 128, "test_labels": 128}
+
+
+@pytest.fixture
+def digits(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    data = importlib.import_module("fashion_data")._digits()
+    return data._replace(**{name: getattr(data, name)[:size] for name, size in SIZES.items()})
+
+
+@pytest.fixture
+def run(digits, backend, monkeypatch, tmp_path, capsys):
+    """Runs an example in a folder of its own, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run_example(name, arguments=""):
+        example = importlib.import_module(name)
+        monkeypatch.setattr(example, "load_images", lambda folder=None: digits, raising=False)
+        example.main(["--backend", backend.name, *arguments.split()])
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def numbers(pattern, text):
+    return [float(found) for found in re.findall(pattern, text)]
+
+
+def test_the_resnet_learns_and_a_stopped_run_ends_with_the_same_bits(run, monkeypatch):
+    small = "--epochs 3 --width 4 --batch-size 32"
+    assert numbers(r"accuracy ([\d.]+)%", run("resnet", f"{small} --checkpoint whole"))[-1] > 40  # chance is 10
+
+    def save_and_stop(*arguments, save=minidl.save):
+        save(*arguments)
+        raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(minidl, "save", save_and_stop)
+        run("resnet", f"{small} --checkpoint resumed")
+    assert "Resuming after epoch 1" in run("resnet", f"{small} --checkpoint resumed")
+    whole, resumed = minidl.load("whole"), minidl.load("resumed")
+    assert resumed["epoch"] == 3
+    assert all(minidl.equal(value, resumed["model"][name]) for name, value in whole["model"].items())
+
+
+@pytest.mark.parametrize("layout", ["cifar", "pictures"])
+def test_the_resnet_reads_the_users_data(digits, tmp_path, layout):
+    labels = np.sort(digits.train_labels[:40])
+    images = np.pad(digits.train_images[:40], ((0, 0), (2, 2), (2, 2)))[:, None] // np.uint8([1, 2, 3])[:, None, None]
+    test = np.arange(40) % 5 == 0
+    if layout == "cifar":
+        rows = np.column_stack([labels.astype(np.uint8), images.reshape(40, -1)])
+        rows[~test].tofile(tmp_path / "data_batch_1.bin")
+        rows[test].tofile(tmp_path / "test_batch.bin")
+    for number, (image, label) in enumerate(zip(images, labels, strict=True) if layout == "pictures" else ()):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(image.transpose(1, 2, 0)).save(tmp_path / str(label) / f"{number:02}.png")
+    for (got_images, got_labels), part in zip(
+        importlib.import_module("resnet").read_data(tmp_path), (~test, test), strict=True
+    ):
+        assert np.array_equal(got_images, images[part]) and np.array_equal(got_labels, labels[part])
+
+
+def test_the_pretrained_resnet_sees_the_cat_as_pytorch_does(run, backend):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(importlib.import_module("classify_photo").MODEL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    printed = run("classify_photo")
+    assert numbers(r"class (\d+)", printed) == [285, 281, 282]
+    error = 1e-4 if backend.device_type == "cpu" else 20 * 2.0**-11  # the last printed digit, or TF32 in 20 layers
+    np.testing.assert_allclose(numbers(r"logit (\S+),", printed), [-1.3830, -3.0252, -3.2648], atol=error)
+
+
+def test_the_gan_learns_where_the_ink_goes(run, digits):
+    run("dcgan", "--steps 80 --width 8 --batch-size 16")
+    samples = np.array(Image.open("dcgan.png")).reshape(8, 28, 8, 28)
+    assert np.corrcoef(samples.mean((0, 2)).ravel(), digits.train_images.mean(0).ravel())[0, 1] > 0.7
+
+
+def test_the_unet_learns_to_find_the_ink(run):
+    printed = run("unet", "--steps 100 --width 4 --batch-size 4")
+    assert numbers(r"([\d.]+)% of all", printed)[0] > 70 and numbers(r"([\d.]+)% of the", printed)[0] > 5
+    assert Image.open("unet.png").size == (1000, 400)
+
+
+def test_swapping_backends_leaves_the_losses_as_they_were(digits, backend, monkeypatch, capsys):
+    class Other(NumpyBackend):
+        name = "other"
+
+    for table in ("_factories", "_instances"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    minidl.register_backend("other", Other)
+    example = importlib.import_module("swap_backends")
+    monkeypatch.setattr(example, "load_images", lambda folder: digits)
+    losses = []
+    for backends in ([backend.name], [backend.name, "other"]):
+        example.main(["--rounds", "3", "--steps", "4", "--backends", *backends])
+        losses.append(numbers(r"loss (\S+)", capsys.readouterr().out))
+    assert losses[0][2] < losses[0][0] / 2
+    np.testing.assert_allclose(*losses, rtol=0 if backend.device_type == "cpu" else 12 * 2.0**-10)  # TF32, 12 steps
