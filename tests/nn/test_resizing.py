@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import minidl
 import minidl.nn.functional as F
-from tests.nn.oracle import compare, host, normal
+from tests.nn.oracle import assert_rounded, compare, host, normal
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -36,6 +37,16 @@ def test_interpolate_matches_pytorch(mode, rank, data):
 def test_upsampling_has_a_second_derivative_and_takes_an_empty_batch(mode):
     for batch in (2, 0):
         compare(lambda F, x: F.interpolate(x, scale_factor=2, mode=mode).sin(), normal(batch, 2, 3, 4), order=2)
+
+
+def test_many_taps_match_pytorch():
+    compare(lambda F, x: F.interpolate(x, (2, 30), mode="bilinear", antialias=True), normal(1, 2, 25, 3))
+
+
+def test_16_bit_interpolation_rounds_once():
+    input = minidl.tensor(normal(2, 8, 5, 5)).bfloat16()
+    exact = torch.nn.functional.interpolate(torch.tensor(host(input)), 12, mode="bilinear")
+    assert_rounded(F.interpolate(input, 12, mode="bilinear"), exact, terms=4)
 
 
 def test_a_nan_stays_local_in_both_directions():

@@ -76,7 +76,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
             if old % new
         }
         for at, mapping in maps.items():
-            input = Resample.apply(input, at + 2, mapping)
+            input = Resample.apply(input, at + 2, mapping, input.dtype)
         kernel = tuple(length // new for length, new in zip(input.shape[2:], sizes, strict=True))
         window = Window(tuple(input.shape[2:]), kernel, kernel, ((0, 0),) * rank, (1,) * rank)
         output, taps = apply(MaxPool(window), input)

@@ -12,14 +12,16 @@ import numpy as np
 from minidl import ops
 from minidl.autograd import Function
 from minidl.core import dtypes
-from minidl.core.primitives import Gather
+from minidl.core.dtypes import DType
 from minidl.nn.functional.arguments import table
-from minidl.ops.elementary import widened
-from minidl.tensor import Tensor, apply
+from minidl.ops.elementary import along, gathered
+from minidl.tensor import Tensor
 from minidl.tracing import composite
 
 # Which input each tap of each output reads, and with what weight. Both are [taps, outputs].
 Taps = tuple[np.ndarray, np.ndarray]
+
+UNROLLED_TAPS = 8  # up to here each tap is a gather of its own, and they fuse into one pointwise pass
 
 
 class AxisMap(NamedTuple):
@@ -52,34 +54,37 @@ def source_index(mapping: AxisMap, like: Tensor) -> Tensor:
 
 
 @composite
-def _weighted_sum(input: Tensor, axis: int, index: Tensor, weight: Tensor) -> Tensor:
-    trailing = (1,) * (input.ndim - axis - 1)
-    (read,) = apply(Gather(axis), input, index.reshape(*(1,) * axis, index.numel(), *trailing))
-    read, weight = read.unflatten(axis, index.shape), weight.reshape(*weight.shape, *trailing)
-    return ops.where(weight != 0, widened(read) * weight, 0).sum(axis).to(input.dtype)
+def _weighted_sum(input: Tensor, axis: int, index: Tensor, weight: Tensor, dtype: DType) -> Tensor:
+    def terms(positions: Tensor, shares: Tensor) -> Tensor:
+        shares = along(shares, axis, input.ndim)
+        return ops.where(shares != 0, gathered(input, axis, along(positions, axis, input.ndim)) * shares, 0)
+
+    if len(index) > UNROLLED_TAPS:
+        return terms(index, weight).unflatten(axis, index.shape).sum(axis).to(dtype)
+    first, *others = map(terms, index, weight)
+    return sum(others, first).to(dtype)
 
 
 class Resample(Function):
-    """(input, axis, mapping)."""
+    """(input, axis, mapping, the result's dtype)."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, axis: int, mapping: AxisMap) -> Tensor:
-        ctx.axis, ctx.mapping = axis, mapping
+    def forward(ctx: Any, input: Tensor, axis: int, mapping: AxisMap, dtype: DType) -> Tensor:
+        ctx.transpose = axis, mapping._replace(transposed=not mapping.transposed), input.dtype
         weight = table(input._backend, dtypes.compute_dtype(input.dtype), _column, mapping, 1)
-        return _weighted_sum(input, axis, source_index(mapping, input), weight)
+        return _weighted_sum(input, axis, source_index(mapping, input), weight, dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        transpose = ctx.mapping._replace(transposed=not ctx.mapping.transposed)
-        return Resample.apply(gradient, ctx.axis, transpose), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return Resample.apply(gradient, *ctx.transpose), None, None, None
 
 
 def resample(input: Tensor, maps: list[AxisMap]) -> Tensor:
-    """Applies one map to each of the last axes. Sums stay wide from axis to axis."""
-    output = widened(input)
-    for axis, mapping in reversed(list(enumerate(maps, input.ndim - len(maps)))):
-        output = Resample.apply(output, axis, mapping)
-    return output.to(input.dtype)
+    """Applies one map to each spatial axis. Sums stay wide from axis to axis."""
+    dtype = input.dtype
+    for axis, mapping in reversed(list(enumerate(maps, 2))):
+        input = Resample.apply(input, axis, mapping, dtype if axis == 2 else dtypes.compute_dtype(dtype))
+    return input
 
 
 def repeat_cells(input: Tensor, sizes: tuple[int, ...]) -> Tensor:
