@@ -19,16 +19,20 @@ _ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x
 
 
 def operation(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Makes a public function: it checks that `input` is a tensor, and takes `out=` and the keyword aliases."""
+    """Makes a public function: it checks the arguments annotated as tensors, and takes `out=` and keyword aliases."""
     code = function.__code__
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    takes_tensor = bool(parameters) and function.__annotations__.get(parameters[0]) is Tensor
+    tensors = [(at, name) for at, name in enumerate(parameters) if function.__annotations__.get(name) is Tensor]
     special = frozenset({"out", *_ALIASES}).difference(parameters)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if takes_tensor and args and not isinstance(args[0], Tensor):
-            require_tensor(function.__name__, parameters[0], args[0])
+        for at, name in tensors:
+            if at < len(args):
+                if not isinstance(args[at], Tensor):
+                    require_tensor(function.__name__, name, args[at])
+            elif name in kwargs:
+                require_tensor(function.__name__, name, kwargs[name])
         if not kwargs or special.isdisjoint(kwargs):
             return function(*args, **kwargs)
         out = kwargs.pop("out", None)
@@ -108,12 +112,14 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def binary_operator(function: Callable[..., Tensor], reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+def binary_operator(
+    function: Callable[..., Tensor], reflected: bool = False, takes_numbers: bool = True
+) -> Callable[[Any, Any], Tensor]:
     """Makes a special method such as `__add__`. It takes arrays too, and leaves other types to Python."""
-    function = inspect.unwrap(function)
+    function, accepted = inspect.unwrap(function), _OPERAND_TYPES if takes_numbers else Tensor
 
     def call(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, _OPERAND_TYPES):
+        if not isinstance(other, accepted):
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = from_host(other, self._backend)

@@ -9,7 +9,7 @@ from minidl.core import dtypes
 from minidl.core.dtypes import DType, Number
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.ops.arguments import Operand, as_operand
-from minidl.ops.calling import operation, require_tensor
+from minidl.ops.calling import operation
 from minidl.ops.elementary import cast, copied, filled, pointwise, widened
 from minidl.ops.promotion import finfo, promoted, stored, unify
 from minidl.tensor import Tensor
@@ -119,7 +119,6 @@ def signbit(input: Tensor) -> Tensor:
 
 @operation
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    require_tensor("isclose", "other", other)
     if input.dtype is not other.dtype:
         raise DTypeError(f"isclose: the dtypes must match, got {input.dtype.name} and {other.dtype.name}")
     if rtol < 0 or atol < 0:
@@ -138,7 +137,6 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 
 @operation
 def equal(input: Tensor, other: Tensor) -> bool:
-    require_tensor("equal", "other", other)
     return input.shape == other.shape and bool((input == other).all())
 
 
@@ -177,7 +175,6 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
 
 @operation
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    require_tensor("masked_fill", "mask", mask)
     value = as_operand("masked_fill", value)
     if not isinstance(value, Tensor):
         value = stored("masked_fill", value, input.dtype)

@@ -1,15 +1,17 @@
 """Copies, conversions, fills, and the `new_*` methods."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.errors import ShapeError
-from minidl.ops.arguments import Operand, as_operand, check_dtype
+from minidl.core.spec import check_shape
+from minidl.ops.arguments import Operand, as_operand, check_dtype, integers
 from minidl.ops.calling import operation
 from minidl.ops.creation import as_tensor, zeros
-from minidl.ops.elementary import broadcast, cast, copied, filled
+from minidl.ops.elementary import broadcast, cast, copied, filled, placed
 from minidl.ops.promotion import stored
 from minidl.tensor import Size, Tensor
 
@@ -65,6 +67,22 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
 
 def zero_(input: Tensor) -> Tensor:
     return fill_(input, 0)
+
+
+def resize_(input: Tensor, *sizes: Any, size: Any = None, memory_format: object = None) -> Tensor:
+    """Keeps the leading elements. A tensor that grows gets new memory, with zeros after them."""
+    shape = check_shape("resize_", integers("resize_", "size", sizes, size))
+    if input.shape == shape:
+        return input
+    if input.requires_grad:
+        raise RuntimeError("resize_: cannot resize a tensor that requires grad; use reshape")
+    count, flat = math.prod(shape), input.flatten()
+    input.data = (flat[:count] if count <= len(flat) else placed(flat, 0, 0, count)).reshape(shape)
+    return input
+
+
+def resize_as_(input: Tensor, the_template: Tensor, memory_format: object = None) -> Tensor:
+    return resize_(input, the_template.shape)
 
 
 def converter(dtype: DType) -> Callable[..., Tensor]:

@@ -175,6 +175,8 @@ def arange(
     start, end, step = (as_number("arange", number) for number in (0 if start is None else start, end, step))
     whole = not any(isinstance(number, float) for number in (start, end, step))
     target = target_of("arange", dtype, device, options, dtypes.int64 if whole else None)
+    if target.dtype is dtypes.int64 and math.isfinite(end - start):  # PyTorch drops the fractions first
+        start, end, step, whole = int(start), int(end), int(step), True
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise ShapeError(f"arange: cannot count from {start} to {end} in steps of {step}")
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
@@ -186,12 +188,14 @@ def arange(
     return target.finish(cast(values, target.dtype))
 
 
-def _spaced(name: str, start: Operand, end: Operand, steps: int, backend: Backend) -> Tensor:
+def _spaced(name: str, start: Operand, end: Operand, steps: int, target: Target) -> Tensor:
     """Each half is counted from its own end, so that both ends are exact."""
     start, end, steps = as_number(name, start), as_number(name, end), as_integer(name, "steps", steps)
     if steps < 0:
         raise ShapeError(f"{name}: the number of steps must not be negative, got {steps}")
-    index, step = cast(iota(steps, backend), dtypes.float64), (end - start) / max(steps - 1, 1)
+    if target.dtype.kind != "float":
+        start, end = int(start), int(end)
+    index, step = cast(iota(steps, target.backend), dtypes.float64), (end - start) / max(steps - 1, 1)
     return (start + index * step).where(index < max(steps // 2, 1), end - (steps - 1 - index) * step)
 
 
@@ -200,7 +204,7 @@ def linspace(
     start: Operand, end: Operand, steps: int, *, dtype: DType | None = None, device: Any = None, **options: Any
 ) -> Tensor:
     target = target_of("linspace", dtype, device, options)
-    return target.finish(cast(_spaced("linspace", start, end, steps, target.backend), target.dtype))
+    return target.finish(cast(_spaced("linspace", start, end, steps, target), target.dtype))
 
 
 @operation
@@ -215,7 +219,7 @@ def logspace(
     **options: Any,
 ) -> Tensor:
     target = target_of("logspace", dtype, device, options)
-    return target.finish(cast(base ** _spaced("logspace", start, end, steps, target.backend), target.dtype))
+    return target.finish(cast(base ** _spaced("logspace", start, end, steps, target), target.dtype))
 
 
 @operation

@@ -1,13 +1,17 @@
 """Diagonals and triangles of matrices."""
 
+from typing import Any
+
 from minidl.core import dtypes
+from minidl.core.dtypes import DType
 from minidl.core.errors import ShapeError
 from minidl.ops.arguments import Operand, axes_of, require_rank
 from minidl.ops.calling import operation
+from minidl.ops.creation import ones
 from minidl.ops.elementary import along, copied, iota, placed, read_only, sliced
 from minidl.tensor import Tensor
 
-__all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "triu"]
+__all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices"]
 
 
 def _first_cell(offset: int, columns: int) -> int:
@@ -75,3 +79,13 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 @operation
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return input.masked_fill(_diagonal_number("triu", input) < diagonal, 0)
+
+
+@operation
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: Any = None) -> Tensor:
+    return tril(ones(row, col, dtype=dtypes.bool_, device=device), offset).nonzero().t().to(dtype)
+
+
+@operation
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: Any = None) -> Tensor:
+    return triu(ones(row, col, dtype=dtypes.bool_, device=device), offset).nonzero().t().to(dtype)

@@ -9,7 +9,7 @@ from minidl.core.primitives import Nonzero, Scatter, Slice
 from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape, broadcast_shapes
 from minidl.ops.arguments import Operand, as_operand, axis_of
-from minidl.ops.calling import operation, require_tensor
+from minidl.ops.calling import operation
 from minidl.ops.elementary import along, broadcast, cast, copied, filled, gathered, reshaped
 from minidl.ops.indexing import flat_index
 from minidl.ops.joining import stack
@@ -24,7 +24,6 @@ __all__ = [
 
 
 def _index(name: str, index: Tensor) -> Tensor:
-    require_tensor(name, "index", index)
     if index.dtype is not dtypes.int64 and index.dtype is not dtypes.int32 and index.numel():
         raise DTypeError(f"{name}: the index must be int64 or int32, got {index.dtype.name}")
     return cast(_with_an_axis(index), dtypes.int64)
@@ -57,6 +56,8 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if sparse_grad:
         raise NotImplementedError("gather: sparse gradients are not supported")
     positions = _index("gather", index)
+    if not index.numel():
+        return reshaped(input.flatten()[:0], index.shape).clone()
     return reshaped(gathered(*_covered("gather", input, dim, positions), positions), index.shape)
 
 
@@ -190,7 +191,6 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 
 def _require_mask(name: str, mask: Tensor) -> None:
-    require_tensor(name, "mask", mask)
     if mask.dtype is not dtypes.bool_:
         raise DTypeError(f"{name}: the mask must be bool, got {mask.dtype.name}")
 

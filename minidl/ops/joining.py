@@ -11,12 +11,12 @@ from minidl.core.spec import check_shape
 from minidl.ops.arguments import Dims, as_integer, axes_of, axis_of, integers, require_rank, tensor_list
 from minidl.ops.calling import operation
 from minidl.ops.elementary import along, broadcast, cast, copied, gathered, iota, read_only, reshaped, sliced
-from minidl.ops.views import atleast_1d, atleast_2d, atleast_3d
+from minidl.ops.views import atleast_1d, atleast_2d, atleast_3d, meshgrid
 from minidl.tensor import Tensor, apply
 
 __all__ = [
-    "cat", "column_stack", "concat", "concatenate", "dstack", "flip", "fliplr", "flipud", "hstack", "repeat_interleave",
-    "roll", "rot90", "row_stack", "stack", "tile", "vstack",
+    "cartesian_prod", "cat", "column_stack", "concat", "concatenate", "dstack", "flip", "fliplr", "flipud", "hstack",
+    "repeat_interleave", "roll", "rot90", "row_stack", "stack", "tile", "vstack",
 ]  # fmt: skip
 
 
@@ -66,6 +66,11 @@ def dstack(tensors: Sequence[Tensor]) -> Tensor:
 @operation
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return cat([along(part, 0, 2) if part.ndim < 2 else part for part in tensor_list("column_stack", tensors)], 1)
+
+
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    grids = [grid.flatten() for grid in meshgrid(*tensors)]
+    return grids[0] if len(grids) == 1 else stack(grids, 1)
 
 
 def _repeated(input: Tensor, counts: Sequence[int], each_element: bool) -> Tensor:

@@ -148,6 +148,8 @@ class TensorMethods(Operators):
     fill_ = copying.fill_
     is_complex = copying.is_complex
     new = copying.new
+    resize_ = copying.resize_
+    resize_as_ = copying.resize_as_
     type_as = copying.type_as
     zero_ = copying.zero_
 

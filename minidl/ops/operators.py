@@ -45,8 +45,8 @@ class Operators:
     __rshift__ = binary_operator(arithmetic.bitwise_right_shift)
     __rrshift__ = binary_operator(arithmetic.bitwise_right_shift, reflected=True)
     __irshift__ = binary_operator(in_place(arithmetic.bitwise_right_shift))
-    __matmul__ = binary_operator(products.matmul)
-    __rmatmul__ = binary_operator(products.matmul, reflected=True)
+    __matmul__ = binary_operator(products.matmul, takes_numbers=False)
+    __rmatmul__ = binary_operator(products.matmul, reflected=True, takes_numbers=False)
 
     __eq__: Any = binary_operator(comparison.eq)
     __ne__: Any = binary_operator(comparison.ne)

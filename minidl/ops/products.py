@@ -10,7 +10,7 @@ from minidl.core.primitives import Matmul
 from minidl.core.spec import broadcast_shapes
 from minidl.core.switches import switches
 from minidl.ops.arguments import require_rank
-from minidl.ops.calling import operation, require_tensor
+from minidl.ops.calling import operation
 from minidl.ops.elementary import broadcast, reduced, reshaped, sliced
 from minidl.tensor import Tensor, apply
 
@@ -58,7 +58,6 @@ def product(left: Tensor, right: Tensor, name: str = "matmul") -> Tensor:
 
 
 def _of_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) -> Tensor:
-    require_tensor(name, "the second operand", right)
     if (left.ndim, right.ndim) != ranks or left.shape[:-2] != right.shape[:-2]:
         raise ShapeError(
             f"{name}: takes tensors of {ranks[0]} and {ranks[1]} dimensions, with no broadcasting, "
@@ -70,7 +69,6 @@ def _of_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) ->
 
 @operation
 def matmul(input: Tensor, other: Tensor) -> Tensor:
-    require_tensor("matmul", "other", other)
     return product(*autocast_operands(input, other))
 
 
@@ -117,6 +115,8 @@ def _added(name: str, input: Tensor, result: Tensor, beta: Number, alpha: Number
         raise DTypeError(f"{name}: operands must have the same dtype, got {input.dtype.name} and {result.dtype.name}")
     if broadcast_shapes(name, tuple(input.shape), tuple(result.shape)) != result.shape:
         raise ShapeError(f"{name}: input {tuple(input.shape)} must broadcast to the product's {tuple(result.shape)}")
+    if input.dtype.kind != "float":
+        alpha, beta = int(alpha), int(beta)
     result = result if alpha == 1 else result * alpha
     if beta == 0:  # NaN in the input must not reach the result
         return result + input.where(input.new_zeros((), dtype=dtypes.bool_), 0)

@@ -17,7 +17,8 @@ from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
 
 __all__ = [
-    "cdist", "corrcoef", "cosine_similarity", "cov", "dist", "norm", "renorm", "std", "std_mean", "var", "var_mean",
+    "cdist", "corrcoef", "cosine_similarity", "cov", "dist", "norm", "renorm", "std", "std_mean", "trapezoid", "trapz",
+    "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -140,12 +141,21 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 @operation
-def cov(input: Tensor, *, correction: int = 1) -> Tensor:
-    """The covariances of the rows."""
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """The covariances of the rows. `fweights` counts each column, and `aweights` says how much it matters."""
     require_rank("cov", input, 0, 2)
     rows = atleast_2d(input) / 1
-    centred = rows - rows.mean(1, True)
-    return (product(centred, centred.mT) / max(rows.shape[1] - correction, 0)).squeeze()
+    for given in (fweights, aweights):
+        if given is not None and (given.numel() != rows.shape[1] or given.ndim > 1 or (given < 0).any()):
+            raise ShapeError(f"cov: weights must be {rows.shape[1]} numbers that are not negative, got {given}")
+    importance = 1 if aweights is None else aweights
+    weights = cast(rows.new_ones(rows.shape[1]) * (1 if fweights is None else fweights) * importance, rows.dtype)
+    total = weights.sum()
+    freedom = total - correction * cast((weights * importance).sum(), rows.dtype) / total
+    centred = rows - (rows * weights).sum(1, True) / total
+    return (product(centred * weights, centred.mT) / freedom.clamp_min(0)).squeeze()
 
 
 @operation
@@ -155,3 +165,15 @@ def corrcoef(input: Tensor) -> Tensor:
         return covariance / covariance
     deviation = covariance.diagonal().sqrt()
     return (covariance / deviation[:, None] / deviation).clamp(-1, 1)
+
+
+@operation
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    """The area under `y`, sampled at `x` or every `dx`."""
+    require_rank("trapezoid", y, 1)
+    heights = y.movedim(dim, -1)
+    widths = dx if x is None else (x if x.ndim == 1 else x.expand_as(y).movedim(dim, -1)).diff()
+    return ((heights[..., 1:] + heights[..., :-1]) * widths).sum(-1) / 2
+
+
+trapz = trapezoid

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, compute_dtype
@@ -222,14 +221,9 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     return pointwise("log", dtype, x / (1 - x))
 
 
-def _pair_dtype(name: str, input: Tensor, other: Any) -> DType:
-    require_tensor(name, "other", other)
-    return floating(promoted(input, other))
-
-
 @operation
 def atan2(input: Tensor, other: Tensor) -> Tensor:
-    return pointwise("atan2", _pair_dtype("atan2", input, other), input, other)
+    return pointwise("atan2", floating(promoted(input, other)), input, other)
 
 
 @_rounded_once
@@ -241,7 +235,7 @@ def _hypot(x: Tensor, y: Tensor) -> Tensor:
 
 @operation
 def hypot(input: Tensor, other: Tensor) -> Tensor:
-    return _hypot(_pair_dtype("hypot", input, other), input, other)
+    return _hypot(floating(promoted(input, other)), input, other)
 
 
 @_rounded_once
@@ -253,7 +247,7 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
 
 @operation
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
-    return _logaddexp(_pair_dtype("logaddexp", input, other), input, other)
+    return _logaddexp(floating(promoted(input, other)), input, other)
 
 
 @_rounded_once

@@ -127,7 +127,19 @@ case("sum_to_size", lambda d: call(x := d.tensor(FLOATS), d.narrower(x.shape)))
 case("dist", lambda d: call(x := d.tensor(WIDE_FLOATS, least=1), d.like(x), d.one_of(1, 2, 3)))
 case("renorm", lambda d: call(x := d.tensor(WIDE_FLOATS, least_rank=2), d.one_of(1, 2), d.dim(x), 2.3), specials=False)
 case("cosine_similarity", lambda d: call(x := d.tensor(WIDE_FLOATS, low=1), d.like(x), d.dim(x)), specials=False)
-case("cov corrcoef", lambda d: call(d.tensor(WIDE_FLOATS, (d.size(1), 6), distinct=True)))
+case("corrcoef", lambda d: call(d.tensor(WIDE_FLOATS, (d.size(1), 6), distinct=True)))
+
+
+@case("trapezoid trapz", specials=False)
+def trapezoid(d):
+    return call(y := d.tensor(WIDE_FLOATS, least_rank=1), *d.one_of((), (d.like(y),)), dim=d.dim(y))
+
+
+@case("cov", specials=False)
+def cov(d):
+    x = d.tensor(WIDE_FLOATS, (d.size(1), 6))
+    weights = {"fweights": d.tensor(("int64",), (6,), low=1), "aweights": d.like(x, (6,), low=1)}
+    return call(x, correction=d.randint(0, 2), **{key: value for key, value in weights.items() if d.flag()})
 
 
 @case("var std var_mean std_mean", specials=False)
@@ -213,6 +225,9 @@ case("expand_as", lambda d: call(d.tensor(shape=d.narrower(shape := d.shape())),
 case("broadcast_tensors", binary(numbers=False))
 case("broadcast_shapes", lambda d: call(shape := d.shape(), d.narrower(shape), d.one_of(1, (2,))))
 case("meshgrid", lambda d: call(x := d.tensor(rank=1), d.like(x, d.shape(1)), x, indexing=d.one_of("ij", "xy")))
+case("cartesian_prod", lambda d: call(x := d.tensor(rank=1), *[d.like(x, d.shape(1)) for _ in range(d.randrange(3))]))
+case("resize_", lambda d: call(d.tensor(shape=(5, 5)), d.shape(2)), gradients=False)
+case("resize_as_", lambda d: call(x := d.tensor(shape=(5, 5)), d.like(x, d.shape(2))), gradients=False)
 case("narrow", lambda d: call(x := d.tensor(least_rank=1), d.dim(x), d.randint(-2, 2), d.randint(0, 2)))
 case("select", lambda d: call(x := d.tensor(), d.dim(x), d.randint(-2, 2)))
 case("unbind", along_dim())
@@ -249,6 +264,7 @@ case("diag_embed", lambda d: call(d.tensor(least_rank=1), d.randint(-2, 2), *d.o
 case("diag", lambda d: call(d.tensor(rank=d.randint(1, 2)), d.randint(-3, 3)))
 case("trace", unary((*WIDE_FLOATS, *INTEGERS), rank=2))
 case("tril triu", lambda d: call(d.tensor(least_rank=2), d.randint(-3, 3)))
+case("tril_indices triu_indices", lambda d: call(*d.shape(2), d.randint(-3, 3)))
 case("fill_diagonal_", lambda d: call(d.tensor(shape=d.one_of(d.shape(2), (7, 2), (3, 3, 3))), 1, d.flag()))
 
 # Gathering and scattering
