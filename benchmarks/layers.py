@@ -62,7 +62,8 @@ def algorithms_to_time(problem: Problem, options: argparse.Namespace) -> dict[st
         chosen["tuned"] = best_plan(problem, current_device()).algorithm
         minidl_cupy.set_autotune(False)
     for name in options.also:
-        chosen.update({name: plan.algorithm for plan in reversed(plans) if name in (plan.algorithm, plan.family)})
+        if matching := [plan for plan in plans if name in (plan.algorithm, plan.family)]:
+            chosen[name] = matching[0].algorithm
     return chosen
 
 
@@ -154,7 +155,8 @@ def main() -> None:
                 if torch.cuda.memory_reserved() + cupy.get_default_memory_pool().total_bytes() > 30 << 30:
                     torch.cuda.empty_cache()
                     cupy.get_default_memory_pool().free_all_blocks()
-    card = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, CuPy {cupy.__version__}"
+    card = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, "
+    card += f"cuDNN {torch.backends.cudnn.version()}, CuPy {cupy.__version__}"
     print(card)
     print_report(rows)
     if options.chart:

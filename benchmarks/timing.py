@@ -1,5 +1,6 @@
 """GPU timing by CUDA-graph replay, with the contenders interleaved."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -36,7 +37,5 @@ def time_us(contenders: Sequence[Callable[[int], object]], copies: int) -> list[
         graphs[index % len(graphs)].replay()
         mark.record()
     marks[-1].synchronize()
-    spans = [start.elapsed_time(end) * 1000 / calls for start, end in zip(marks, marks[1:], strict=False)][
-        len(graphs) - 1 :
-    ]
+    spans = [start.elapsed_time(end) * 1000 / calls for start, end in itertools.pairwise(marks)][len(graphs) - 1 :]
     return [statistics.median(spans[index :: len(graphs)]) for index in range(len(graphs))]

@@ -167,7 +167,8 @@ def explain_conv(
     chosen, plans = best_plan(problem, device), candidate_plans(problem, device.facts)
     reason = "it measured fastest" if switches.autotune else "it has the lowest estimate"
     lines = [
-        f"{conv_pass} in {problem.dtype.name} on {device.facts.name}: {problem.geometry.flops / 1e9:.3g} GFLOP, {problem.nbytes / 1e6:.3g} MB",
+        f"{conv_pass} in {problem.dtype.name} on {device.facts.name}: "
+        f"{problem.geometry.flops / 1e9:.3g} GFLOP, {problem.nbytes / 1e6:.3g} MB",
         f"{chosen.algorithm} is chosen of {len(plans)}, since {reason}",
         *(
             f"  {launch.kernel.operation}: {launch.grid} blocks of {launch.threads} threads"

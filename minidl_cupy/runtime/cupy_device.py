@@ -79,7 +79,11 @@ class CupyDevice(Device):
         # RawKernel's call has no way to ask for the overlap, so the driver launches its function.
         config = _launch_config(launch.grid, launch.threads, launch.shared_bytes, cupy.cuda.get_current_stream().ptr)
         params_address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(params)))
-        checked(driver.cuLaunchKernelEx(config, handle, ctypes.addressof(params_address), 0))
+        status = driver.cuLaunchKernelEx(config, handle, ctypes.addressof(params_address), 0)
+        if status[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # this thread's first call to CUDA
+            cupy.cuda.runtime.free(0)
+            status = driver.cuLaunchKernelEx(config, handle, ctypes.addressof(params_address), 0)
+        checked(status)
 
 
 @cache

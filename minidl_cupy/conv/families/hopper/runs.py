@@ -30,11 +30,11 @@ class RunAxis(NamedTuple):
     shared: bool  # whether taps a whole number of cells apart read the same run
 
     def place(self, position: int) -> tuple[int, int]:
-        """For the tap through which cell 0 reads `position`: how many cells into its run it starts, and the run's offset."""
+        """For the tap through which cell 0 reads `position`: the cell of its run it starts at, and the run's offset."""
         return divmod(position - self.first, self.step) if self.shared else (0, position - self.first)
 
 
-def _run_axis(walk: WalkAxis, shared: bool) -> RunAxis:
+def run_axis(walk: WalkAxis, shared: bool) -> RunAxis:
     phases = tuple(map(walk.phase, range(walk.phases.value)))
     positions = [position for phase in phases for _, position in phase.taps]
     step = walk.source_step if walk.cells.value > 1 else 1
@@ -117,7 +117,7 @@ def runs_of(problem: Problem, halo: int) -> Runs | None:
     walk, window = walk_of(problem), problem.geometry.window
     if window.taps > MAX_TAPS or walk.phase_count > MAX_PHASES:
         return None
-    axes = tuple(_run_axis(axis, index < halo) for index, axis in enumerate(walk.axes[::-1][: window.rank]))
+    axes = tuple(run_axis(axis, index < halo) for index, axis in enumerate(walk.axes[::-1][: window.rank]))
     runs = Runs(axes, halo, problem.geometry.batch)
     return runs if runs.within_limits else None
 

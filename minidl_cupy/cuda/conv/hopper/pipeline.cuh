@@ -11,7 +11,7 @@ constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 // may start at any row: that is how a tap reuses pixels loaded for another. A transposed operand wider than one row
 // goes on `next_columns` bytes further.
 DEVICE u64 describe(u32 address, u32 next_columns = 16) {
-  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | (address >> 4 | next_columns >> 4 << 16);
+  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | ((address & 0x3FFFF) >> 4 | next_columns >> 4 << 16);
 }
 // How far a descriptor moves for the next 32 bytes of the sum.
 template <bool TRANSPOSED> constexpr int NEXT_SLICE = (TRANSPOSED ? 16 * ROW_BYTES : 32) >> 4;

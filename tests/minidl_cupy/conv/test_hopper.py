@@ -1,0 +1,56 @@
+"""The wgmma family: every tile shape, every depth of halo, and the copy engine's limits."""
+
+import pytest
+
+from minidl.core.dtypes import bfloat16, float16, float32
+from minidl_cupy.conv.problem import PASSES
+from tests.emulator import HOPPER
+from tests.minidl_cupy.conv.harness import check_family, check_plan, make_problem, plans_of
+
+CASES = {
+    "strided": ((5, 19, 18, 24), (136, 3, 3, 24), bfloat16, {"stride": 2, "padding": 1}),
+    "3-D grouped": ((2, 5, 9, 6, 32), (96, 2, 3, 4, 16), float16, {"stride": (1, 2, 3), "padding": 1, "groups": 2}),
+    "1-D dilated": ((2, 531, 64), (72, 5, 64), bfloat16, {"dilation": 140, "padding": 150}),
+    "patches": ((2, 32, 48, 3), (80, 16, 16, 3), bfloat16, {"stride": 16}),
+    "one pixel": ((1, 1, 1, 8), (8, 3, 3, 8), bfloat16, {"padding": 1}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _needs_hopper(device):
+    if device.facts.architecture != 90:
+        pytest.skip("these kernels need sm_90")
+
+
+@pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.parametrize("name", CASES)
+def test_geometries(device, name, conv_pass):
+    input_shape, weight_shape, dtype, options = CASES[name]
+    check_family(device, make_problem(conv_pass, input_shape, weight_shape, dtype, **options), "wgmma", limit=1)
+
+
+@pytest.mark.parametrize("conv_pass", PASSES)
+def test_every_tile_shape_with_each_depth_of_halo_in_turn(device, conv_pass):
+    problem = make_problem(conv_pass, (4, 13, 12, 136), (136, 3, 3, 136), padding=1)
+    by_tile = {}
+    for plan in plans_of(problem, device.facts, "wgmma"):
+        by_tile.setdefault(plan.launches[0].kernel, []).append(plan)
+    assert len(by_tile) > 4
+    device.prepare(by_tile)
+    for index, plans in enumerate(by_tile.values()):
+        check_plan(device, problem, plans[index % len(plans)])
+
+
+@pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
+@pytest.mark.parametrize("dtype", [bfloat16, float32])
+def test_bias_and_statistics(device, conv_pass, dtype):
+    problem = make_problem(conv_pass, (9, 13, 12, 72), (136, 3, 2, 72), dtype, padding=1)
+    for shape in ("wgmma:64x", "wgmma:128x"):
+        check_family(device, problem, shape, limit=1, bias=True, statistics=True)
+
+
+@pytest.mark.parametrize("options", [{"stride": 9}, {"padding": 129}, {"dilation": 128, "padding": 10}])
+def test_problems_past_the_copy_engines_limits_go_to_other_families(options):
+    problem = make_problem("forward", (1, 300, 300, 64), (64, 3, 3, 64), **options)
+    families = {plan.family for plan in plans_of(problem, HOPPER)}
+    assert "mma" in families and "wgmma" not in families

@@ -1,0 +1,53 @@
+"""Kernels compile for every architecture, with no spills. MINIDL_COMPILE_ALL=1 compiles every variant."""
+
+import os
+import re
+
+import pytest
+
+from benchmarks.shapes import table_layers
+from minidl.core import dtypes
+from minidl_cupy.conv.dispatch import candidate_plans
+from minidl_cupy.conv.problem import PASSES, Problem
+from minidl_cupy.runtime.compiler import build_in_parallel, compile_kernel
+from minidl_cupy.runtime.device import DeviceFacts
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
+
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+EVERY_VARIANT = bool(os.environ.get("MINIDL_COMPILE_ALL"))
+
+
+def kernels_for(architecture):
+    """A covering set has one variant of each kernel template for each pass, in dtypes that vary with the target."""
+    facts = DeviceFacts("test", architecture, 132, SHARED_KIB[architecture] << 10)
+    rotation = (dtypes.bfloat16, dtypes.float16, dtypes.float32, dtypes.bfloat16, dtypes.float32, dtypes.float16)
+    kernels = {}
+    for dtype in dtypes.FLOATS if EVERY_VARIANT else (rotation[list(SHARED_KIB).index(architecture)],):
+        problems = [Problem(conv_pass, layer.geometry, dtype) for layer in table_layers() for conv_pass in PASSES]
+        for problem in problems:
+            plans = candidate_plans(problem, facts)
+            for kernel in (
+                launch.kernel for plan in (plans if EVERY_VARIANT else plans[:1]) for launch in plan.launches
+            ):
+                kernels.setdefault(
+                    kernel if EVERY_VARIANT else (kernel.name, kernel.operation.partition("<")[0]), kernel
+                )
+    return list(kernels.values())
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture):
+    kernels = kernels_for(architecture)
+    compiled = build_in_parallel(lambda kernel: compile_kernel(kernel, architecture), kernels)
+    faults = {
+        kernel.operation: found
+        for kernel, result in zip(kernels, compiled, strict=True)
+        if (found := re.findall(r"\b[1-9]\d* bytes spill stores|C75\d\d", result.log))
+    }
+    assert all(
+        "0 bytes spill stores" in result.log
+        for kernel, result in zip(kernels, compiled, strict=True)
+        if kernel.operation not in faults
+    )
+    assert len(kernels) >= 4 and not faults
