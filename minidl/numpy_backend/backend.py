@@ -40,6 +40,10 @@ class NumpyBackend(Backend):
 
     name = "numpy"
 
+    def __init__(self) -> None:
+        # Freeing one large block teaches glibc's malloc to keep smaller ones, so steps reuse their pages.
+        np.empty(31 << 20, np.uint8)
+
     def from_host(self, array: np.ndarray) -> np.ndarray:
         return array if array.flags.writeable else array.copy()
 

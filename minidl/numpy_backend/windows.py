@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.core.geometry import Axis, Window
 from minidl.core.spec import Shape
+from minidl.numpy_backend.layout import empty_in_order
 
 Chunk = tuple[slice, ...]
 
@@ -24,14 +25,20 @@ def chunks(shape: Shape, limit: int) -> Iterator[Chunk]:
             yield (*(slice(at, at + 1) for at in outer), cut, *whole)
 
 
-def padded(source: np.ndarray, window: Window) -> np.ndarray:
-    """[N, *spatial, C] with the window's zeros around it, contiguous. Negative padding crops."""
+def empty_image(shape: Shape, like: np.ndarray, planar: bool) -> np.ndarray:
+    """[N, *spatial, C], contiguous, or with each channel in a plane of its own."""
+    last = len(shape) - 1
+    return empty_in_order(shape, like.dtype, (last, *range(last)) if planar else tuple(range(last + 1)))
+
+
+def _padded(source: np.ndarray, window: Window, planar: bool) -> np.ndarray:
+    """[N, *spatial, C] with the window's zeros around it. Negative padding crops."""
     kept = [slice(max(-axis.before, 0), max(axis.input + min(axis.after, 0), 0)) for axis in window.axes]
     source = source[(slice(None), *kept)]
-    if all(axis.before <= 0 and axis.after <= 0 for axis in window.axes):
+    if not planar and all(axis.before <= 0 and axis.after <= 0 for axis in window.axes):
         return np.ascontiguousarray(source)
     sizes = [axis.before + axis.input + axis.after for axis in window.axes]
-    result = np.empty((len(source), *sizes, source.shape[-1]), source.dtype)
+    result = empty_image((len(source), *sizes, source.shape[-1]), source, planar)
     inside = result
     for position, axis in enumerate(window.axes, 1):
         lead, start = (slice(None),) * position, max(axis.before, 0)
@@ -42,11 +49,11 @@ def padded(source: np.ndarray, window: Window) -> np.ndarray:
     return result
 
 
-def patches(source: np.ndarray, window: Window) -> np.ndarray:
+def patches(source: np.ndarray, window: Window, planar: bool = False) -> np.ndarray:
     """A view [N, *output, *kernel, C] of what each output reads from [N, *spatial, C]."""
     rank = window.rank
     spans = [axis.span for axis in window.axes]
-    view = sliding_window_view(padded(source, window), spans, axis=tuple(range(1, rank + 1)))
+    view = sliding_window_view(_padded(source, window, planar), spans, axis=tuple(range(1, rank + 1)))
     steps = [slice(None, None, step) for step in (1, *window.stride, 1, *window.dilation)]
     return np.moveaxis(view[tuple(steps)], rank + 1, -1)
 
