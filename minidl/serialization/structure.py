@@ -146,7 +146,9 @@ class Decoder:
         entries = self._build(tag, dict, [self.decode(_expect(list, item, "an entry"), depth) for item in items])
         if tag in MAPPINGS:
             return MAPPINGS[tag](entries)
-        return self._build(tag, lambda fields: Namespace(**fields), entries)
+        namespace = Namespace()
+        vars(namespace).update((_expect(str, key, "a Namespace's key"), item) for key, item in entries.items())
+        return namespace
 
     @staticmethod
     def _build(tag: str, make: Callable[[Any], Any], content: Any) -> Any:
@@ -160,8 +162,10 @@ class Decoder:
         requires_grad = _expect(bool, entry.get("requires_grad"), "a tensor's requires_grad")
         if (name, kind, requires_grad) not in self._tensors:
             data = self.read_tensor(name, place)
-            if kind not in ("tensor", "parameter") or (requires_grad and not data.is_floating_point()):
-                raise CheckpointError(f"{name[:80]!r} cannot be a {kind[:40]} with requires_grad={requires_grad}")
+            if kind not in ("tensor", "parameter"):
+                raise CheckpointError(f"a tensor's kind should be 'tensor' or 'parameter', not {kind[:40]!r}")
+            if requires_grad and not data.is_floating_point():
+                raise CheckpointError(f"tensor {name[:80]!r} has requires_grad, but is {data.dtype.name}")
             tensor = (
                 Parameter(data, requires_grad) if kind == "parameter" else Tensor(data).requires_grad_(requires_grad)
             )
