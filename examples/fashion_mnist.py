@@ -23,11 +23,12 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "cpu": Recipe(width=16, epochs=3, batch_size=64, dtype=minidl.float32),
+    "cpu": Recipe(width=16, epochs=2, batch_size=64, dtype=minidl.float32),
     "cuda": Recipe(width=64, epochs=24, batch_size=500, dtype=minidl.bfloat16),
 }
 PEAK_LEARNING_RATE, WEIGHT_DECAY, LABEL_SMOOTHING = 0.2, 5e-4, 0.1
 AUGMENT_FROM_EPOCHS = 10  # a shorter run ends before it can overfit
+CROP_PADDING = 2
 MEAN, DEVIATION = 73.0, 90.0  # of the pixels
 MIN_STEPS_PER_EPOCH = 50
 
@@ -76,7 +77,7 @@ def fit(model, data, recipe):
     @minidl.compile
     def train_step(images, labels):
         if recipe.epochs >= AUGMENT_FROM_EPOCHS:
-            images = random_crop(random_flip(images), padding=2)
+            images = random_crop(random_flip(images), padding=CROP_PADDING)
         optimizer.zero_grad()
         loss = F.cross_entropy(logits_of(images), labels, label_smoothing=LABEL_SMOOTHING)
         loss.backward()
