@@ -69,7 +69,7 @@ __all__ = [
     "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor",
     "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi", "preserve_format",
     "random", "register_backend", "save", "set_backend", "set_default_dtype", "set_float32_conv_precision",
-    "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short", "strided", "testing", "tracing",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short", "strided", "tracing",
     "uint8", "use_backend", "use_deterministic_algorithms", "utils",
 ]  # fmt: skip
 
@@ -84,4 +84,4 @@ if not TYPE_CHECKING:
         raise _missing("minidl", name, __all__)
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "__version__", "testing"]

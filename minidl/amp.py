@@ -63,8 +63,7 @@ def _autocast(tensor: Tensor) -> Tensor:
     if tensor._leaf is None or tensor._view is not None:
         return tensor._cast(dtype)
     if modes.tracer is None:
-        copy = tensor._storage.low_precision(dtype)
-        result = (copy.lend() if copy.pinned else copy).tensor()
+        result = tensor._storage.low_precision(dtype).lend().tensor()  # backward may need it after it is renewed
     else:
         modes.tracer.note_use(tensor)
         result = modes.tracer.low_precision(tensor._storage, dtype).tensor()

@@ -48,3 +48,13 @@ def test_a_weights_copy_is_kept_until_any_write(backend, write, compiled):
         assert autocast_operands(weight)[0]._buffer() is autocast_operands(weight)[0]._buffer()
         write(weight)
         assert read().tolist() == [2, 2]
+
+
+def test_an_eager_optimizer_step_renews_the_copies_and_spares_those_that_backward_needs(backend):
+    weights = [minidl.ones(2, requires_grad=True) for _ in range(2)]
+    with minidl.autocast(backend.device_type, minidl.bfloat16):
+        old = autocast_operands(*weights)
+        (old[0] + 2 * old[1]).sum().backward()
+        minidl.optim.SGD(weights, lr=1).step()
+        assert all(weight._storage.low_copy.copied_at == weight._storage.changes for weight in weights)
+        assert [copy.tolist() for copy in (*autocast_operands(*weights), *old)] == [[0, 0], [-1, -1], [1, 1], [1, 1]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import ModeChange, modes
 from minidl.autograd.tape import Edge, Leaf, Node, accumulate, is_tensor
@@ -89,7 +89,7 @@ def run_backward(
         modes.tracer.before_backward(running, accumulates=targets is None)
     pending: dict[Node, list[Tensor | None]] = {}
 
-    def send(edge: Edge, grad: Tensor) -> None:
+    def send(edge: Any, grad: Tensor) -> None:
         node, index = edge
         grads = pending.get(node)
         if grads is None:
@@ -104,9 +104,9 @@ def run_backward(
             found[node] = grads
         if node in running:
             needed = [edge is not None and edge[0] in wanted for edge in node.edges]
-            for edge, need, grad in zip(node.edges, needed, node.backward(grads, needed), strict=True):
-                if need and edge is not None and grad is not None:
-                    send(edge, grad)
+            for at, grad in enumerate(node.backward(grads, needed)):
+                if grad is not None and needed[at]:
+                    send(node.edges[at], grad)
             if not retain_graph:
                 node.release()
 

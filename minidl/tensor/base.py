@@ -20,7 +20,6 @@ from minidl.core.primitives import Pointwise
 from minidl.core.registry import EMBEDDED, get_backend
 from minidl.namespaces import missing
 from minidl.tensor import devices, formats
-from minidl.tensor.casts import Casts
 from minidl.tensor.devices import DeviceLike, backend_for
 from minidl.tensor.dispatch import apply, from_host
 from minidl.tensor.gradients import Differentiable
@@ -45,7 +44,7 @@ class Size(tuple[int, ...]):
         return math.prod(self)
 
 
-class Tensor(Differentiable, Casts, TensorMethods):
+class Tensor(Differentiable, TensorMethods):
     """An array on some backend, with PyTorch's methods.
 
     `Tensor(other)` is on the memory of another tensor, `Tensor(data)` copies data as float32, and `Tensor(2, 3)` has

@@ -120,12 +120,11 @@ class Storage(VersionCounter):
         """The values in `dtype`, converted again only after a write."""
         copy = self.low_copy
         if copy is None or copy.spec.dtype is not dtype:
-            copy = None
-        elif copy.copied_at == self.changes and not self.shared:
-            return copy
-        if copy is None or not copy.pinned:  # backward may still need the old copy
-            copy = self.low_copy = Storage(self.backend, Spec(self.spec.shape, dtype), None)
-        copy.convert_from(self)
+            (buffer,) = self.backend.run(Pointwise("cast", dtype), self.buffer)
+            copy = self.low_copy = Storage(self.backend, Spec(self.spec.shape, dtype), buffer)
+            copy.copied_at = self.changes
+        elif copy.copied_at != self.changes or self.shared:
+            copy.convert_from(self)
         return copy
 
     def convert_from(self, original: Storage) -> None:
@@ -133,7 +132,7 @@ class Storage(VersionCounter):
         if self.pinned:
             self.write(buffer)
         else:
-            self.buffer = buffer
+            self.replace(buffer)
         self.copied_at = original.changes
 
     def outdate_traces(self) -> None:

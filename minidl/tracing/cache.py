@@ -1,7 +1,7 @@
 """Finds the trace that fits a call, or makes it."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from minidl.autograd.modes import ModeChange, modes
@@ -24,12 +24,15 @@ def ambient() -> tuple[Any, ...]:
     return modes.grad_enabled, modes.autocast, current_backend(), get_default_dtype(), switches.snapshot()
 
 
-def unhashable_argument(name: str, structure: Structure) -> TypeError:
-    kinds = [type(value).__name__ for value in plain_values(structure) if not isinstance(value, Hashable)]
-    return TypeError(
-        f"{name}: a traced function takes tensors, hashable values, and lists, tuples and dicts of them, "
-        f"got {kinds[0] if kinds else 'an unhashable value'}; make data a tensor first"
-    )
+def require_hashable(name: str, structure: Structure) -> None:
+    for value in plain_values(structure):
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"{name}: a traced function takes tensors, hashable values, and lists, tuples and dicts of them, "
+                f"got {type(value).__name__}; make data a tensor first"
+            ) from None
 
 
 class TraceCache:

@@ -10,13 +10,22 @@ from typing import Any
 
 from minidl.autograd.modes import modes
 from minidl.tensor import Tensor
-from minidl.tracing.cache import TraceCache, ambient, unhashable_argument
+from minidl.tracing.cache import TraceCache, ambient, require_hashable
 from minidl.tracing.trees import LEAF, Structure, flatten, history_kind, plain_values, unflatten
 from minidl.tracing.watching import Watcher
 
 _CACHE_SIZE = 8
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _MISSES_BEFORE_WARNING = 8
+
+
+def _host_random_state() -> bytes:
+    import pickle  # these are slow to import, and only a trace needs them
+    import random
+
+    from numpy.random import get_state
+
+    return pickle.dumps((random.getstate(), get_state(legacy=False)))
 
 
 class Compiled:
@@ -55,14 +64,20 @@ class Compiled:
             modes.tracer.watcher.watch(self.function)
             return self.function(*args, **kwargs)
         structure, tensors = self.split(args, kwargs)
-        try:
-            hash(structure)
-        except TypeError:
-            raise unhashable_argument(self.cache.name, structure) from None
+        require_hashable(self.cache.name, structure)
 
         def traceable(given: list[Tensor]) -> Any:
             args, kwargs = unflatten(structure, iter(given))
-            return self.function(*args, **kwargs)
+            before = _host_random_state()
+            result = self.function(*args, **kwargs)
+            if modes.tracer is not None and _host_random_state() != before:
+                warnings.warn(
+                    f"{self.cache.name} seems to draw from Python's or NumPy's random numbers, which every replay "
+                    "would repeat; draw with minidl's functions, or pass the numbers in as a tensor",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            return result
 
         with self._lock:
             traces, self.latest_structure = self.cache.trace_count, structure

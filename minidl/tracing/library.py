@@ -10,7 +10,7 @@ from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Pointwise
 from minidl.tensor import Tensor, apply
-from minidl.tracing.cache import TraceCache, ambient, unhashable_argument
+from minidl.tracing.cache import TraceCache, ambient, require_hashable
 from minidl.tracing.tracer import HostScalar
 from minidl.tracing.trees import flatten, unflatten
 
@@ -40,9 +40,8 @@ def composite(function: Function) -> Function:
 
         try:
             return cache.run((structure, not kwargs, ambient()), traceable, tensors)
-        except TypeError as error:
-            if "unhashable" in str(error):
-                raise unhashable_argument(function.__name__, structure) from error
+        except TypeError:
+            require_hashable(function.__name__, structure)
             raise
 
     return cast(Function, call)

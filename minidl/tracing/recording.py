@@ -174,18 +174,18 @@ class Recording:
         return [source(tensors) for source in self.runner.sources]
 
     def __call__(self, tensors: list[Tensor], inputs: list[Tensor]) -> Any:
-        runner = self.runner
-        runner.refresh()
-        owners = [find(tensors) for find, _ in self._grads_set]
+        owners = [find(tensors) for find, _ in self._grads_set] if self._grads_set else ()
         for owner in owners:  # or the old gradients would be copied to safety
             owner._grad = None
         if self._template is None:
-            results = runner(inputs)
-            outputs = [storage.tensor() for storage in results[: self._visible]]
+            self.runner.refresh()
+            results = self.runner(inputs)
+            outputs = list(map(Storage.tensor, results[: self._visible]))
         else:
             results, outputs = self._run_recorded(self._template, tensors, inputs)
-        for owner, (_, storage) in zip(owners, self._grads_set, strict=True):
-            owner._grad = storage
+        if owners:
+            for owner, (_, storage) in zip(owners, self._grads_set, strict=True):
+                owner._grad = storage
         if self._filled:
             self._fill_survivors(results[-len(self._filled) :])
         if self._effects:
@@ -201,6 +201,7 @@ class Recording:
         edges = [tensors[edge]._history() if isinstance(edge, int) else edge for edge in self._edges]
         node = ProgramNode(self.label, template, self._run_traced, edges)
         saved = node.saved = {}
+        self.runner.refresh()  # before anything that it would change is saved
         for at, source, strict in self._kept_inputs:
             saved[at] = Saved(source(tensors))
             if not strict:

@@ -1,14 +1,18 @@
 """Runs a traced program on real tensors, and keeps their storages' books."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import repeat
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.autograd.modes import no_grad
-from minidl.core.backend import Buffer
+from minidl.core.backend import Backend, Buffer, Executable
+from minidl.core.dtypes import DType
 from minidl.core.primitives import Pointwise
-from minidl.core.program import Program, Value, Write
+from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.registry import current_backend
+from minidl.core.spec import Spec
 from minidl.tensor import Tensor
 from minidl.tensor.storage import Storage
 from minidl.tracing.programs import live_nodes
@@ -24,6 +28,26 @@ class Varying(NamedTuple):
     value: Value
     final: Value | None = None
     counts_version: bool = False
+
+
+@lru_cache(maxsize=32)
+def _conversion(backend: Backend, pairs: tuple[tuple[Spec, DType], ...]) -> Executable:
+    nodes = tuple(make_node(Pointwise("cast", dtype), Value(spec)) for spec, dtype in pairs)
+    writes = tuple(Write(Value(node.results[0].spec), node.results[0]) for node in nodes)
+    originals: list[Any] = [node.operands[0] for node in nodes]
+    return backend.compile(Program((*originals, *(write.target for write in writes)), nodes, (), writes))
+
+
+def _renew_low_copies(backend: Backend, weights: list[Storage]) -> None:
+    """After an eager optimizer step, converts all weights in one program, where each layer would launch its own."""
+    copies: list[Any] = [weight.low_copy for weight in weights]
+    for copy in copies:
+        copy.make_private()
+        copy.changes += 1
+    pairs = tuple([(weight.spec, copy.spec.dtype) for weight, copy in zip(weights, copies, strict=True)])
+    _conversion(backend, pairs)(*map(_buffer, weights), *map(_buffer, copies))
+    for weight, copy in zip(weights, copies, strict=True):
+        copy.copied_at = weight.changes
 
 
 class Runner:
@@ -86,11 +110,10 @@ class Runner:
             results = self._run_with_writes(inputs)
         else:
             results = self.executable(*self.buffers(inputs))
-        backend = self.backend
-        return [Storage(backend, spec, buffer) for spec, buffer in zip(self._specs, results, strict=True)]
+        return list(map(Storage, repeat(self.backend), self._specs, results))
 
     def _run_with_writes(self, inputs: list[Tensor]) -> tuple[Buffer, ...]:
-        operands, staged = list(inputs), []
+        operands, staged, weights = list(inputs), [], []
         for at, counts_version in self._written_at:
             tensor = inputs[at]
             if tensor._view is not None:  # a program writes whole buffers, so it gets a copy that is then put back
@@ -99,6 +122,8 @@ class Runner:
             storage = operands[at]._storage
             if storage.sharers is not None:
                 storage.make_private()
+            if storage.low_copy is not None:
+                weights.append(storage)
             storage.changes += 1
             tensor._counter.version += counts_version
         if any(map(_sharers, self._written)):
@@ -111,6 +136,8 @@ class Runner:
         results = self.executable(*self.buffers(operands))
         for original, copy in self._low_copies:
             copy.copied_at = original.changes
+        if len(weights) > 1:
+            _renew_low_copies(self.backend, weights)
         if staged:
             with no_grad():
                 for tensor, copied in staged:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from minidl.autograd.modes import ModeChange
@@ -162,7 +163,7 @@ class Tracer:
 
     def begin(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns stand-ins for the tensor arguments."""
-        self.arguments = [(self.stand_in(tensor, _argument(at)), tensor) for at, tensor in enumerate(tensors)]
+        self.arguments = [(self.stand_in(tensor, itemgetter(at)), tensor) for at, tensor in enumerate(tensors)]
         self.floor = next_sequence()
         return [stand_in for stand_in, _ in self.arguments]
 
@@ -226,7 +227,7 @@ class Tracer:
             at = next((at for at, (stand_in, _) in enumerate(self.arguments) if stand_in is tensor), None)
             if at is None:
                 return
-            real, find = self.arguments[at][1], _argument(at)
+            real, find = self.arguments[at][1], itemgetter(at)
         use = self.grads[id(tensor)] = GradUse(tensor, find, real._grad, read)
         if read and real._grad is not None:
             with untraced():
@@ -253,10 +254,6 @@ class Tracer:
         for root, edge in self.rebased.values():
             root._edge = edge
         self.grads, self.rebased, self.arguments = {}, {}, []
-
-
-def _argument(position: int) -> Source:
-    return lambda tensors: tensors[position]
 
 
 def _constant(tensor: Tensor) -> Source:

@@ -1,7 +1,7 @@
 """Takes nested arguments and results apart into their tensors and a structure, and puts them together again."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from minidl.autograd.tape import Leaf
@@ -32,20 +32,29 @@ class _Identity:
         return isinstance(other, _Identity) and other.tensor is self.tensor
 
 
+def _flatten_all(items: Iterable[Any], tensors: list[Tensor], kept: Collection[int]) -> list[Structure]:
+    structures: list[Structure] = []
+    for item in items:  # every composite call passes here, so the common cases take no call of their own
+        if isinstance(item, Tensor) and not (kept and id(item) in kept):
+            tensors.append(item)
+            history = NO_HISTORY if item._edge is None and item._base is None else history_kind(item)
+            structures.append((_TENSOR, item._spec, item._storage.backend, history))
+        elif type(item) in _ATOMS:
+            structures.append((_PLAIN, type(item), item))
+        else:
+            structures.append(flatten(item, tensors, kept))
+    return structures
+
+
 def flatten(tree: Any, tensors: list[Tensor], kept: Collection[int] = ()) -> Structure:
     """Appends the tree's tensors to `tensors`, except those whose ids are in `kept`."""
     kind = type(tree)
-    if isinstance(tree, Tensor):
-        if kept and id(tree) in kept:
-            return _PLAIN, kind, _Identity(tree)
-        tensors.append(tree)
-        return _TENSOR, tree._spec, tree._storage.backend, history_kind(tree)
-    if kind in _ATOMS:
-        return _PLAIN, kind, tree
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return _SEQUENCE, kind, *[flatten(item, tensors, kept) for item in tree]
+        return _SEQUENCE, kind, *_flatten_all(tree, tensors, kept)
     if kind is dict or kind is OrderedDict:
-        return _MAPPING, kind, tuple(tree), *[flatten(item, tensors, kept) for item in tree.values()]
+        return _MAPPING, kind, tuple(tree), *_flatten_all(tree.values(), tensors, kept)
+    if isinstance(tree, Tensor):
+        return (_PLAIN, kind, _Identity(tree)) if id(tree) in kept else _flatten_all((tree,), tensors, kept)[0]
     if kind is float and tree != tree:
         return _PLAIN, kind, _NAN
     if kind is float and tree == 0:

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import random
 import weakref
 from collections import namedtuple
 from types import SimpleNamespace
@@ -260,3 +261,9 @@ def test_a_method_can_be_compiled_and_compiled_functions_nest(backend):
     first, second, x = Scaler(3), Scaler(5), minidl.ones(())
     assert [first(x).item(), second(x).item(), double(x).item(), first(x).item()] == [6, 10, 2, 6]
     assert trace_count(first.__call__) == 2
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_host_random_numbers_that_a_replay_would_repeat_are_reported(draw):
+    with pytest.warns(RuntimeWarning, match="random numbers"):
+        minidl.compile(lambda x: x * draw())(minidl.ones(1))

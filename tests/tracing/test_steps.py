@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import tracemalloc
 
@@ -213,14 +214,77 @@ def test_host_memory_stays_flat_with_no_help_from_the_collector(compiled):
     run = Run(compiled, dropout=0.1, autocast=True)
     batch, sizes = run.batch(), []
     run.step(*batch)
+    gc.collect()
     gc.disable()
     tracemalloc.start()
     try:
         for _ in range(2):
             for _ in range(70):
                 run.step(*batch)
+            assert gc.collect() == 0  # no cycles; this also empties Python's free lists
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
         gc.enable()
     assert sizes[1] - sizes[0] < 70 * 200  # less than one tensor a step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("compiled", "steps"), [(False, 300), (True, 10_000)], ids=["eager", "compiled"])
+def test_device_memory_stays_flat(compiled, steps):
+    with minidl.use_backend("cupy"):
+        run = Run(compiled, dropout=0.1, autocast=True)
+        batch, sizes = run.batch(), []
+        for count in (5, steps):
+            for _ in range(count):
+                run.step(*batch)
+            gc.collect()
+            sizes.append(minidl.cuda.memory_allocated())
+    assert sizes[1] <= sizes[0]
+
+
+def test_gradients_may_be_zeroed_in_place_inside_the_step(backend):
+    def scenario(run):
+        run.optimizer.zero_grad = functools.partial(run.optimizer.zero_grad, set_to_none=False)
+        run.train(4)
+
+    assert trace_count(agree(scenario).step) == 2
+
+
+def test_weight_norm_and_a_moving_average_work_inside_the_step(backend):
+    def scenario(run):
+        nn.utils.weight_norm(run.model[6])
+        run.optimizer = sgd(run.model.parameters())
+        average = run.model[0].weight.detach().clone()
+
+        @minidl.compile(disable=run.step == run.train_step)
+        def step(*batch):
+            run.train_step(*batch)
+            average.data = 0.9 * average.data + 0.1 * run.model[0].weight.data
+
+        for _ in range(5):
+            step(*run.batch())
+        run.losses.append(average)
+
+    agree(scenario)
+
+
+def test_two_steps_that_freeze_each_others_network_alternate_with_no_retracing(backend):
+    def train(compiled):
+        minidl.manual_seed(0)
+        maker, critic = nn.Linear(2, 2).double(), nn.Linear(2, 1).double()
+        optimizers = {network: adam(network.parameters()) for network in (maker, critic)}
+
+        @minidl.compile(disable=not compiled)
+        def step(learner, frozen, sign):
+            learner.requires_grad_(True), frozen.requires_grad_(False)
+            optimizers[learner].zero_grad()
+            (sign * critic(maker(minidl.randn(4, 2).double())).tanh().mean()).backward()
+            optimizers[learner].step()
+
+        for _ in range(5):
+            step(critic, maker, 1), step(maker, critic, -1)
+        return step, minidl.cat([maker.weight, critic.weight]).flatten().tolist()
+
+    step, weights = train(compiled=True)
+    assert weights == pytest.approx(train(compiled=False)[1], abs=1e-9) and trace_count(step) <= 4
