@@ -4,6 +4,7 @@ The conformance suite is `minidl.testing.suite` and the Hypothesis strategies ar
 Those two need pytest and Hypothesis. The names here need neither.
 """
 
+from minidl.namespaces import missing_names
 from minidl.testing.checks import check_primitive, check_program
 from minidl.testing.operands import LAYOUTS, conv_operands, place, random_array, small_integers
 from minidl.testing.references import reference
@@ -23,3 +24,5 @@ __all__ = [
     "small_integers",
     "sum_error",
 ]
+
+__getattr__ = missing_names(globals())

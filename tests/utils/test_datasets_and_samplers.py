@@ -1,4 +1,5 @@
 from collections import Counter, namedtuple
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -113,3 +114,8 @@ def test_a_sampler_goes_on_from_any_saved_place(make):
         resumed.load_state_dict(sampler.state_dict())
         assert list(resumed) == list(remaining)
         assert len(list(resumed)) == len(resumed)
+
+
+@pytest.mark.parametrize("path", ["dataset.Subset", "sampler.SubsetRandomSampler", "dataloader.default_collate"])
+def test_names_are_also_in_pytorchs_submodules(path):
+    assert attrgetter(path)(data) is getattr(data, attrgetter(path)(torch.utils.data).__name__)

@@ -1,10 +1,11 @@
 """Data sets, samplers, the loader, and augmentation on the device."""
 
+from minidl.namespaces import missing_names
 from minidl.utils.data.augment import random_crop, random_flip
 from minidl.utils.data.collate import default_collate, default_convert
-from minidl.utils.data.datasets import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
-from minidl.utils.data.loader import DataLoader
-from minidl.utils.data.samplers import (
+from minidl.utils.data.dataloader import DataLoader
+from minidl.utils.data.dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from minidl.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
     Sampler,
@@ -34,3 +35,5 @@ __all__ = [
     "random_flip",
     "random_split",
 ]
+
+__getattr__ = missing_names(globals())

@@ -11,8 +11,8 @@ from typing import Any, Generic
 from minidl import ops
 from minidl.utils.data.arguments import draw_seed, whole_number
 from minidl.utils.data.collate import default_collate, default_convert
-from minidl.utils.data.datasets import IterableDataset, Sample, holds_tensors, rows_at, samples_at
-from minidl.utils.data.samplers import BatchSampler, RandomSampler, SequentialSampler, state_of
+from minidl.utils.data.dataset import IterableDataset, Sample, holds_tensors, rows_at, samples_at
+from minidl.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, state_of
 from minidl.utils.data.workers import Worker, WorkerInfo, seed_everything, stop_workers
 
 
