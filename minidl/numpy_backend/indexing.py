@@ -23,8 +23,10 @@ def gather(primitive: Gather, source: np.ndarray, index: np.ndarray) -> np.ndarr
         return np.take_along_axis(source, index, axis)
     # One list of positions serves every line, so whole blocks are copied.
     order = memory_order(source)
-    blocks = source.transpose(order)[(slice(None),) * order.index(axis) + (distinct.reshape(-1),)]
-    return blocks.transpose(inverse(order))
+    stored, rows = source.transpose(order), distinct.reshape(-1)
+    if not stored.flags.c_contiguous:  # `take` would first copy all of it
+        return source[(slice(None),) * axis + (rows,)]
+    return stored.take(rows, order.index(axis)).transpose(inverse(order))
 
 
 def scatter(primitive: Scatter, base: np.ndarray, index: np.ndarray, values: np.ndarray) -> np.ndarray:
