@@ -45,7 +45,8 @@ from minidl.tensor.printing import set_printoptions
 from minidl.tracing import compile
 
 if TYPE_CHECKING:
-    from minidl import backends, cuda, distributed, distributions, linalg, nn, optim, random, testing, utils
+    from minidl import backends, cuda, distributed, distributions, linalg, nn, optim, random, utils
+    from minidl import testing as testing  # not in __all__: it needs the test extra
     from minidl.serialization import CheckpointError, load, save
 
 __version__ = "0.1.0"

@@ -240,7 +240,7 @@ WIDENED_RULES: dict[str, tuple[Formula | None, ...]] = {
     "cos": (lambda grad, a: -grad * pointwise("sin", a),),
     "tanh": (lambda grad, out: grad * (1 - out * out),),
     "sigmoid": (lambda grad, out: grad * ((1 - out) * out),),
-    "erf": (lambda grad, a: grad * (pointwise("exp", -(a * a)) * (2 / math.sqrt(math.pi))),),
+    "erf": (lambda grad, a: grad * pointwise("exp", -(a * a)) * (2 / math.sqrt(math.pi)),),
     "div": (lambda grad, b: grad / b, lambda grad, a, b: -grad * (a / b / b)),
     "mod": (lambda grad: grad, lambda grad, a, b: -grad * (a // b)),
     "pow": (_power_base, _power_exponent),
