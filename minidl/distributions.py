@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from minidl import ops
 from minidl.core import dtypes
+from minidl.namespaces import missing_names
 from minidl.ops.arguments import Operand
 from minidl.ops.promotion import floating
 from minidl.tensor import Tensor, get_default_dtype
@@ -78,3 +79,6 @@ class Uniform:
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.rsample(sample_shape).detach()
+
+
+__getattr__ = missing_names(globals())

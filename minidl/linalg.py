@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from minidl import ops
 from minidl.core.dtypes import DType
+from minidl.namespaces import missing_names
 from minidl.ops.arguments import Dims, axes_of, require_rank
 from minidl.ops.calling import operation
 from minidl.tensor import Tensor
@@ -64,3 +65,6 @@ def norm(
     if len(axes) == 1 and not isinstance(ord, str):
         return vector_norm(input, 2 if ord is None else ord, axes, keepdim, dtype=dtype)
     return matrix_norm(input, "fro" if ord is None else ord, axes, keepdim, dtype=dtype)
+
+
+__getattr__ = missing_names(globals())

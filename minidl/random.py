@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from minidl.namespaces import missing_names
 from minidl.ops.generator import get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 
 __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
@@ -17,3 +18,6 @@ def fork_rng(devices: object = None, enabled: bool = True) -> Iterator[None]:
     finally:
         if state is not None:
             set_rng_state(state)
+
+
+__getattr__ = missing_names(globals())
