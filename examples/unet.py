@@ -3,6 +3,7 @@
 import argparse
 
 from fashion_data import load_images
+from matplotlib.colors import TABLEAU_COLORS, ListedColormap
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -12,6 +13,7 @@ from minidl import nn
 from minidl.utils.data import random_crop
 
 SIZE, BACKGROUND, DARKEST_CLOTH = 48, 10, 16
+PALETTE = ListedColormap([*TABLEAU_COLORS, "white"])
 
 
 def double_conv(in_channels, channels):
@@ -57,7 +59,7 @@ def draw(path, scenes, truth, predictions):
     figure = Figure(figsize=(10, 4), layout="constrained")
     rows = {"scene": scenes[:, 0], "truth": truth, "U-Net": predictions}
     for cells, (name, pictures) in zip(figure.subplots(3, 8), rows.items(), strict=True):
-        colours = {"cmap": "gray_r"} if name == "scene" else {"cmap": "Set3", "vmin": 0, "vmax": BACKGROUND}
+        colours = {"cmap": "gray_r"} if name == "scene" else {"cmap": PALETTE, "vmin": 0, "vmax": BACKGROUND}
         cells[0].set_ylabel(name)
         for cell, picture in zip(cells, pictures.cpu().numpy(), strict=False):
             cell.imshow(picture, interpolation="nearest", **colours)

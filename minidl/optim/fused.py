@@ -86,19 +86,23 @@ class FusedOptimizer(Optimizer):
         """The tensors that each parameter needs, with the values that they start from."""
         raise NotImplementedError
 
-    def _state_of(self, parameter: Tensor, initial: dict[str, float]) -> Named:
-        state = self.state[parameter]
-        for name, start in initial.items():
-            tensor = state.get(name)
-            shape, dtype = ((), float32) if name == "step" else (parameter.shape, parameter.dtype)
-            if isinstance(tensor, Tensor) and tensor._backend is parameter._backend and tensor.dtype is dtype:
-                continue
-            with untraced():
-                if isinstance(tensor, Tensor):  # the model was moved or cast since the last step
-                    state[name] = tensor.to(parameter.device, dtype)
-                else:
-                    state[name] = ops.full(shape, tensor or start, dtype=dtype, device=parameter.device)
-        return {name: state[name] for name in initial}
+    def _new_state(self, parameter: Tensor, name: str, start: float, dtype: DType) -> Tensor:
+        old = self.state[parameter].get(name)
+        with untraced():
+            if isinstance(old, Tensor):  # the model was moved or cast since the last step
+                return old.to(parameter.device, dtype)
+            return ops.full(
+                () if name == "step" else parameter.shape, old or start, dtype=dtype, device=parameter.device
+            )
+
+    def _state_of(self, parameter: Tensor, initial: dict[str, float], backend: Backend, dtype: DType) -> Named:
+        state, needed = self.state[parameter], {}
+        for name in initial:
+            tensor, wanted = state.get(name), float32 if name == "step" else dtype
+            if not isinstance(tensor, Tensor) or tensor._backend is not backend or tensor.dtype is not wanted:
+                tensor = state[name] = self._new_state(parameter, name, initial[name], wanted)
+            needed[name] = tensor
+        return needed
 
     def _coefficient(self, number: int, name: str) -> float:
         return float(self.coefficients[name](self.param_groups[number]))
@@ -116,7 +120,7 @@ class FusedOptimizer(Optimizer):
                 for name in self.coefficients
                 if name in switches or name not in SWITCHES
             }
-            states = [self._state_of(parameter, initial) for parameter in parameters]
+            states = [self._state_of(parameter, initial, backend, dtype) for parameter in parameters]
             gradients = [parameter.grad for parameter in parameters]
             _update(type(self).rule, parameters, gradients, states, coefficients, switches, self.found_inf)
 

@@ -109,6 +109,10 @@ class Optimizer:
         for group, old in pairs:
             group.update(copy.deepcopy(old), params=group["params"])
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Here because optimizers written for PyTorch extend it."""
+        self.__dict__.update(state)
+
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
         for number, group in enumerate(self.param_groups):

@@ -1,8 +1,7 @@
 """Stochastic gradient descent."""
 
-from typing import Any
-
 from minidl import ops
+from minidl.core.dtypes import DType
 from minidl.optim.fused import FusedOptimizer, Named, Switches, settings
 from minidl.optim.optimizer import Group, Params
 from minidl.tensor import Tensor
@@ -46,12 +45,12 @@ class SGD(FusedOptimizer):
         if "momentum" not in switches:
             return {}
         # The first gradient is never damped, and only a count tells a compiled step which one that is.
-        return {"momentum_buffer": 0, "step": 0} if "dampening" in switches else {"momentum_buffer": 0}
+        return {"step": 0, "momentum_buffer": 0} if "dampening" in switches else {"momentum_buffer": 0}
 
-    def _state_of(self, parameter: Tensor, initial: dict[str, float]) -> dict[str, Any]:
-        if "step" in initial and self.state[parameter].get("momentum_buffer") is not None:
-            initial = {**initial, "step": 1}  # state from PyTorch has no count, but is past its first step
-        return super()._state_of(parameter, initial)
+    def _new_state(self, parameter: Tensor, name: str, start: float, dtype: DType) -> Tensor:
+        if name == "step" and self.state[parameter].get("momentum_buffer") is not None:
+            start = 1  # state from PyTorch has no count, but is past its first step
+        return super()._new_state(parameter, name, start, dtype)
 
     @staticmethod
     def rule(parameter: Tensor, gradient: Tensor, state: Named, given: Named, switches: Switches) -> Tensor:

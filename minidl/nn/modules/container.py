@@ -19,7 +19,7 @@ class _Container(Module):
     def _put(self, key: str, item: Any) -> None:
         if self._table == "_parameters" and isinstance(item, Tensor) and not isinstance(item, Parameter):
             item = Parameter(item)
-        self._register(self._table, key, item)
+        self._register_member(self._table, key, item)
 
     def __len__(self) -> int:
         return len(self._items)

@@ -15,9 +15,9 @@ class Hook(NamedTuple):
 
 
 def add_hook(module: Any, hook: Hook, prepend: bool) -> RemovableHandle:
-    handle = RemovableHandle(module._hooks)
-    module._hooks[handle.id] = hook
-    module._hooks.move_to_end(handle.id, last=not prepend)
+    handle = RemovableHandle(module._call_hooks)
+    module._call_hooks[handle.id] = hook
+    module._call_hooks.move_to_end(handle.id, last=not prepend)
     return handle
 
 
@@ -92,7 +92,7 @@ def _forward_with_backward_hooks(module: Any, hooks: list[Hook], args: Any, kwar
 
 
 def forward_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    hooks = list(module._hooks.values())  # a hook may remove itself
+    hooks = list(module._call_hooks.values())  # a hook may remove itself
     for hook in hooks:
         if hook.when == "before":
             changed = hook.function(module, args, kwargs) if hook.with_kwargs else hook.function(module, args)

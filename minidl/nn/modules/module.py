@@ -21,19 +21,19 @@ class Module(ModuleTree):
     """A callable with parameters. Subclasses assign parameters and modules in `__init__`, and define `forward`."""
 
     training: bool
-    _hooks: "OrderedDict[int, Hook]"
+    _call_hooks: "OrderedDict[int, Hook]"
     _unguarded: tuple[str, ...] = ()  # a compiled step retraces when any other attribute changes
 
     def __init__(self) -> None:
         super().__init__()
-        self.__dict__.update(training=True, _hooks=OrderedDict())
+        self.__dict__.update(training=True, _call_hooks=OrderedDict())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watch(self)
-        if self._hooks:
+        if self._call_hooks:
             return forward_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 

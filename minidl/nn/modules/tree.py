@@ -34,21 +34,21 @@ class ModuleTree:
     def __setattr__(self, name: str, value: Any) -> None:
         state = self.__dict__
         if isinstance(value, Parameter):
-            self._register("_parameters", name, value, replace=True)
+            self._register_member("_parameters", name, value, replace=True)
         elif name in state.get("_parameters", ()):
-            self._register("_parameters", name, value)
+            self._register_member("_parameters", name, value)
         elif isinstance(value, ModuleTree):
-            self._register("_modules", name, value, replace=True)
+            self._register_member("_modules", name, value, replace=True)
         elif name in state.get("_modules", ()):
-            self._register("_modules", name, value)
+            self._register_member("_modules", name, value)
         elif name in state.get("_buffers", ()):
-            self._register("_buffers", name, value)
+            self._register_member("_buffers", name, value)
         else:
             object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         if any(name in self.__dict__[table] for table in TABLES):
-            self._forget(name)
+            self._forget_member(name)
         else:
             object.__delattr__(self, name)
 
@@ -56,12 +56,12 @@ class ModuleTree:
         members = [name for table in TABLES for name in self.__dict__[table] if not name[0].isdigit()]
         return sorted([*super().__dir__(), *members])
 
-    def _forget(self, name: str) -> None:
+    def _forget_member(self, name: str) -> None:
         for holder in (self.__dict__, self._parameters, self._buffers, self._modules):
             holder.pop(name, None)
         self._non_persistent_buffers_set.discard(name)
 
-    def _register(self, table: str, name: str, value: Any, replace: bool = False) -> None:
+    def _register_member(self, table: str, name: str, value: Any, replace: bool = False) -> None:
         label = table[1:-1]
         if table not in self.__dict__:
             raise AttributeError(f"cannot assign {label} {name!r} before Module.__init__() call")
@@ -76,28 +76,28 @@ class ModuleTree:
         members = self.__dict__[table]
         if name not in members:
             if replace:
-                self._forget(name)
+                self._forget_member(name)
             elif hasattr(self, name):
                 raise KeyError(f"attribute {name!r} already exists")
         members[name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register("_parameters", name, param)
+        self._register_member("_parameters", name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that is not trained. It moves with the module, and is in the state dict if `persistent`."""
-        self._register("_buffers", name, tensor)
+        self._register_member("_buffers", name, tensor)
         if persistent:
             self._non_persistent_buffers_set.discard(name)
         else:
             self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: "ModuleTree | None") -> None:
-        self._register("_modules", name, module)
+        self._register_member("_modules", name, module)
 
     register_module = add_module
 
-    def _member(self, target: str, kind: type) -> Any:
+    def _find_member(self, target: str, kind: type) -> Any:
         member = self
         for name in target.split(".") if target else ():
             member = getattr(member, name)
@@ -106,17 +106,17 @@ class ModuleTree:
         return member
 
     def get_submodule(self, target: str) -> Any:
-        return self._member(target, ModuleTree)
+        return self._find_member(target, ModuleTree)
 
     def set_submodule(self, target: str, module: "ModuleTree") -> None:
         parent, _, name = target.rpartition(".")
         self.get_submodule(parent).add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
-        return self._member(target, Parameter)
+        return self._find_member(target, Parameter)
 
     def get_buffer(self, target: str) -> Tensor:
-        return self._member(target, Tensor)
+        return self._find_member(target, Tensor)
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
         seen = {id(None)}

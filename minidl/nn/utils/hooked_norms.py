@@ -37,9 +37,9 @@ class _Recompute:
 
     @classmethod
     def remove(cls, module: Module, name: str) -> Module:
-        for key, (_, hook, _) in module._hooks.items():
+        for key, (_, hook, _) in module._call_hooks.items():
             if isinstance(hook, cls) and hook.name == name:
-                del module._hooks[key]
+                del module._call_hooks[key]
                 setattr(module, name, Parameter(hook.weight(module, improve=False)))
                 for suffix in hook.suffixes:
                     delattr(module, name + suffix)
