@@ -154,7 +154,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     if isinstance(data, Tensor):
         target = target_of("as_tensor", dtype, device, {}, data)
         return cast(data.to(target.backend), target.dtype)
-    if isinstance(data, np.ndarray) and data.dtype.isnative and dtype in (None, dtypes.from_numpy(data.dtype)):
+    if isinstance(data, np.ndarray) and data.dtype.isnative and (dtype is None or data.dtype == dtype.numpy):
         return from_host(data, backend_for(device))
     return tensor(data, dtype=dtype, device=device)
 

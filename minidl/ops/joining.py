@@ -78,8 +78,12 @@ def _repeated(input: Tensor, counts: Sequence[int], each_element: bool) -> Tenso
     spread: list[int] = []
     grown: list[int] = []
     for size, count in zip(input.shape, counts, strict=True):
-        spread += [size] if count == 1 else [size, 1] if each_element else [1, size]
-        grown += [size] if count == 1 else [size, count] if each_element else [count, size]
+        if count == 1 or size == 1:
+            spread.append(size)
+            grown.append(size * count)
+        else:
+            spread += [size, 1] if each_element else [1, size]
+            grown += [size, count] if each_element else [count, size]
     shape = [size * count for size, count in zip(input.shape, counts, strict=True)]
     return reshaped(copied(broadcast(reshaped(input, spread), grown)), shape)
 

@@ -44,6 +44,7 @@ def test_promotion_agrees_with_pytorch_for_every_pair():
         lambda lib, x: lib.tensor([np.ones(2, np.uint8)] * 2),
         lambda lib, x: lib.tensor(range(3)),
         lambda lib, x: lib.tensor([]),
+        lambda lib, x: lib.as_tensor(np.arange(3, dtype=np.uint16), dtype=lib.int64),
         lambda lib, x: (lib.arange(0.5, 7.9, 2.5, dtype=lib.int64), lib.linspace(4.3, -3, 9, dtype=lib.int64)),
         lambda lib, x: lib.repeat_interleave(lib.tensor([2, 0, 1])),
         lambda lib, x: x.quantile(lib.tensor([0.1, 0.6]), 1),
