@@ -4,7 +4,7 @@ Costs are bytes of memory traffic for each element of the domain. A value that i
 earlier kernel has in registers costs twice that, since it must be stored first. Arithmetic is nearly free.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from minidl.core.primitives import Pointwise
@@ -41,15 +41,15 @@ def _operation_cost(node: Computed) -> float:
 
 
 class _Search:
-    def __init__(self, knowledge: Knowledge, rank: int, is_free: Callable[[Access], bool]) -> None:
-        self.knowledge, self.rank, self.is_free = knowledge, rank, is_free
+    def __init__(self, knowledge: Knowledge, rank: int, present: Container[Access]) -> None:
+        self.knowledge, self.rank, self.present = knowledge, rank, present
         self.best: dict[Access, Choice] = {}
 
     def choose(self, access: Access, depth: int | None = None) -> Choice | None:
         """`depth` is None until a loadable value is passed, and then counts down. None means: too deep."""
         if access in self.best:
             return self.best[access]
-        if self.is_free(access):
+        if access in self.present:
             return {}
         value = access.value
         if value not in self.knowledge.held:
@@ -79,31 +79,6 @@ class _Search:
         return choice
 
 
-def _needed(root: Access, choice: Choice) -> Choice:
-    """The part of `choice` that leads to `root`, operands first."""
-    ordered: Choice = {}
-
-    def visit(access: Access) -> None:
-        if access in choice and access not in ordered:
-            node, _ = choice[access]
-            for operand in node.accesses if node else ():
-                visit(operand)
-            ordered[access] = choice[access]
-
-    visit(root)
-    return ordered
-
-
 def choose_cut(root: Access, rank: int, knowledge: Knowledge, present: Container[Access] = ()) -> Choice:
     """A cheap way to `root` in a domain of `rank` axes, for a kernel that has the values in `present` anyway."""
-    choice = _Search(knowledge, rank, present.__contains__).choose(root) or {}
-    # Each operand was chosen alone. One load may follow from the others, as a ReLU's output does from its input.
-    loads = {access for access, (node, _) in choice.items() if node is None and access.rank == rank}
-    for load in [access for access in choice if access in loads and access.value in knowledge.recipes]:
-        if len(loads) > 1 and load in choice:
-            loads.remove(load)
-            better = _Search(knowledge, rank, lambda access: access in loads or access in present).choose(load)
-            choice = _needed(root, {**(better or {}), **{key: item for key, item in choice.items() if key != load}})
-            loads.update(access for access, (node, _) in choice.items() if node is None and access.rank == rank)
-            loads.intersection_update(choice)
-    return choice
+    return _Search(knowledge, rank, present).choose(root) or {}

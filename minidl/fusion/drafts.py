@@ -8,6 +8,7 @@ from minidl.core.program import Value
 from minidl.core.spec import Shape
 from minidl.fusion.cut import Choice
 from minidl.fusion.ir import Access, Computed, Expression, Group, Reduction, Step
+from minidl.fusion.simplify import without_clamps
 
 PRODUCTS = (Conv, ConvInputGrad, Matmul)
 
@@ -61,7 +62,8 @@ class Part:
 
     def finish(self, stored: Container[Value]) -> Expression:
         stores = tuple(access for access in self.made if access.value in stored)
-        return Expression(tuple(self.loads), tuple(self.nodes), stores)
+        makers = {node.result: node for node in self.nodes}
+        return Expression(tuple(self.loads), tuple(without_clamps(node, makers) for node in self.nodes), stores)
 
 
 class Draft:

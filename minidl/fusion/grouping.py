@@ -163,7 +163,13 @@ class _Grouper:
 
     @staticmethod
     def cheapest(hosts: Iterable[tuple[Part, Axes, Choice]]) -> tuple[Part, Axes, Choice] | None:
-        return min(hosts, key=lambda host: (total_cost(host[2]), -host[0].draft.index), default=None)
+        """Of equals, one that reduces already, since a second kernel to merge its sums is then shared; then the latest."""
+
+        def rank(host: tuple[Part, Axes, Choice]) -> tuple[float, bool, int]:
+            part, _, choice = host
+            return round(total_cost(choice)), not part.draft.reductions, -part.draft.index
+
+        return min(hosts, key=rank, default=None)
 
     def can_read(self, draft: Draft, values: Iterable[Value]) -> bool:
         makers = map(self.makers.__getitem__, values)
@@ -188,6 +194,20 @@ class _Grouper:
             else:
                 part.nodes.append(node)
             self.hold(part, access)
+
+    def shed_loads(self, part: Part) -> None:
+        """Each load was chosen alone, but one may follow from the others, as a ReLU's output does from its input."""
+        for load in [access for access in part.loads if access.rank == part.rank and access.value in self.recipes]:
+            others = [access for access in part.loads if access != load]
+            choice = choose_cut(load, part.rank, self.knowledge, set(others))
+            loads = [access for access, (node, _) in choice.items() if node is None]
+            if any(access.rank == part.rank for access in loads):
+                continue
+            if self.can_read(part.draft, _reads(choice)) and part.draft.has_room(part, choice):
+                self.depend(part.draft.index, list(_reads(choice)))
+                part.loads = others + loads
+                nodes = [node for node, _ in choice.values() if node is not None]
+                part.nodes = nodes + [node for node in part.nodes if node.result not in choice]
 
     def depend(self, index: int, values: list[Value]) -> None:
         self.stored.update(values)
@@ -215,4 +235,10 @@ def form_groups(program: NormalProgram) -> list[Unit]:
     grouper = _Grouper(program)
     for step in program.steps:
         grouper.visit(step)
-    return [unit.finish(grouper.stored) if isinstance(unit, Draft) else unit for unit in grouper.units]
+    drafts = [unit for unit in grouper.units if isinstance(unit, Draft)]
+    for draft in drafts:
+        grouper.shed_loads(draft.body)
+    loaded = set(grouper.kept)
+    for unit in grouper.units:
+        loaded.update((unit.finish(()) if isinstance(unit, Draft) else unit).reads)
+    return [unit.finish(loaded) if isinstance(unit, Draft) else unit for unit in grouper.units]

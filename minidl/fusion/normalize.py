@@ -1,6 +1,8 @@
 """Folds views into accesses, and drops what is dead or computed twice."""
 
 from collections.abc import Hashable
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from minidl.core import dtypes
@@ -10,6 +12,7 @@ from minidl.core.primitives import (
     Gather,
     Iota,
     MaxPoolGrad,
+    Pad,
     Permute,
     Pointwise,
     Primitive,
@@ -22,7 +25,8 @@ from minidl.core.primitives import (
 )
 from minidl.core.program import Node, Program, Value, Write
 from minidl.core.spec import Shape, Spec
-from minidl.fusion.ir import Access, Computed, Operand, Step, own_axes
+from minidl.fusion.ir import Access, Computed, Operand, Step
+from minidl.fusion.simplify import simplify
 
 # Every cell of a scatter's result looks for its own position in the index. A longer index is sorted and bisected.
 LONGEST_SCANNED_INDEX = 16
@@ -63,13 +67,21 @@ def _without_repeats(shape: Shape, *accesses: Access) -> Shape:
     return tuple([size if axis in varying else 1 for axis, size in enumerate(shape)])
 
 
-def _with_other_unit_axes(operand: Operand, shape: Shape) -> Operand | None:
-    """The reshaped operand, if the two shapes differ in axes of size 1 alone."""
-    if [size for size in operand.shape if size != 1] != [size for size in shape if size != 1]:
+def _reshaped(operand: Operand, shape: Shape) -> Operand | None:
+    """The reshaped operand, if every axis that it varies along stays whole."""
+
+    def places(sizes: Shape) -> list[tuple[int, int]]:
+        return list(zip(accumulate(sizes, mul, initial=1), sizes, strict=False))
+
+    new_axes = {place: axis for axis, place in enumerate(places(shape))}
+    moved = tuple(map(new_axes.get, places(operand.shape)))
+    if 0 in shape or any(axis is not None and moved[axis] is None for axis in operand.access.axes):
         return None
-    new_axes = (axis for axis in own_axes(shape) if axis is not None)
-    moved = tuple([None if size == 1 else next(new_axes) for size in operand.shape])
     return Operand(operand.access.through(moved), shape)
+
+
+def _is_whole(region: Slice, shape: Shape) -> bool:
+    return region.shape == shape and not any(region.start)
 
 
 class _Normalizer:
@@ -92,6 +104,8 @@ class _Normalizer:
                 results = [self.pointwise(primitive, operands, node.results[0])]
             elif isinstance(primitive, View):
                 results = [self.view(primitive, arrays[0], node.results[0])]
+            elif isinstance(primitive, Pad) and _is_whole(primitive.region, primitive.shape):
+                results = arrays
             else:
                 self.add(self.other(primitive, arrays, node.results))
                 results = [Operand.of(result) for result in node.results]
@@ -119,12 +133,12 @@ class _Normalizer:
             return Operand(source.access.through(tuple(map(primitive.order.index, range(len(shape))))), shape)
         if isinstance(primitive, Broadcast):
             return _broadcast(source, shape)
-        if isinstance(primitive, Slice) and shape == source.shape and not any(primitive.start):
+        if isinstance(primitive, Slice) and _is_whole(primitive, source.shape):
             return source
         if isinstance(primitive, Reshape):
             if source == Operand.of(source.value):
                 source = self.reshaped_from.get(source.value, source)
-            if (same := _with_other_unit_axes(source, shape)) is not None:
+            if (same := _reshaped(source, shape)) is not None:
                 return same
             self.reshaped_from[result] = source
         self.steps.append(Step(primitive, (source,), (result,)))
@@ -169,4 +183,4 @@ def normalize(program: Program) -> NormalProgram:
         normalizer.visit(node)
     outputs = tuple(map(normalizer.output, program.outputs))
     writes = tuple(Write(target, normalizer.copy(source)) for target, source in program.writes)
-    return NormalProgram(program.inputs, tuple(normalizer.steps), outputs, writes, program.replayed)
+    return NormalProgram(program.inputs, simplify(normalizer.steps), outputs, writes, program.replayed)

@@ -12,6 +12,7 @@ from minidl.core.dtypes import DType, Number, compute_dtype
 from minidl.core.primitives import MaxPool, MaxPoolGrad, Pointwise, Reduce
 from minidl.core.program import Value
 from minidl.fusion import Access, Computed, Expression, Operand, Reduction, Step
+from minidl.fusion.simplify import holds_exactly
 from minidl_cupy.codegen import indexed
 from minidl_cupy.codegen.domain import Addressing, Domain
 from minidl_cupy.codegen.members import Members, operand_dtype
@@ -112,7 +113,7 @@ class BodyWriter:
         self.fetched: list[str] = []
         self.reducers = "NoReducer"
         self.opening = _Block(self.addressing.split(domain.fixed))
-        self.fetching = self.addressing.split(domain.swept, "const Index ")
+        self.fetching = self.addressing.split(domain.swept, "[[maybe_unused]] const Index ")
         self.storing = _Block(list(self.fetching))
 
     def locate(self, operand: Operand) -> Array:
@@ -164,9 +165,13 @@ class BodyWriter:
         if isinstance(primitive, Pointwise):
             is_where = primitive.op == "where"
             types = [operand_dtype(primitive, position) for position in range(len(node.operands))]
-            exact = primitive.op in _KEEP_BITS and all(
-                item.value.spec.dtype is dtype if isinstance(item, Access) else type(item) in (int, float) and not item
-                for item in node.operands[is_where:]
+            exact = (
+                primitive.op in _KEEP_BITS
+                and compute_dtype(dtype) is not dtype
+                and all(
+                    item.value.spec.dtype is dtype if isinstance(item, Access) else holds_exactly(dtype, item)
+                    for item in node.operands[is_where:]
+                )
             )
             source = f"op::{primitive.op}_({', '.join(map(self.operand, node.operands, types))})"
             self.define(node.result, source, is_fixed, block, exact)

@@ -100,7 +100,7 @@ class Addressing:
     def offset(self, strides: Strides) -> str:
         """Of the first lane."""
         terms = [f"{name} * {self.stride(strides, axis)}" for axis, name in self.coordinates.items() if strides[axis]]
-        return f"({' + '.join(terms).replace(' * 1', '')})" if terms else "0"
+        return " + ".join(terms).replace(" * 1", "") or "0"
 
     def lane_offset(self, strides: Strides) -> str:
         """Of lane `i`."""

@@ -58,6 +58,19 @@ DEVICE u32 round_to_tf32(u32 bits) {
   return bits;
 }
 
+// ---- Arithmetic
+
+// The larger or the smaller of two floats, or NaN if either is.
+template <bool LARGER> DEVICE float extreme(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (LARGER) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  else asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return (LARGER ? a > b : a < b) || a != a ? a : b;
+#endif
+}
+
 // ---- Asynchronous copies from global to shared memory (sm_80)
 
 // Copies 4, 8 or 16 aligned bytes. If not `valid` it writes zeros and reads nothing.

@@ -13,7 +13,7 @@ from minidl.core.primitives import Primitive
 from minidl.core.program import Program
 from minidl.fusion import fuse
 from minidl_cupy.codegen.members import FAULT
-from minidl_cupy.conv.dispatch import plan_conv
+from minidl_cupy.conv.autotune import best_plan
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.lowering.arena import Branch
@@ -54,7 +54,7 @@ class Engine:
         device.upload(self.fault.ptr, np.zeros(3, np.int64))
 
     def plan(self, problem: Problem, epilogue: Epilogue) -> Plan:
-        return plan_conv(problem, self.device.facts, epilogue)
+        return best_plan(problem, self.device, epilogue)
 
     def lower(self, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0) -> Lowered:
         """The program's tasks, with their kernels compiled."""

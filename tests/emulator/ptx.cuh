@@ -68,6 +68,8 @@ inline float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 1
 template <class T> u32 pack(float low, float high) { return emulator::narrow(ELEMENT<T>, low) | u32(emulator::narrow(ELEMENT<T>, high)) << 16; }
 inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
 
+template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b : a < b) || a != a ? a : b; }
+
 template <int BYTES> void copy_async(u32 target, const void* source, bool valid = true) { emulator::copy_async(target, source, BYTES, valid); }
 using emulator::commit_copies;
 template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDING); }

@@ -67,6 +67,9 @@ BINARY(shift_right, u64(b) < 8 * sizeof(T) ? T(a >> b) : T(a < 0 ? -1 : 0))
 DEVICE float mul_(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double mul_(double a, double b) { return __dmul_rn(a, b); }
 
+DEVICE float maximum_(float a, float b) { return extreme<true>(a, b); }
+DEVICE float minimum_(float a, float b) { return extreme<false>(a, b); }
+
 template <class T> DEVICE bool eq_(T a, T b) { return a == b; }
 template <class T> DEVICE bool ne_(T a, T b) { return a != b; }
 template <class T> DEVICE bool lt_(T a, T b) { return a < b; }

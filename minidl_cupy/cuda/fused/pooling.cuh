@@ -1,5 +1,5 @@
 // Max pooling and its gradient, for COUNT channels of one cell. Small windows arrive as constants, so that the loops
-// unroll. Every load is unconditional, from a clamped cell, so that a whole window's loads are in flight at once.
+// unroll. Every load is unconditional, so that a whole window's loads are in flight at once.
 #pragma once
 #include <fused/elements.cuh>
 
@@ -8,7 +8,15 @@ struct PoolAxis {
   int kernel, stride, dilation, before, input, output;
 
   DEVICE int read(int position, int tap) const { return position * stride - before + tap * dilation; }
-  DEVICE int first_tap(int position) const { return ceil_div(max(-read(position, 0), 0), dilation); }
+  // The nearest tap that reads no padding, if there is one.
+  DEVICE int clamp_tap(int position, int tap) const {
+    const int start = read(position, 0);
+    return max(min(tap, max(input - 1 - start, 0) / dilation), ceil_div(max(-start, 0), dilation));
+  }
+  DEVICE bool reads_only_padding(int position) const {
+    const int first = clamp_tap(position, 0);
+    return first >= kernel || read(position, first) >= input;
+  }
   // How many windows can hold one input cell.
   DEVICE int overlap() const { return (kernel - 1) * dilation / stride + 1; }
 };
@@ -21,23 +29,27 @@ template <class T, int COUNT> struct Pooled {
   Vector<int, COUNT> taps;
 };
 
-// `input(cell)` gives a cell's lanes.
+// `input(cell)` gives a cell's lanes. A tap in the padding is swapped for the nearest one outside it, which is cheaper
+// than masking, and seeing a cell twice changes no winner.
 template <class T, int COUNT, class Input> DEVICE Pooled<T, COUNT> max_pool(const PoolWindow& window, PoolCell at, Input input) {
   const PoolAxis &D = window.d, &H = window.h, &W = window.w;
   Pooled<T, COUNT> best;
-  const int first = (D.first_tap(at.d) * H.kernel + H.first_tap(at.h)) * W.kernel + W.first_tap(at.w);
-  EACH_LANE best.values[i] = worst<T, true>(), best.taps[i] = first;
+  if (D.reads_only_padding(at.d) || H.reads_only_padding(at.h) || W.reads_only_padding(at.w)) {
+    EACH_LANE best.values[i] = worst<T, true>(), best.taps[i] = 0;
+    return best;
+  }
 #pragma unroll
   for (int d = 0; d < D.kernel; ++d)
 #pragma unroll
     for (int h = 0; h < H.kernel; ++h)
 #pragma unroll
       for (int w = 0; w < W.kernel; ++w) {
-        const PoolCell cell{D.read(at.d, d), H.read(at.h, h), W.read(at.w, w)};
-        const bool inside = u32(cell.d) < u32(D.input) && u32(cell.h) < u32(H.input) && u32(cell.w) < u32(W.input);
-        const Vector<T, COUNT> values = input(inside ? cell : PoolCell{});
-        EACH_LANE if (inside & (values[i] > best.values[i] | values[i] != values[i])) {
-          best.values[i] = values[i], best.taps[i] = (d * H.kernel + h) * W.kernel + w;
+        const PoolCell tap{D.clamp_tap(at.d, d), H.clamp_tap(at.h, h), W.clamp_tap(at.w, w)};
+        const Vector<T, COUNT> values = input(PoolCell{D.read(at.d, tap.d), H.read(at.h, tap.h), W.read(at.w, tap.w)});
+        const bool is_first = d + h + w == 0;
+        EACH_LANE {
+          if (is_first || values[i] > best.values[i] || values[i] != values[i]) best.taps[i] = (tap.d * H.kernel + tap.h) * W.kernel + tap.w;
+          best.values[i] = is_first ? values[i] : op::maximum_(best.values[i], values[i]);
         }
       }
   return best;
@@ -55,6 +67,17 @@ struct Covering {
   }
 };
 
+// A `tap` of -1 is none.
+template <class Tap, int COUNT> DEVICE bool has_won(const PoolWindow& window, const Vector<Tap, COUNT>& winners, int i, int tap) {
+  if constexpr (sizeof(Tap) == 1 && COUNT % 4 == 0) {
+    if (window.d.kernel * window.h.kernel * window.w.kernel < 256) {  // four lanes share a comparison, and none is unpacked
+      const u32 differences = bit_cast<Vector<u32, COUNT / 4>>(winners)[i / 4] ^ __byte_perm(tap, 0, 0);
+      return !(differences & 0xFFu << i % 4 * 8);
+    }
+  }
+  return winners[i] == tap;
+}
+
 // `gradient(cell)` and `taps(cell)` give an output cell's lanes.
 template <class T, int COUNT, class Gradient, class Taps>
 DEVICE Vector<T, COUNT> max_pool_grad(const PoolWindow& window, PoolCell at, Gradient gradient, Taps taps) {
@@ -71,7 +94,7 @@ DEVICE Vector<T, COUNT> max_pool_grad(const PoolWindow& window, PoolCell at, Gra
         const int tap = valid ? (d.tap * window.h.kernel + h.tap) * window.w.kernel + w.tap : -1;
         const auto values = convert<T>(gradient(cell));
         const auto winners = taps(cell);
-        EACH_LANE if (winners[i] == tap) sums[i] += values[i];
+        EACH_LANE if (has_won(window, winners, i, tap)) sums[i] += values[i];
       }
   return sums;
 }

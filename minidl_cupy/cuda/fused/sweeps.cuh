@@ -20,7 +20,7 @@ DEVICE void sweep(const Body& body, Column& column, Index first, Index end, Inde
     for (int u = 0; u < UNROLL; ++u) fetched[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
 #pragma unroll
     for (int u = 0; u < UNROLL; ++u)
-      if (at + u * step < end) column.store(body, at + u * step, 0, fetched[u]);
+      if (u == 0 || at + u * step < end) column.store(body, at + u * step, 0, fetched[u]);
   }
 }
 

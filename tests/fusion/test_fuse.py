@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minidl
+from minidl import nn
+from minidl.core import dtypes
+from minidl.core.primitives import Conv, ConvInputGrad, MaxPool, Permute, Pointwise
+from minidl.fusion import Group, fuse
+from minidl.numpy_backend import NumpyBackend
+from minidl.testing.checks import ProgramBuilder
+from tests.fusion.drawing import draw_inputs, programs
+from tests.fusion.evaluation import evaluate
+
+ACTIVATION = (4, 8, 6, 6)
+
+
+def assert_fused_agrees(program, inputs, in_place=True):
+    after = [array.copy() for array in inputs]
+    expected = [*NumpyBackend().compile(program)(*after), *after]
+    for got, wanted in zip(evaluate(fuse(program, in_place), inputs), expected, strict=True):
+        assert got.dtype == wanted.dtype
+        np.testing.assert_array_equal(got.astype(np.float64), wanted.astype(np.float64))
+
+
+@settings(max_examples=12 * settings().max_examples)
+@given(programs(most_moves=14), st.booleans())
+def test_a_fused_program_computes_what_the_unfused_one_does(program, in_place):
+    assert_fused_agrees(program, draw_inputs(program), in_place)
+
+
+@pytest.mark.parametrize("op", ["lt", "le"])
+@pytest.mark.parametrize("bound", [-1, 0, 0.1, 3, 6, 7])
+def test_shortened_clamps_keep_every_answer_even_for_nan(op, bound):
+    x = np.array([np.nan, -np.inf, -1, 0, 0.1, 3, 6, 7, np.inf], dtypes.bfloat16.numpy)
+    node = ProgramBuilder(x)
+    wide = node(Pointwise("cast", dtypes.float32), node.inputs[0])
+    for low, high in (0, 6), (0.1, 3):
+        above = node(Pointwise("where", dtypes.float32), node(Pointwise("lt", dtypes.float32), wide, low), low, wide)
+        both = node(Pointwise("where", dtypes.float32), node(Pointwise("lt", dtypes.float32), high, above), high, above)
+        clamped = node(Pointwise("cast", dtypes.bfloat16), both)
+        tests = [node(Pointwise(op, dtypes.float32), *sides) for sides in ((clamped, bound), (bound, clamped))]
+        assert_fused_agrees(node.build(clamped, *tests), [x])
+
+
+def traced(function, *arguments):
+    compiled = minidl.compile(function)
+    compiled(*arguments)
+    return fuse(compiled.cache.latest.runner.program)
+
+
+def training_step(*layers):
+    model = nn.Sequential(*layers)
+    optimizer = minidl.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def step(x):
+        optimizer.zero_grad()
+        with minidl.autocast("cpu", minidl.bfloat16):
+            loss = model(x).float().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return model, traced(step, minidl.randn(ACTIVATION))
+
+
+def block(activation=nn.ReLU):
+    return nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), activation()
+
+
+def anchored(fused, kind):
+    return [
+        unit for unit in fused.units if isinstance(unit, Group) and unit.anchor and type(unit.anchor.primitive) is kind
+    ]
+
+
+def passes(fused):
+    """How often an activation is read or written."""
+    return sum(value.spec.shape == ACTIVATION for unit in fused.units for value in (*unit.reads, *unit.stores))
+
+
+def test_in_inference_convolution_norm_residual_and_relu_are_one_kernel():
+    conv, norm, _ = block()
+    norm.eval()
+    with minidl.no_grad():
+        fused = traced(lambda x: (norm(conv(x)) + x).relu(), minidl.randn(ACTIVATION))
+    (group,) = fused.units
+    assert isinstance(group.anchor.primitive, Conv) and len(group.stores) == 1
+
+
+def test_batch_norm_takes_its_statistics_and_backward_sums_in_the_convolutions():
+    _, fused = training_step(*block(), *block())
+    assert [[item.primitive.op for item in group.reductions] for group in anchored(fused, Conv)] == [["moments"]] * 2
+    (backward,) = anchored(fused, ConvInputGrad)
+    assert [item.primitive.op for item in backward.reductions] == ["sum", "sum"]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU])
+def test_one_more_block_costs_twelve_passes_over_an_activation(activation):
+    short, long = (training_step(*[layer for _ in range(depth) for layer in block(activation)])[1] for depth in (2, 3))
+    # Convolution 2 and normalizing 2. Backward: input gradient 3, normalizing 3 and weight gradient 2.
+    assert passes(long) - passes(short) == 12
+
+
+def test_max_pool_normalizes_its_own_input_and_its_gradient_is_never_stored():
+    _, fused = training_step(*block(), nn.MaxPool2d(2))
+    (pool,) = anchored(fused, MaxPool)
+    assert pool.prologue.nodes
+    stored = [value for unit in fused.units for value in unit.stores if value.spec.shape == ACTIVATION]
+    assert len(stored) == 3  # the cast input, the convolution's result, and the gradient of that
+
+
+def test_every_update_of_a_step_is_in_place_and_in_the_last_stage():
+    model, fused = training_step(*block(), *block())
+    last = {value for unit in fused.stages[-1] for value in unit.stores}
+    assert len(fused.writes) > 2 * len(list(model.parameters()))
+    assert all(source in last for _, source in fused.writes)
+    assert not last.intersection(value for unit in fused.units for value in unit.reads)
+    assert any(len(unit.body.nodes) > 1 for unit in fused.stages[-1])
+
+
+def test_a_write_that_would_race_with_its_own_reads_goes_through_a_copy():
+    x = np.arange(9, dtype=np.float32).reshape(3, 3)
+    node = ProgramBuilder(x)
+    (value,) = node.inputs
+    straight, turned = (node(Pointwise("neg", dtypes.float32), item) for item in (value, node(Permute((1, 0)), value)))
+    assert len(fuse(node.build(writes={value: straight})).stages) == 1
+    assert len(fuse(node.build(writes={value: turned})).stages) == 2
+
+
+def test_a_very_long_chain_is_cut_into_kernels_of_bounded_length():
+    x = np.zeros(4, np.float32)
+    node = ProgramBuilder(x)
+    (value,) = node.inputs
+    for _ in range(5000):
+        value = node(Pointwise("add", dtypes.float32), value, 1)
+    fused = fuse(node.build(value))
+    assert max(len(unit.body.nodes) for unit in fused.units) <= 200
+    np.testing.assert_array_equal(evaluate(fused, [x])[0], 5000)
