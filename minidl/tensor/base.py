@@ -43,6 +43,13 @@ class Size(tuple[int, ...]):
     def numel(self) -> int:
         return math.prod(self)
 
+    def __getitem__(self, index: Any) -> Any:
+        item = tuple.__getitem__(self, index)
+        return Size(item) if type(index) is slice else item
+
+    def __add__(self, other: Any) -> Any:
+        return Size(tuple.__add__(self, other))
+
 
 class Tensor(Differentiable, TensorMethods):
     """An array on some backend, with PyTorch's methods.

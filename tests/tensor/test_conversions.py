@@ -133,3 +133,8 @@ def test_cuda_namespace_describes_the_card():
     assert minidl.cuda.max_memory_allocated() >= minidl.cuda.memory_allocated() >= x.nbytes
     assert minidl.cuda.device_count() >= 1 and minidl.cuda.get_device_name()
     assert (x.is_cuda, str(x.device), x.cpu()[-1].item()) == (True, "cuda:0", (1 << 20) - 1)
+
+
+def test_parts_and_sums_of_a_size_are_sizes():
+    shape = minidl.ones(2, 3, 4).shape
+    assert (shape[1], shape[1:].numel(), (shape[:1] + shape[2:]).numel(), shape) == (3, 12, 8, (2, 3, 4))
