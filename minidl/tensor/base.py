@@ -43,12 +43,14 @@ class Size(tuple[int, ...]):
     def numel(self) -> int:
         return math.prod(self)
 
-    def __getitem__(self, index: Any) -> Any:
-        item = tuple.__getitem__(self, index)
-        return Size(item) if type(index) is slice else item
+    if not TYPE_CHECKING:  # a type checker does better with tuple's own signatures
 
-    def __add__(self, other: Any) -> Any:
-        return Size(tuple.__add__(self, other))
+        def __getitem__(self, index: Any) -> Any:
+            item = tuple.__getitem__(self, index)
+            return Size(item) if type(index) is slice else item
+
+        def __add__(self, other: Any) -> Any:
+            return Size(tuple.__add__(self, other))
 
 
 class Tensor(Differentiable, TensorMethods):
