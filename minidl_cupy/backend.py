@@ -81,7 +81,7 @@ class CupyBackend(backend.Backend):
         layouts = [item.layout for item in operands if isinstance(item, Buffer)]
         inputs = tuple(Value(layout.spec) for layout in layouts)
         values, numbers = iter(inputs), map(LateNumber, range(len(inputs), len(operands)))
-        node = make_node(primitive, *[next(values if isinstance(item, Buffer) else numbers) for item in operands])
+        node = make_node(primitive, *[next(values) if isinstance(item, Buffer) else next(numbers) for item in operands])
         program = Program(inputs, (node,), node.results)
         return Routine(self.engine, self.engine.lower(program, layouts, numbers=len(operands) - len(inputs)))
 

@@ -163,7 +163,7 @@ class _Grouper:
 
     @staticmethod
     def cheapest(hosts: Iterable[tuple[Part, Axes, Choice]]) -> tuple[Part, Axes, Choice] | None:
-        """Of equals, one that reduces already, since a second kernel to merge its sums is then shared; then the latest."""
+        """Of equals, one that reduces already, since the kernel that merges sums is then shared; else the latest."""
 
         def rank(host: tuple[Part, Axes, Choice]) -> tuple[float, bool, int]:
             part, _, choice = host

@@ -105,7 +105,7 @@ class Expression(NamedTuple):
 
     @property
     def reads(self) -> list[Value]:
-        return [item.value for item in (*self.loads, *self.tables)]
+        return [access.value for access in self.loads] + [table.value for table in self.tables]
 
 
 class Reduction(NamedTuple):

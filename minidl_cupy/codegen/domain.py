@@ -44,13 +44,13 @@ def is_aligned(array: Array, other_strides: Iterable[int], count: int) -> bool:
 
 
 class Domain(NamedTuple):
-    """A thread stays at one position of the `fixed` dims and moves along the `swept` ones, `count` lanes at a time."""
+    """A thread stays at one position of the `fixed` dims and moves along the `swept` ones, `lanes` elements at a time."""
 
     rank: int
     fixed: list[Dim]
     swept: list[Dim]
     lanes_are_swept: bool
-    count: int
+    lanes: int
     wide: bool
 
     @property
@@ -110,7 +110,7 @@ class Addressing:
         lane_axis = self.domain.lane_axis
         others = [strides[axis] for axis in self.coordinates if axis != lane_axis]
         return (
-            lane_axis is not None and strides[lane_axis] == 1 and is_aligned(array, (*others, *more), self.domain.count)
+            lane_axis is not None and strides[lane_axis] == 1 and is_aligned(array, (*others, *more), self.domain.lanes)
         )
 
     def _address(self, array: Array, strides: Strides, cell_strides: Strides) -> str:

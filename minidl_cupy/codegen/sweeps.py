@@ -87,7 +87,7 @@ def _body_domain(group: Group, arrays: Arrays, order: Order) -> Domain:
         fixed, swept = (dims[:1], dims[1:]) if per_channel else ([], dims)
         lanes_are_swept = not per_channel
     domain = Domain(rank, fixed, swept, lanes_are_swept, 1, _is_wide(group, arrays))
-    return domain._replace(count=_lane_count(group, arrays, domain))
+    return domain._replace(lanes=_lane_count(group, arrays, domain))
 
 
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
@@ -95,7 +95,7 @@ def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
         return 1  # a window's loads are many already
     loads = [(arrays[access.value], access.axes) for access in group.body.loads]
     moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))
-    steps = BYTES_IN_FLIGHT // max(moving * domain.count, 1)
+    steps = BYTES_IN_FLIGHT // max(moving * domain.lanes, 1)
     return 4 if steps >= 4 and len(group.body.nodes) < 12 else 2 if steps >= 2 else 1
 
 
@@ -146,16 +146,16 @@ def group_sweeps(
         writer.pool(group.anchor, group.prologue)
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
-    body = writer.finish(f"COUNT = {domain.count}", f"UNROLL = {unroll}")
+    body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}")
     if not group.reductions and not domain.fixed:
         size = np.int64(domain.swept_size) if domain.wide else domain.swept_size
-        blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.count * unroll)
+        blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.lanes * unroll)
         return [Sweep("Flat<{}>", (body,), (body.arguments, size), blocks)]
     if not group.reductions:
         tiles = tiling.tile_map(domain, sm_count, unroll)
         return [Sweep("Tiled<{}>", (body,), (body.arguments, tiles.arguments(domain), tiles.blocks - 1), tiles.blocks)]
     tiles = tiling.tile_reduction(domain, sm_count, unroll)
-    shared_bytes = tiling.THREADS * _summary_bytes(group.reductions, 1 if domain.lanes_are_swept else domain.count)
+    shared_bytes = tiling.THREADS * _summary_bytes(group.reductions, 1 if domain.lanes_are_swept else domain.lanes)
 
     def reducing(sink: str, structs: tuple[Struct, ...], sink_arguments: tuple[Any, ...]) -> Sweep:
         template = instantiate("Reducing", "{}", sink, domain.lanes_are_swept)

@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
     def arguments(self, domain: Domain) -> tuple[Any, ...]:
         along_sweep = domain.lanes_are_swept
-        share = self.steps * self.sharers * (domain.count if along_sweep else 1)
+        share = self.steps * self.sharers * (domain.lanes if along_sweep else 1)
         sizes = (domain.fixed_size, domain.swept_size, share)
         inner = self.sharers if along_sweep else self.columns
         return (*map(np.int64 if domain.wide else int, sizes), divisor(self.tiles), divisor(inner), *self[:2])
@@ -54,7 +54,7 @@ def _split(columns: int, sharers: int, tiles: int, rows: int, steps: int, unroll
 
 
 def tile_map(domain: Domain, sm_count: int, unroll: int) -> Tiling:
-    total, rows = domain.fixed_size // domain.count, domain.swept_size
+    total, rows = domain.fixed_size // domain.lanes, domain.swept_size
     columns = _columns_per_block(total, THREADS)
     sharers, tiles = THREADS // columns, ceil_div(total, columns)
     steps = min(MAP_STEPS, tiles * rows // (sharers * sm_count * MAP_BLOCKS_PER_SM))
@@ -64,13 +64,13 @@ def tile_map(domain: Domain, sm_count: int, unroll: int) -> Tiling:
 def tile_reduction(domain: Domain, sm_count: int, unroll: int) -> Tiling:
     wanted = sm_count * REDUCE_BLOCKS_PER_SM
     if domain.lanes_are_swept:
-        total, rows = domain.fixed_size, domain.swept_size // domain.count
+        total, rows = domain.fixed_size, domain.swept_size // domain.lanes
         sharers = min(_power_of_two(rows), 32)
         while sharers < min(THREADS, rows) and total * sharers < wanted * THREADS:
             sharers *= 2
         columns = THREADS // sharers
     else:
-        total, rows = domain.fixed_size // domain.count, domain.swept_size
+        total, rows = domain.fixed_size // domain.lanes, domain.swept_size
         columns = _columns_per_block(total, max(32, THREADS // _power_of_two(rows // REDUCE_STEPS)))
         sharers = max(1, min(THREADS // columns, rows))
     tiles = ceil_div(total, columns)

@@ -8,9 +8,10 @@ import dataclasses
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.core.capabilities import KernelTime
+from minidl.core.dtypes import DType
 from minidl.core.primitives import Pointwise, Primitive
 from minidl.core.program import Program, Value, Write, make_node
 from minidl_cupy.lowering.arena import find_branches, plan_arena
@@ -31,9 +32,8 @@ class Mirrored(NamedTuple):
     emptying: Program
 
 
-def with_mirrors(program: Program, moving: Sequence[int]) -> Mirrored:
-    """Where an input is only ever cast to one dtype, as images are under autocast, the copy does the cast."""
-    originals = [program.inputs[at] for at in moving]
+def _only_casts(program: Program) -> dict[Value, DType]:
+    """The values that are only ever cast to one other dtype, as images are under autocast."""
     uses: dict[Value, set[Primitive | None]] = defaultdict(set)
     for node in program.nodes:
         for operand in node.operands:
@@ -41,33 +41,33 @@ def with_mirrors(program: Program, moving: Sequence[int]) -> Mirrored:
                 uses[operand].add(node.primitive)
     for value in (*program.outputs, *(value for write in program.writes for value in write)):
         uses[value].add(None)
-    fills = {}
-    for value in originals:
-        only, *others = uses[value] or [None]
-        is_cast = not others and isinstance(only, Pointwise) and only.op == "cast"
-        fills[value] = make_node(only if only and is_cast else Pointwise("cast", value.spec.dtype), value)
-    mirrors = {
-        value: Value(node.results[0].spec) if node.results[0].spec != value.spec else value
-        for value, node in fills.items()
+    return {
+        value: use.dtype
+        for value, (use, *others) in uses.items()
+        if not others and isinstance(use, Pointwise) and use.op == "cast"
     }
-    nodes = tuple(
-        node._replace(operands=(mirrors[first],))
-        if isinstance(first := (*node.operands, None)[0], Value) and mirrors.get(first, first) is not first
-        else node
-        for node in program.nodes
-    )
+
+
+def with_mirrors(program: Program, moving: Sequence[int]) -> Mirrored:
+    """An input that is only cast is cast on its way to the mirror, which saves a pass over it."""
+    originals, casts = [program.inputs[at] for at in moving], _only_casts(program)
+    fills = [make_node(Pointwise("cast", casts.get(value, value.spec.dtype)), value) for value in originals]
+    mirrors = {value: Value(fill.results[0].spec) for value, fill in zip(originals, fills, strict=True)}
+    renamed: dict[Any, Any] = {value: mirror for value, mirror in mirrors.items() if value in casts}
     step = dataclasses.replace(
-        program, inputs=tuple(mirrors.get(value, value) for value in program.inputs), nodes=nodes
+        program,
+        inputs=tuple(renamed.get(value, value) for value in program.inputs),
+        nodes=tuple(
+            node._replace(operands=(renamed[node.operands[0]],))
+            if node.operands and node.operands[0] in renamed
+            else node
+            for node in program.nodes
+        ),
     )
-    outside = {value: Value(mirror.spec) for value, mirror in mirrors.items()}
-    inputs = (*originals, *outside.values())
-    filling = Program(
-        inputs, tuple(fills.values()), (), tuple(Write(outside[value], fills[value].results[0]) for value in originals)
-    )
-    emptying = Program(
-        inputs, (), (), tuple(Write(target, outside[target]) for target, _ in program.writes if target in outside)
-    )
-    return Mirrored(step, filling, emptying)
+    both = (*originals, *mirrors.values())
+    filled = tuple(Write(mirror, fill.results[0]) for mirror, fill in zip(mirrors.values(), fills, strict=True))
+    emptied = tuple(Write(target, mirrors[target]) for target, _ in program.writes if target in mirrors)
+    return Mirrored(step, Program(both, tuple(fills), (), filled), Program(both, (), (), emptied))
 
 
 class Recording:

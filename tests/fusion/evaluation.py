@@ -79,7 +79,7 @@ class Machine:
 
 
 def evaluate(fused, inputs):
-    """The outputs, and what the inputs hold afterwards. The units of a stage run backwards, to show their independence."""
+    """The outputs, and what the inputs hold afterwards. A stage's units run backwards, as they may."""
     machine = Machine(fused, inputs)
     for stage in fused.stages:
         for unit in reversed(stage):

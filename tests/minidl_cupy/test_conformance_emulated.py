@@ -18,7 +18,9 @@ globals().update(
 
 
 @pytest.fixture
-def backend(device, kernel_backend):
+def backend(request, device, kernel_backend):
     if not isinstance(device, EmulatedDevice):
         pytest.skip("the whole suite runs on the card")
+    if request.node.name.startswith("test_matmul_takes_any_shape[(70001,)"):
+        pytest.skip("so many blocks take the emulator a minute")
     return kernel_backend
