@@ -25,6 +25,12 @@ DEVICE void signal_threads(int barrier, int threads) { asm volatile("bar.arrive 
 DEVICE u32 shuffle_word(u32 value, int source) { return __shfl_sync(~0u, value, source); }
 // Starts fetching the 32 bytes around a global address into L2.
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+// The same for a run of bytes, by Hopper's copy engine; older cards do nothing. Address and size are multiples of 16.
+DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
+}
 
 // ---- Conversions, to nearest even
 
@@ -128,11 +134,6 @@ template <class T> DEVICE void mma_short(float (&sum)[4], u32 a_0, u32 a_1, u32 
 
 DEVICE void barrier_init(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
 DEVICE void barrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
-// Arrives at the barrier with this address in another block of the cluster.
-DEVICE void barrier_arrive_in_block(u32 barrier, int block) {
-  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-               ::"r"(barrier), "r"(block) : "memory");
-}
 // Arrives, and holds the phase open until the copy engine has delivered `bytes`.
 DEVICE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -144,7 +145,6 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 2000000; @p bra AGAIN; trap;\n"
                "DONE: }" ::"r"(barrier), "r"(parity) : "memory");
 }
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 // Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // Moves registers between a block's warpgroups.
@@ -161,30 +161,23 @@ DEVICE void load_bytes(u32 target, const void* source, u32 bytes, u32 barrier) {
 }
 
 #define BULK_LOAD(mode, operands, ...)                                                                                  \
-  if constexpr (BLOCKS == 1)                                                                                            \
-    asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";" \
-                 ::"r"(target), "l"(&map), "r"(barrier), "h"(u16(0)), __VA_ARGS__ : "memory");                          \
-  else                                                                                                                  \
-    asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], " operands ", %3;" \
-                 ::"r"(target), "l"(&map), "r"(barrier), "h"(u16((1 << BLOCKS) - 1)), __VA_ARGS__ : "memory");
-// Loads a tiled map's box. With BLOCKS above 1 it lands, and counts, in every block of the cluster.
-template <int BLOCKS = 1, int RANK> DEVICE void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
-  if constexpr (RANK == 2) { BULK_LOAD("2d", "[%1, {%4,%5}], [%2]", "r"(at[0]), "r"(at[1])) }
-  if constexpr (RANK == 3) { BULK_LOAD("3d", "[%1, {%4,%5,%6}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2])) }
-  if constexpr (RANK == 4) { BULK_LOAD("4d", "[%1, {%4,%5,%6,%7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])) }
-  if constexpr (RANK == 5) { BULK_LOAD("5d", "[%1, {%4,%5,%6,%7,%8}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])) }
+  asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";"  \
+               ::"r"(target), "l"(&map), "r"(barrier), __VA_ARGS__ : "memory")
+// Loads a tiled map's box.
+template <int RANK> DEVICE void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
+  if constexpr (RANK == 2) BULK_LOAD("2d", "[%1, {%3,%4}], [%2]", "r"(at[0]), "r"(at[1]));
+  if constexpr (RANK == 3) BULK_LOAD("3d", "[%1, {%3,%4,%5}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  if constexpr (RANK == 4) BULK_LOAD("4d", "[%1, {%3,%4,%5,%6}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  if constexpr (RANK == 5) BULK_LOAD("5d", "[%1, {%3,%4,%5,%6,%7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 // Loads an im2col map's run of pixels, from (channel, spatial..., sample) on, each moved by `offset`.
-template <int BLOCKS = 1, int SPATIAL>
-DEVICE void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[SPATIAL + 2], const u16 (&offset)[SPATIAL]) {
-  if constexpr (SPATIAL == 1) { BULK_LOAD("3d.im2col", "[%1, {%4,%5,%6}], [%2], {%7}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(offset[0])) }
-  if constexpr (SPATIAL == 2) {
-    BULK_LOAD("4d.im2col", "[%1, {%4,%5,%6,%7}], [%2], {%8,%9}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(offset[0]), "h"(offset[1]))
-  }
-  if constexpr (SPATIAL == 3) {
-    BULK_LOAD("5d.im2col", "[%1, {%4,%5,%6,%7,%8}], [%2], {%9,%10,%11}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
-              "h"(offset[0]), "h"(offset[1]), "h"(offset[2]))
-  }
+template <int RANK> DEVICE void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
+  if constexpr (RANK == 3) BULK_LOAD("3d.im2col", "[%1, {%3,%4,%5}], [%2], {%6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(offset[0]));
+  if constexpr (RANK == 4)
+    BULK_LOAD("4d.im2col", "[%1, {%3,%4,%5,%6}], [%2], {%7,%8}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(offset[0]), "h"(offset[1]));
+  if constexpr (RANK == 5)
+    BULK_LOAD("5d.im2col", "[%1, {%3,%4,%5,%6,%7}], [%2], {%8,%9,%10}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+              "h"(offset[0]), "h"(offset[1]), "h"(offset[2]));
 }
 #undef BULK_LOAD
 

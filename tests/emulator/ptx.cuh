@@ -10,8 +10,7 @@
 #define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)
-#define __shared__ static  // blocks run one after another, unless in a cluster
+#define __shared__ static  // blocks run one after another
 
 #include <types.cuh>
 
@@ -62,6 +61,11 @@ inline void sync_threads(int barrier, int threads) { emulator::named_barrier(bar
 inline void signal_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
 inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile char*>(source); }
+inline void prefetch_bytes_to_l2(const void* source, u32 bytes) {
+  if (!bytes || (u64(source) | bytes) % 16) emulator::fail("a bulk prefetch is empty or not aligned to 16 bytes");
+  prefetch_to_l2(source);
+  prefetch_to_l2(static_cast<const char*>(source) + bytes - 1);
+}
 
 inline float widen(half value) { return emulator::half_to_float(value.bits); }
 inline float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
@@ -86,21 +90,17 @@ template <class T> void mma_short(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
   emulator::mma(ELEMENT<T>, 1, sum, a, &b_0);
 }
 
-using emulator::barrier_init, emulator::barrier_wait, emulator::sync_cluster, emulator::load_bytes, emulator::wgmma_commit;
-inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, -1, 0); }
-inline void barrier_arrive_in_block(u32 barrier, int block) { emulator::barrier_arrive(barrier, block, 0); }
-inline void barrier_expect(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, -1, bytes); }
+using emulator::barrier_init, emulator::barrier_wait, emulator::load_bytes, emulator::wgmma_commit;
+inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
+inline void barrier_expect(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, bytes); }
 inline void fence_async_proxy() {}
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
-template <int BLOCKS = 1, int RANK> void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
-  emulator::load_tensor(target, &map, barrier, RANK, at, nullptr, BLOCKS);
+template <int RANK> void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
+  emulator::load_tensor(target, &map, barrier, RANK, at, offset);
 }
-template <int BLOCKS = 1, int SPATIAL>
-void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[SPATIAL + 2], const u16 (&offset)[SPATIAL]) {
-  emulator::load_tensor(target, &map, barrier, SPATIAL + 2, at, offset, BLOCKS);
-}
+template <int RANK> void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) { load_pixels(target, map, barrier, at, nullptr); }
 inline void wgmma_begin() {}
 template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
 inline void pin_register(float&) {}
