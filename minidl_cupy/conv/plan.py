@@ -9,10 +9,10 @@ WORKSPACE_LIMIT = 128 << 20  # binds every plan but those with a forced split co
 # Addresses are 64-bit, but pixels and a filter's cells are counted in 32 bits, with room for a last partial tile.
 MAX_COUNT = (1 << 31) - (1 << 16)
 
-# Estimates are microseconds on an H100, scaled by the count of multiprocessors. Only their order matters.
+# Estimates are microseconds on an H200, scaled by the count of multiprocessors. Only their order matters.
 LAUNCH_US = 2.0
 CYCLES_PER_US = 1700
-_BYTES_PER_US_PER_SM = 2.8e6 / 132
+_BYTES_PER_US_PER_SM = 4.0e6 / 132
 
 
 class Plan(NamedTuple):
@@ -30,3 +30,8 @@ class Plan(NamedTuple):
 def memory_us(nbytes: float, facts: DeviceFacts) -> float:
     """The time to stream `nbytes` from or to the card's memory."""
     return nbytes / (_BYTES_PER_US_PER_SM * facts.sm_count)
+
+
+def longest(*times: float) -> float:
+    """The time of work that overlaps. It is a little over the longest part's, since no overlap is perfect."""
+    return sum(time**6 for time in times) ** (1 / 6)

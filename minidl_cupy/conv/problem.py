@@ -59,6 +59,15 @@ class Problem:
         return sum(map(self.size_of, (INPUT, WEIGHT, OUTPUT))) * self.dtype.itemsize
 
     @property
+    def moved_bytes(self) -> int:
+        """Less than `nbytes` where a stride skips pixels, which need no reading."""
+        if self.result == INPUT:
+            return self.nbytes
+        read = math.prod(min(axis.input, axis.output * axis.kernel) for axis in self.geometry.window.axes)
+        skipped = self.size_of(INPUT) - self.geometry.batch * read * self.geometry.in_channels
+        return self.nbytes - skipped * self.dtype.itemsize
+
+    @property
     def is_empty(self) -> bool:
         return not all(map(self.size_of, (INPUT, WEIGHT, OUTPUT)))
 

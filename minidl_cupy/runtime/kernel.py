@@ -56,14 +56,12 @@ class Kernel:
     name: str
     prelude: str
     operation: str
-    cluster: int = 1  # blocks that run together, along the grid's x axis
 
     @cached_property
     def source(self) -> str:
-        cluster = f"__cluster_dims__({self.cluster}, 1, 1) " if self.cluster > 1 else ""
         return (
             f"{self.prelude}\nusing Operation = {self.operation};\n"
-            f'extern "C" __global__ void {cluster}__launch_bounds__(Operation::THREADS, Operation::MIN_BLOCKS)\n'
+            f'extern "C" __global__ void __launch_bounds__(Operation::THREADS, Operation::MIN_BLOCKS)\n'
             f"{self.name}(const __grid_constant__ Operation::Params params) {{\n"
             "  follow_previous_kernel();\n"
             "  Operation::run(params);\n"

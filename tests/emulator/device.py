@@ -33,7 +33,7 @@ const char* launch(const void* bytes, int size, const int* grid, int threads, in
   if (threads > Operation::THREADS) return "more threads than the launch bounds allow";
   static Operation::Params params;
   memcpy(&params, bytes, size);
-  return emulator::run_grid([] { KERNEL_NAME(params); }, grid, threads, shared, KERNEL_CLUSTER);
+  return emulator::run_grid([] { KERNEL_NAME(params); }, grid, threads, shared);
 }
 """
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fwrapv"]
@@ -117,7 +117,7 @@ class EmulatedDevice(Device):
 
     def build(self, kernels):
         def build_one(kernel):
-            entry = ENTRY.replace("KERNEL_NAME", kernel.name).replace("KERNEL_CLUSTER", str(kernel.cluster))
+            entry = ENTRY.replace("KERNEL_NAME", kernel.name)
             function = _shared_library(kernel.source + entry, source_key(kernel) + entry, KERNEL_FLAGS).launch
             function.restype = ctypes.c_char_p
             return function
@@ -152,7 +152,7 @@ class EmulatedDevice(Device):
         grid = (*launch.grid, 1, 1)[:3]
         assert min(grid) >= 1 and grid[0] < 1 << 31 and max(grid[1:]) <= 65535, f"illegal grid {grid}"
         assert launch.shared_bytes <= self.facts.shared_bytes, f"{launch.shared_bytes} bytes of shared memory"
-        assert 1 <= launch.threads <= 1024 and len(params) <= 32764 and grid[0] % launch.kernel.cluster == 0
+        assert 1 <= launch.threads <= 1024 and len(params) <= 32764
         with _running:
             fault = function(bytes(params), len(params), (ctypes.c_int * 3)(*grid), launch.threads, launch.shared_bytes)
         assert fault is None, f"{launch.kernel.operation}: {fault.decode()}"

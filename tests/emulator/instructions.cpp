@@ -5,10 +5,10 @@ namespace emulator {
 
 using u16 = uint16_t;
 
-char* shared_at(unsigned address, unsigned bytes, unsigned alignment, Block* block = nullptr) {
+char* shared_at(unsigned address, unsigned bytes, unsigned alignment) {
   if (address % alignment) fail("misaligned shared memory address");
   if (uint64_t(address) + bytes > unsigned(shared_limit)) fail("shared memory address out of bounds");
-  return (block ? block : current->block)->shared + address;
+  return shared + address;
 }
 
 float half_to_float(u16 bits) {
@@ -96,25 +96,24 @@ struct MemoryBarrier {
 
   void settle() { if (!pending && !bytes) phase ^= 1, pending = arrivals; }
 };
-MemoryBarrier& barrier_at(unsigned address, Block* block = nullptr) { return *reinterpret_cast<MemoryBarrier*>(shared_at(address, 8, 8, block)); }
+MemoryBarrier& barrier_at(unsigned address) { return *reinterpret_cast<MemoryBarrier*>(shared_at(address, 8, 8)); }
 
 void barrier_init(unsigned barrier, int arrivals) { barrier_at(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0}; }
-void barrier_arrive(unsigned address, int block, int bytes) {
-  if (block >= 0 && !blocks[block].all.members) fail("arrival in a block that has ended");
-  MemoryBarrier& barrier = barrier_at(address, block < 0 ? nullptr : blocks + block);
+void barrier_arrive(unsigned address, int bytes) {
+  MemoryBarrier& barrier = barrier_at(address);
   if (!barrier.pending) fail("too many arrivals at a barrier");
   barrier.bytes += bytes, --barrier.pending, barrier.settle();
 }
 void barrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
-void deliver(unsigned address, int bytes, Block* block) {
-  MemoryBarrier& barrier = barrier_at(address, block);
+void deliver(unsigned address, int bytes) {
+  MemoryBarrier& barrier = barrier_at(address);
   barrier.bytes -= bytes, barrier.settle();
 }
 
 void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier) {
   if (uintptr_t(source) % 16 || bytes % 16) fail("misaligned bulk copy");
   memcpy(shared_at(target, bytes, 16), source, bytes);
-  deliver(barrier, bytes, nullptr);
+  deliver(barrier, bytes);
 }
 
 // Swizzles depend on the absolute address alone.
@@ -127,7 +126,7 @@ struct Map {
   short box[5], steps[5], lower[3], upper[3], rank, element_bytes, swizzle, round_to_tf32;
 };
 
-void load_tensor(unsigned target, const void* encoded, unsigned barrier, int rank, const int* start, const u16* offset, int block_count) {
+void load_tensor(unsigned target, const void* encoded, unsigned barrier, int rank, const int* start, const u16* offset) {
   const Map& map = *static_cast<const Map*>(encoded);
   if (rank != map.rank || target % 128) fail("wrong rank or target for a tensor map");
   if (start[0] * map.element_bytes % 16) fail("a tensor map's row must start at a multiple of 16 bytes");
@@ -154,16 +153,14 @@ void load_tensor(unsigned target, const void* encoded, unsigned barrier, int ran
       unsigned& bits = reinterpret_cast<unsigned*>(cells)[i];
       if ((bits & 0x7F800000) != 0x7F800000) bits = (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
     }
-    for (int b = 0; b < block_count; ++b)
-      for (int i = 0; i < row_bytes; i += 16)
-        memcpy(shared_at(swizzled(target + row * pitch + i, map.swizzle), 16, 16, block_count > 1 ? blocks + b : nullptr), cells + i, 16);
+    for (int i = 0; i < row_bytes; i += 16) memcpy(shared_at(swizzled(target + row * pitch + i, map.swizzle), 16, 16), cells + i, 16);
     for (int axis = 1; axis < rank; ++axis) {
       at[axis] += map.steps[axis];
       if (axis == rank - 1 || at[axis] < (offset ? map.sizes[axis] + map.upper[axis - 1] : start[axis] + map.box[axis])) break;
       at[axis] = offset ? map.lower[axis - 1] : start[axis];
     }
   }
-  for (int b = 0; b < block_count; ++b) deliver(barrier, rows * row_bytes, block_count > 1 ? blocks + b : nullptr);
+  deliver(barrier, rows * row_bytes);
 }
 
 // Element `depth` of row (or column) `index` of the matrix that a wgmma descriptor names.

@@ -1,4 +1,4 @@
-// The emulated machine, as kernels see it. Each CUDA thread is a fiber; a cluster's fibers run together.
+// The emulated machine, as kernels see it. Each CUDA thread is a fiber; blocks run one after another.
 #pragma once
 
 struct Dim3 { unsigned x, y, z; };
@@ -9,12 +9,11 @@ namespace emulator {
 enum Element { HALF, BFLOAT16, TF32 };
 
 // Returns null, or what went wrong.
-const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes, int cluster);
+const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes);
 [[noreturn]] void fail(const char* message);
 
 char* shared_base();
 void sync_block();
-void sync_cluster();
 void sync_warp();
 void named_barrier(int barrier, int threads, bool wait);
 unsigned shuffle(unsigned value, int source);
@@ -31,10 +30,10 @@ unsigned transpose_matrix(unsigned fragment);
 void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b);
 
 void barrier_init(unsigned barrier, int arrivals);
-void barrier_arrive(unsigned barrier, int block, int bytes);  // block -1 is the caller's own
+void barrier_arrive(unsigned barrier, int bytes);
 void barrier_wait(unsigned barrier, unsigned parity);
 void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier);
-void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset, int blocks);
+void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset);
 void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, unsigned long long b, bool add);
 void wgmma_commit();
 void wgmma_wait(int pending);

@@ -16,7 +16,7 @@ Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int STACK_BYTES = 128 << 10, MAX_FIBERS = 4096, SHARED_BYTES = 256 << 10, MAX_CLUSTER = 8;
+constexpr int STACK_BYTES = 128 << 10, MAX_FIBERS = 1024, SHARED_BYTES = 256 << 10;
 
 // Asynchronous work happens at the last moment that its wait allows.
 struct Deferred {
@@ -43,8 +43,6 @@ struct Warp {
 };
 
 struct Block {
-  Dim3 index;
-  char* shared;
   Barrier all, named[16];
   Warp warps[32];
 };
@@ -52,7 +50,6 @@ struct Block {
 struct Fiber {
   void* context[5];
   int thread;
-  Block* block;
   bool finished;
   const unsigned* awaited;  // blocked while its low bits, under `mask`, equal `blocking`
   unsigned mask, blocking;
@@ -62,14 +59,13 @@ struct Fiber {
 };
 
 Fiber fibers[MAX_FIBERS], *current;
-Block blocks[MAX_CLUSTER];
-Barrier cluster_barrier;
+Block block;
 int shared_limit, started_fibers;
 void* scheduler_context[5];
 void (*running_kernel)();
 sigjmp_buf on_fault;
 char fault[256];
-alignas(1024) char shared_pool[MAX_CLUSTER][SHARED_BYTES];
+alignas(1024) char shared[SHARED_BYTES];
 
 void fail(const char* message) {
   snprintf(fault, sizeof fault, "%s (block %u, thread %u)", message, blockIdx.x, threadIdx.x);
@@ -93,7 +89,7 @@ bool arrive(Barrier& barrier, int members, bool wait = true) {
 }
 void meet(Barrier& barrier) { if (arrive(barrier, barrier.members)) barrier.release(); }
 void leave(Barrier& barrier) { if (--barrier.members == barrier.arrived) barrier.release(); }
-Warp& own_warp() { return current->block->warps[current->thread / 32]; }
+Warp& own_warp() { return block.warps[current->thread / 32]; }
 
 // Every lane posts its operands, and the last to arrive carries the instruction out for all.
 template <class Operands, class Work> void across_warp(Operands& operands, Work work) {
@@ -104,13 +100,12 @@ template <class Operands, class Work> void across_warp(Operands& operands, Work 
   warp.barrier.release();
 }
 
-char* shared_base() { return current->block->shared; }
-void sync_block() { meet(current->block->all); }
-void sync_cluster() { meet(cluster_barrier); }
+char* shared_base() { return shared; }
+void sync_block() { meet(block.all); }
 void sync_warp() { meet(own_warp().barrier); }
 void named_barrier(int number, int threads, bool wait) {
   if (number < 0 || number > 15 || threads % 32) fail("illegal named barrier");
-  Barrier& barrier = current->block->named[number];
+  Barrier& barrier = block.named[number];
   if (arrive(barrier, threads, wait)) barrier.release();
 }
 
@@ -119,7 +114,7 @@ void fiber_main() {
     switch_context(current->context, scheduler_context);
     running_kernel();
     current->finished = true;
-    leave(current->block->all), leave(cluster_barrier);
+    leave(block.all);
     if (--own_warp().barrier.members == 0) own_warp().barrier.release();
   }
 }
@@ -143,7 +138,7 @@ bool run_warp(Fiber* lanes, int count) {
     again = false;
     for (current = lanes; current < lanes + count; ++current) {
       if (!current->ready()) continue;
-      threadIdx = {unsigned(current->thread), 0, 0}, blockIdx = current->block->index, current->awaited = nullptr;
+      threadIdx = {unsigned(current->thread), 0, 0}, current->awaited = nullptr;
       switch_context(scheduler_context, current->context);
       again = true;
     }
@@ -151,34 +146,29 @@ bool run_warp(Fiber* lanes, int count) {
   return ran;
 }
 
-void run_cluster(Dim3 first, int cluster, int threads) {
-  const int warps = (threads + 31) / 32;
-  cluster_barrier = {cluster * threads};
-  for (int b = 0; b < cluster; ++b) {
-    Block& block = blocks[b] = {{first.x + b, first.y, first.z}, shared_pool[b], {threads}};
-    memset(block.shared, 0xFF, shared_limit + 1024);
-    for (int t = 0; t < threads; ++t) {
-      Fiber& fiber = fibers[b * threads + t];
-      fiber.thread = t, fiber.block = &block, fiber.finished = false, fiber.awaited = nullptr;
-      fiber.copies.open.clear(), fiber.copies.groups.clear();
-      ++block.warps[t / 32].barrier.members;
-    }
+void run_block(int threads) {
+  block = {{threads}};
+  memset(shared, 0xFF, shared_limit + 1024);
+  for (int t = 0; t < threads; ++t) {
+    Fiber& fiber = fibers[t];
+    fiber.thread = t, fiber.finished = false, fiber.awaited = nullptr;
+    fiber.copies.open.clear(), fiber.copies.groups.clear();
+    ++block.warps[t / 32].barrier.members;
   }
-  const bool backwards = first.x / cluster % 2;  // either order of the warps must work
-  while (cluster_barrier.members) {
+  const int warps = (threads + 31) / 32;
+  while (block.all.members) {
     bool ran = false;
-    for (int turn = 0; turn < cluster * warps; ++turn) {
-      const int index = backwards ? cluster * warps - 1 - turn : turn, lane = index % warps * 32;
-      ran |= run_warp(fibers + index / warps * threads + lane, std::min(32, threads - lane));
+    for (int turn = 0; turn < warps; ++turn) {
+      const int first = 32 * (blockIdx.x % 2 ? warps - 1 - turn : turn);  // either order of the warps must work
+      ran |= run_warp(fibers + first, std::min(32, threads - first));
     }
     if (!ran) fail("deadlock");
   }
-  for (int b = 0; b < cluster; ++b)
-    for (int i = 0; i < 1024; ++i)
-      if (blocks[b].shared[shared_limit + i] != char(0xFF)) fail("write past the end of shared memory");
+  for (int i = 0; i < 1024; ++i)
+    if (shared[shared_limit + i] != char(0xFF)) fail("write past the end of shared memory");
 }
 
-const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes, int cluster) {
+const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes) {
   const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
   struct sigaction handler = {}, saved[5];
   handler.sa_handler = [](int signal) { fail(signal == SIGSEGV ? "access out of bounds" : signal == SIGFPE ? "division by zero" : "misaligned access"); };
@@ -189,10 +179,10 @@ const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_
   if (failed) {
     started_fibers = 0;  // they are stuck in the middle of the kernel
   } else {
-    start_fibers(cluster * threads);
+    start_fibers(threads);
     for (unsigned z = 0; z < gridDim.z; ++z)
       for (unsigned y = 0; y < gridDim.y; ++y)
-        for (unsigned x = 0; x < gridDim.x; x += cluster) run_cluster({x, y, z}, cluster, threads);
+        for (unsigned x = 0; x < gridDim.x; ++x) blockIdx = {x, y, z}, run_block(threads);
   }
   for (int i = 0; i < 5; ++i) sigaction(signals[i], &saved[i], nullptr);
   return failed ? fault : nullptr;

@@ -1,9 +1,10 @@
 """The general implicit GEMM, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import order_type, split_count, with_split_sum
 from minidl_cupy.conv.walk import Walk, walk_of
@@ -25,7 +26,7 @@ class Cores(NamedTuple):
     rows: int
     columns: int
     threads: int
-    step_cycles: float  # of one block that has a multiprocessor to itself, with whole vectors
+    direct: bool  # whether loads go straight to shared memory
 
     @property
     def shared_bytes(self) -> int:
@@ -40,16 +41,14 @@ def vector_length(problem: Problem, channels: int) -> int:
 
 def _cores(problem: Problem, facts: DeviceFacts, walk: Walk) -> Iterator[Cores]:
     dtype, direct = problem.dtype, facts.architecture >= 80
-    fma_cycles = 64 * 64 * (_STEP_BYTES // dtype.itemsize) / (40 if dtype.itemsize == 8 else 70)
-    yield Cores("fma:64x64", "plain_cores", instantiate("PlainCores", dtype, direct), 64, 64, 256, fma_cycles)
+    yield Cores("fma:64x64", "plain_cores", instantiate("PlainCores", dtype, direct), 64, 64, 256, direct)
     if not (direct and problem.allows_tensor_cores):
         return
 
     def tensor_cores(rows: int, columns: int, direct: bool = True) -> Cores:
-        cycles = rows * columns / 22 + (rows + columns) * (1 if direct else 4)
         name = f"mma:{rows}x{columns}" + ("" if direct else "-registers")
         return Cores(
-            name, "tensor_cores", instantiate("TensorCores", dtype, rows, columns, direct), rows, columns, 128, cycles
+            name, "tensor_cores", instantiate("TensorCores", dtype, rows, columns, direct), rows, columns, 128, direct
         )
 
     aligned = all(channels * dtype.itemsize % 16 == 0 for channels in (walk.source_channels, walk.result_channels))
@@ -61,18 +60,20 @@ def _cores(problem: Problem, facts: DeviceFacts, walk: Walk) -> Iterator[Cores]:
         yield tensor_cores(128, 64, direct=False)
 
 
-def _blocks_per_sm(cores: Cores, facts: DeviceFacts) -> int:
-    return max(1, min(facts.shared_bytes // cores.shared_bytes, 3))
-
-
 def _estimate_us(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk, blocks: int, terms: float) -> float:
-    loads_per_chunk = 16 // problem.dtype.itemsize // vector_length(problem, walk.source_channels)
-    steps = terms * problem.dtype.itemsize / _STEP_BYTES
-    step_cycles = cores.step_cycles + (cores.rows + cores.columns) * (loads_per_chunk - 1)
-    block_cycles = max(steps, 1) * step_cycles + cores.rows * cores.columns / 10
+    """In cycles, a step costs its products and its loads, whose addresses cost more in the gradients."""
+    itemsize = problem.dtype.itemsize
+    loads_per_chunk = 16 // itemsize // vector_length(problem, walk.source_channels)
+    addressing = {"forward": K[1], "input_grad": K[2], "weight_grad": K[3]}[problem.conv_pass]
+    loads = (cores.rows + cores.columns) * (addressing + K[4] * (loads_per_chunk - 1) + 3 * (not cores.direct))
+    products = cores.rows * cores.columns * (K[0] if cores.header == "tensor_cores" else max(2 / itemsize, 0.4))
+    block = math.ceil(terms * itemsize / _STEP_BYTES) * (products + loads) + K[5] * cores.rows * cores.columns + K[6]
     # A block alone on its multiprocessor cannot hide its own latency.
-    cycles = ceil_div(blocks, facts.sm_count) * block_cycles + 0.3 * block_cycles + 2000
-    return LAUNCH_US + max(cycles / CYCLES_PER_US, 1.1 * memory_us(problem.nbytes, facts))
+    cycles = (ceil_div(blocks, facts.sm_count) + K[7]) * block
+    return LAUNCH_US + K[8] + longest(cycles / CYCLES_PER_US, 1.1 * memory_us(problem.moved_bytes, facts))
+
+
+K = [0.035, 1.8, 2.6, 2.7, 1.1, 0.12, 700, 0.38, 0.1]
 
 
 def _gather_plan(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, cores: Cores, walk: Walk) -> Plan:
@@ -104,8 +105,9 @@ def _weight_grad_plan(problem: Problem, facts: DeviceFacts, cores: Cores, walk: 
     column_tiles = ceil_div(taps * walk.source_channels, cores.columns)
     row_tiles = ceil_div(walk.result_channels, cores.rows)
     tiles = column_tiles * row_tiles * geometry.groups
+    blocks_per_sm = min(facts.shared_bytes // cores.shared_bytes, 2)  # registers allow no more
     # One wave of blocks fills the card; a split of only a few steps would cost more to add than it saves.
-    splits = split_count(problem, min(facts.sm_count * _blocks_per_sm(cores, facts) // tiles, pixels // (4 * depth)))
+    splits = split_count(problem, min(facts.sm_count * blocks_per_sm // tiles, pixels // (4 * depth)))
     pixels_per_split = round_up(ceil_div(pixels, splits), depth)
     whole = splits == 1 and problem.splits is None
 

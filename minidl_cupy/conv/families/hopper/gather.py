@@ -15,24 +15,24 @@ from minidl_cupy.conv.families.hopper.runs import (
     ROW_BYTES,
     Runs,
     dense_map,
+    row_cost,
     runs_of,
     three,
 )
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.walk import Walk, walk_of
 from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate, round_up
 
 _RINGS_AT = 19 << 10  # past the staging tiles, the pixel tables and the barriers
-_TAP, _TAP_RANGE = struct.Struct("5H2B"), struct.Struct("6H")
+_TAP, _TAP_RANGE = struct.Struct("H2B4H"), struct.Struct("6H")
 
 
 class Tile(NamedTuple):
     blocks: int  # of 64 channels, in each warpgroup
     cells: int
     team: int
-    cluster: int = 1
 
     @property
     def channels(self) -> int:
@@ -40,14 +40,17 @@ class Tile(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.channels}x{self.cells}" + "-turns" * (self.team == 1) + "-pairs" * (self.cluster == 2)
+        return f"{self.channels}x{self.cells}" + "-turns" * (self.team == 1)
 
 
 _TILES = (
-    *(Tile(1, cells, 1) for cells in (32, 64, 128, 192, 256)),
-    *(Tile(2, cells, 1, cluster) for cells in (96, 128, 160, 192) for cluster in (1, 2)),
-    *(Tile(1, cells, 2, cluster) for cells in (64, 128, 192, 224, 256) for cluster in (1, 2)),
-    *(Tile(2, cells, 2, cluster) for cells in (96, 128, 192) for cluster in (1, 2)),
+    *(Tile(1, cells, 1) for cells in (64, 128, 192, 256)),
+    *(Tile(2, cells, 1) for cells in (128, 160, 192)),
+    Tile(1, 64, 2),
+    Tile(1, 128, 2),
+    Tile(1, 256, 2),
+    Tile(2, 128, 2),
+    Tile(2, 192, 2),
 )
 
 
@@ -78,9 +81,11 @@ def tap_table(runs: Runs) -> TapTable | None:
             )
         first_tap = len(taps)
         for offsets, sharers in by_run.items():
-            taps += [(*three(offsets), *tap, tap is sharers[0], tap is sharers[-1]) for tap in sharers]
+            taps += [
+                (row, at == 0, at == len(sharers) - 1, *three(offsets), tap) for at, (tap, row) in enumerate(sharers)
+            ]
         ranges.append((first_tap, len(taps), len(by_run), *three(tuple(axis_phase.first_cell for axis_phase in phase))))
-    halo_rows = max((tap[4] for tap in taps), default=MAX_RUN_PIXELS)
+    halo_rows = max((tap[0] for tap in taps), default=MAX_RUN_PIXELS)
     if halo_rows >= MAX_RUN_PIXELS:
         return None
     packed = b"".join(_TAP.pack(*tap) for tap in taps).ljust(MAX_TAPS * _TAP.size, b"\0")
@@ -94,8 +99,8 @@ class Schedule(NamedTuple):
 
     chunks: int
     channel_tiles: int
-    items: int  # (cell tile, phase) pairs, of each cluster
-    walkers: int  # clusters that share the items of one channel tile
+    items: int  # (cell tile, phase) pairs
+    walkers: int  # blocks that share the items of one channel tile
     run_pixels: int
     run_stages: int
     filter_stages: int
@@ -107,8 +112,8 @@ def _schedule(
 ) -> Schedule | None:
     chunks = ceil_div(walk.source_channels * problem.dtype.itemsize, ROW_BYTES)
     channel_tiles = ceil_div(walk.result_channels, tile.channels)
-    items = ceil_div(runs.cells, tile.cells * tile.cluster) * table.phases
-    walkers = min(items, max(1, facts.sm_count // (tile.cluster * channel_tiles * problem.geometry.groups)))
+    items = ceil_div(runs.cells, tile.cells) * table.phases
+    walkers = min(items, max(1, facts.sm_count // (channel_tiles * problem.geometry.groups)))
     run_pixels = round_up(tile.cells + table.halo_rows, 8)
     run_bytes, filter_bytes, room = run_pixels * ROW_BYTES, tile.channels * ROW_BYTES, facts.shared_bytes - _RINGS_AT
     filter_stages = chunks * table.taps
@@ -118,7 +123,7 @@ def _schedule(
         run_stages = max(2, int(room / (run_bytes + filter_bytes * table.taps / table.runs) + 0.3))
         filter_stages = min((room - run_stages * run_bytes) // filter_bytes, MAX_STAGES)
     run_stages = min((room - filter_stages * filter_bytes) // run_bytes, MAX_STAGES)
-    if run_pixels > MAX_RUN_PIXELS or (tile.cluster > 1 if resident else filter_stages < 3):
+    if run_pixels > MAX_RUN_PIXELS or (filter_stages < 3 and not resident):
         return None
     return Schedule(chunks, channel_tiles, items, walkers, run_pixels, run_stages, filter_stages, resident)
 
@@ -126,32 +131,24 @@ def _schedule(
 def _estimate_us(
     problem: Problem, facts: DeviceFacts, walk: Walk, table: TapTable, tile: Tile, plan: Schedule
 ) -> float:
+    """In cycles, a tile takes the longest of its products, its loads and its loop's latency, and then its stores."""
     itemsize = problem.dtype.itemsize
-    slices = ceil_div(walk.source_channels * itemsize, 32)
-    blocks = plan.channel_tiles * problem.geometry.groups * plan.walkers * tile.cluster
+    blocks = plan.channel_tiles * problem.geometry.groups * plan.walkers
     rounds = ceil_div(plan.items, plan.walkers) * ceil_div(blocks, facts.sm_count)
-    taps, runs = (
-        (table.most_taps, table.runs / table.phases)
-        if rounds == 1
-        else (table.taps / table.phases, table.runs / table.phases)
-    )
-    products = taps * slices * tile.channels / 64 * max(tile.cells / 2, 20 + tile.cells / 4) * 1.08
-    filter_rows = 0 if plan.resident else taps * tile.channels / tile.cluster
-    loads = (
-        plan.chunks
-        * (runs * plan.run_pixels + filter_rows)
-        * ROW_BYTES
-        / min(60, 36 * facts.sm_count / min(blocks, facts.sm_count))
-    )
-    stores = tile.channels * tile.cells * itemsize / 28 + 400
-    multiplying = max(products, loads, 120 * taps * plan.chunks)
-    cycles = (
-        rounds * (multiplying + stores)
-        if tile.team == 2
-        else rounds * max(multiplying, (multiplying + stores) / 2) + stores
-    )
-    busy, streaming = cycles / CYCLES_PER_US, memory_us(problem.nbytes, facts)
-    return LAUNCH_US + 1 + (busy**4 + streaming**4) ** 0.25
+    taps = table.most_taps if rounds == 1 else table.taps / table.phases
+    slices = taps * ceil_div(walk.source_channels * itemsize, 32)
+    products = slices * tile.channels / 64 * max(tile.cells / 2, 16 + tile.cells / 4) * K[0]
+    run_rows = table.runs / table.taps * plan.run_pixels * row_cost(problem, walk.source_channels)
+    rows = plan.chunks * taps * (run_rows + (0 if plan.resident else tile.channels))
+    latency = K[2] * taps * plan.chunks + K[3] * slices * tile.blocks
+    multiplying = longest(products, K[1] * rows, latency) + K[4]
+    stores = K[5] * min(tile.channels, walk.result_channels) * tile.cells * itemsize + K[6] * tile.cells * tile.blocks
+    each = multiplying + stores if tile.team == 2 else max(multiplying, (multiplying + stores) / 2)
+    cycles = (rounds - 1) * each + multiplying + stores
+    return LAUNCH_US + K[7] + longest(cycles / CYCLES_PER_US, K[8] * memory_us(problem.moved_bytes, facts))
+
+
+K = [1.0, 2.3, 330, 1, 1000, 0.04, 0.3, 0.5, 1.1]
 
 
 def _transposing_launch(problem: Problem) -> Launch:
@@ -198,12 +195,13 @@ def _plan(
     )
     operation = instantiate("HopperGather", problem.dtype, len(runs.axes), transposed, *tile, epilogue.type)
     prelude = include("conv/hopper/gather.cuh") + epilogue.prelude
-    kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", prelude, operation, tile.cluster)
-    slots = schedule.walkers * tile.cluster
-    grid = (schedule.channel_tiles * geometry.groups * slots,)
+    kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", prelude, operation)
+    grid = (schedule.channel_tiles * geometry.groups * schedule.walkers,)
     launch = Launch(kernel, grid, 384, arguments, filters_at + schedule.filter_stages * filter_bytes)
     name = f"wgmma:{tile.name}" + (f"-halo{runs.halo}" if runs.halo else "")
-    plan = Plan(name, (launch,), _estimate_us(problem, facts, walk, table, tile, schedule), statistics_slots=slots)
+    plan = Plan(
+        name, (launch,), _estimate_us(problem, facts, walk, table, tile, schedule), statistics_slots=schedule.walkers
+    )
     if not repacked:
         return plan
     nbytes = problem.size_of(WEIGHT) * itemsize

@@ -122,6 +122,11 @@ def runs_of(problem: Problem, halo: int) -> Runs | None:
     return runs if runs.within_limits else None
 
 
+def row_cost(problem: Problem, channels: int) -> float:
+    """What the copy engine takes for a row, in whole rows. Pixels that straddle 32-byte sectors take longer."""
+    return 2.4 if channels * problem.dtype.itemsize % 32 else 1.0
+
+
 def three(values: tuple[int, ...]) -> tuple[int, ...]:
     """The kernels' tables have room for three axes."""
     return (*values, 0, 0)[:3]

@@ -6,8 +6,17 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.hopper.runs import MAX_RUN_PIXELS, MAX_STAGES, MAX_TAPS, ROW_BYTES, Runs, runs_of, three
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.families.hopper.runs import (
+    MAX_RUN_PIXELS,
+    MAX_STAGES,
+    MAX_TAPS,
+    ROW_BYTES,
+    Runs,
+    row_cost,
+    runs_of,
+    three,
+)
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 from minidl_cupy.conv.split_sum import split_count, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
@@ -46,9 +55,9 @@ class Tile(NamedTuple):
 
 _TILES = (
     *(Tile(warpgroups, blocks, 0, 64) for warpgroups in (1, 2) for blocks in (1, 2, 3, 4)),
-    *(Tile(3, blocks, 0, 64) for blocks in (2, 3)),
-    *(Tile(warpgroups, 3, 1, cells) for warpgroups in (1, 2, 3) for cells in (64, 128)),
-    *(Tile(3, 3, 2, cells) for cells in (128, 192)),
+    Tile(3, 2, 0, 64),
+    Tile(1, 3, 1, 128),
+    Tile(3, 3, 2, 128),
 )
 
 
@@ -68,11 +77,18 @@ def _patches(runs: Runs, tile: Tile) -> list[bytes]:
 
 
 def _estimate_us(problem: Problem, facts: DeviceFacts, tile: Tile, stage_bytes: int, blocks: int, steps: int) -> float:
-    products = tile.warpgroups * tile.step_cells / 16 * max(32 * tile.blocks, 20 + 16 * tile.blocks) * 1.08
-    loads = stage_bytes / min(60, 36 * facts.sm_count / min(blocks, facts.sm_count))
-    stores = tile.warpgroups * tile.blocks * 64 * 64 * 4 / 24
-    busy = ceil_div(blocks, facts.sm_count) * (steps * max(products, loads) + stores) / CYCLES_PER_US
-    return LAUNCH_US + 1 + (busy**4 + memory_us(problem.nbytes, facts) ** 4) ** 0.25
+    """In cycles, a step takes the longest of its products, its loads and its latency. The partial is stored once."""
+    products = tile.warpgroups * tile.step_cells / 16 * max(32 * tile.blocks, 16 + 16 * tile.blocks) * K[0]
+    latency = K[2] + K[3] * (tile.gradient_runs + tile.input_runs)
+    stores = K[4] * tile.warpgroups * tile.blocks
+    cycles = ceil_div(blocks, facts.sm_count) * (
+        steps * longest(products, K[1] * stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7, latency)
+        + stores
+    )
+    return LAUNCH_US + K[5] + longest(cycles / CYCLES_PER_US, K[6] * memory_us(problem.moved_bytes, facts))
+
+
+K = [0.97, 0.016, 435, 67, 264, 0.7, 1.0]
 
 
 def _plan(problem: Problem, facts: DeviceFacts, runs: Runs, tile: Tile) -> Plan | None:

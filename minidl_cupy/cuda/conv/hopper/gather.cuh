@@ -4,7 +4,7 @@
 //               columns because wgmma's N is flexible, which lets a plan fit the tiles to the card.
 //   Tile        A warpgroup holds 64 BLOCKS channels x CELLS cells. With TEAM = 2 the two consumer warpgroups share
 //               their cells; with TEAM = 1 they take tiles in turn, and one stores while the other multiplies. A block
-//               keeps its channels for life. With CLUSTER = 2, two blocks share each load of the filter.
+//               keeps its channels for life.
 //   Pipeline    One warp feeds a ring of pixel runs and another a ring of filter tiles, both through the copy engine.
 //               The plan's table of taps says when a run is loaded, and at which of its rows each tap starts: from a
 //               load for every tap (im2col) to one load with a halo for all. A filter that fits stays resident.
@@ -16,10 +16,11 @@
 
 constexpr int MAX_TAPS = 64, MAX_PHASES = 64;
 
-struct Tap { u16 offset[3], filter_tap, first_row; u8 begins_run, ends_run; };
+struct TapUse { u16 first_row; u8 begins_run, ends_run; };
+struct alignas(4) Tap { TapUse use; u16 offset[3], filter_tap; };
 struct TapRange { u16 first_tap, end_tap, runs, first_cell[3]; };  // one phase
 
-template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int TEAM, int CLUSTER, class Epilogue> struct HopperGather {
+template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int TEAM, class Epilogue> struct HopperGather {
   static constexpr int THREADS = 3 * WARPGROUP, MIN_BLOCKS = 1;
   static constexpr int DEPTH = ROW_BYTES / sizeof(T), CHANNELS = 64 * BLOCKS, FILTER_BOXES = BLOCKS * TEAM, COUNT = 16 / sizeof(T);
   // Shared memory: each warpgroup's staging tile, then its cells' pixels, then the barriers. The rings follow.
@@ -46,29 +47,27 @@ template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int 
   struct Worker {
     const Params& p;
     Ring runs, filters;
-    int first_channel, group, walker, cluster_rank;
+    int first_channel, group, walker;
 
     // Calls work(item, first cell, phase) for this block's items. Phases differ in cost, so they rotate with each wave.
     template <class Work> DEVICE void for_each_item(Work work) const {
       for (int item = walker; item < p.items; item += p.walkers) {
         int tile = item;
         int turned = p.phases.peel(tile) + p.tiles_in_a_wave.divide(tile);
-        work(item, (tile * CLUSTER + cluster_rank) * CELLS, p.ranges[p.phases.peel(turned)]);
+        work(item, tile * CELLS, p.ranges[p.phases.peel(turned)]);
       }
     }
   };
 
   static DEVICE void run(const Params& p) {
-    const u32 base = shared_address(shared_memory());
-    int index = blockIdx.x / CLUSTER;
+    const u32 base = shared_base();
+    int index = blockIdx.x;
     const int first_channel = p.channel_tiles.peel(index) * TEAM * CHANNELS, group = p.groups.peel(index), warp = warp_index();
-    Worker worker{p, {p.runs, base, base + BARRIERS_AT}, {p.filters, base, base + BARRIERS_AT + Ring::BARRIER_BYTES},
-                  first_channel, group, index, int(blockIdx.x % CLUSTER)};
+    Worker worker{p, {p.runs, base, base + BARRIERS_AT}, {p.filters, base, base + BARRIERS_AT + Ring::BARRIER_BYTES}, first_channel, group, index};
     if (threadIdx.x == 32) prefetch_tensor_map(p.source.map), prefetch_tensor_map(p.filter);
-    worker.runs.init(threadIdx.x, 4 * TEAM), worker.filters.init(threadIdx.x, 4 * TEAM * CLUSTER);
+    worker.runs.init(threadIdx.x, 4 * TEAM), worker.filters.init(threadIdx.x, 4 * TEAM);
     fence_async_proxy();
-    if constexpr (CLUSTER > 1) sync_cluster();
-    else __syncthreads();
+    __syncthreads();
 
     if (warp >= 8) {
       shrink_registers<40>();
@@ -89,9 +88,9 @@ template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int 
         at[0] = worker.group * p.source_channels + chunk * DEPTH;
 #pragma unroll 1
         for (int t = phase.first_tap; t < phase.end_tap; ++t) {
-          if (!p.taps[t].begins_run) continue;
+          if (!p.taps[t].use.begins_run) continue;
           worker.runs.acquire(p.source.load_bytes);
-          load_run(worker.runs.data(), p.source, worker.runs.full(), at, p.taps[t].offset);
+          load_pixels(worker.runs.data(), p.source.map, worker.runs.full(), at, p.taps[t].offset);
           worker.runs.next();
         }
       }
@@ -107,18 +106,17 @@ template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int 
         for (int t = first_tap; t < end_tap; ++t, ring.next()) {
           ring.acquire(FILTER_BOXES * BOX_BYTES);
 #pragma unroll
-          for (int share = 0; share < FILTER_BOXES; share += CLUSTER) {
-            const int box = share + worker.cluster_rank, summed = chunk * DEPTH, kept = worker.first_channel + 64 * box;
+          for (int box = 0; box < FILTER_BOXES; ++box) {
+            const int summed = chunk * DEPTH, kept = worker.first_channel + 64 * box;
             const int at[] = {FILTER_TRANSPOSED ? kept : summed, p.taps[t].filter_tap, FILTER_TRANSPOSED ? summed : kept, worker.group};
-            load_box<CLUSTER>(ring.data() + box * BOX_BYTES, p.filter, ring.full(), at);
+            load_box(ring.data() + box * BOX_BYTES, p.filter, ring.full(), at);
           }
         }
     };
-    if (p.resident) load_taps(0, p.filter_taps);
-    else worker.for_each_item([&](int, int, const TapRange& phase) { load_taps(phase.first_tap, phase.end_tap); });
-    // The block must outlive its own loads, and its partner's last arrivals.
-    for (int stage = 0; stage < p.filters.stages && (p.resident || CLUSTER > 1); ++stage, ring.next())
-      barrier_wait(p.resident ? ring.full() : ring.empty(), ring.lap ^ 1);
+    if (!p.resident) return worker.for_each_item([&](int, int, const TapRange& phase) { load_taps(phase.first_tap, phase.end_tap); });
+    load_taps(0, p.filter_taps);
+    // The block must outlive the loads of taps that none of its phases waits for.
+    for (int stage = 0; stage < p.filters.stages; ++stage, ring.next()) barrier_wait(ring.full(), 0);
   }
 
   static DEVICE void consume(Worker& worker, int warpgroup) {
@@ -157,57 +155,63 @@ template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int 
     if constexpr (Epilogue::GATHERS_STATISTICS) {
       // Once both warpgroups are done, their staging tiles serve as scratch.
       sync_threads(CONSUMER_BARRIER, 2 * WARPGROUP);
-      const int slot = worker.walker * CLUSTER + worker.cluster_rank;
       char* const scratch = shared_memory() + warpgroup * Staged::BYTES;
-      if constexpr (TEAM == 1) publish_statistics<CHANNELS / COUNT, 2 * WARPGROUP>(p.epilogue, column, stores, slot, threadIdx.x, shared_memory(), CONSUMER_BARRIER);
-      else publish_statistics<CHANNELS / COUNT, WARPGROUP>(p.epilogue, column, stores, slot, thread, scratch, OWN_BARRIER + warpgroup);
+      if constexpr (TEAM == 1) publish_statistics<CHANNELS / COUNT, 2 * WARPGROUP>(p.epilogue, column, stores, worker.walker, threadIdx.x, shared_memory(), CONSUMER_BARRIER);
+      else publish_statistics<CHANNELS / COUNT, WARPGROUP>(p.epilogue, column, stores, worker.walker, thread, scratch, OWN_BARRIER + warpgroup);
     }
   }
 
-  // One tap's products stay in flight while the next tap's are issued. `meanwhile` runs behind the last of them.
+  // The stages that the products in flight read. They are released once the next tap's have been issued.
+  struct InUse {
+    u32 run = 0, filter = 0;
+    DEVICE void release() const {
+      if (run && lane_index() == 0) barrier_arrive(run);
+      if (filter && lane_index() == 0) barrier_arrive(filter);
+    }
+  };
+
+  // `meanwhile` runs behind the last tap's products.
   template <class Meanwhile> static DEVICE void multiply(Worker& worker, Sums& sums, const TapRange& phase, int member, Meanwhile meanwhile) {
     const Params& p = worker.p;
-    Ring &runs = worker.runs, &filters = worker.filters;
-    const int lane = lane_index();
-    u32 finished_run = 0, finished_filter = 0;
-    const auto release = [&] {
-      if (finished_run && lane == 0) barrier_arrive(finished_run);
-      if (finished_filter && lane < CLUSTER) CLUSTER > 1 ? barrier_arrive_in_block(finished_filter, lane) : barrier_arrive(finished_filter);
-    };
+    InUse in_use;
     for (int chunk = 0; chunk < p.chunks; ++chunk) {
+      if (p.resident) worker.filters.stage = chunk * p.filter_taps + phase.first_tap, worker.filters.lap = 0;
       const int bytes = (p.source_channels - chunk * DEPTH) * sizeof(T);
-#pragma unroll 1
-      for (int t = phase.first_tap; t < phase.end_tap; ++t) {
-        const Tap& tap = p.taps[t];
-        if (p.resident) filters.stage = chunk * p.filter_taps + t;
-        if (tap.begins_run) runs.wait();
-        filters.wait();
-        const u64 filter = describe(filters.data() + member * BLOCKS * BOX_BYTES), run = describe(runs.data() + tap.first_row * ROW_BYTES);
-        const auto multiply_slices = [&](int count) {
-          wgmma_begin();
-#pragma unroll
-          for (int slice = 0; slice < count; ++slice)
-#pragma unroll
-            for (int block = 0; block < BLOCKS; ++block)
-              wgmma<T, FILTER_TRANSPOSED, false>(sums[block], filter + block * (BOX_BYTES >> 4) + slice * NEXT_SLICE<FILTER_TRANSPOSED>, run + slice * NEXT_SLICE<false>, true);
-          wgmma_commit();
-        };
-        if (bytes > 96) multiply_slices(4);
-        else if (bytes > 64) multiply_slices(3);
-        else if (bytes > 32) multiply_slices(2);
-        else multiply_slices(1);
-        wgmma_wait<1>();
-        release();
-        finished_run = tap.ends_run ? runs.empty() : 0, finished_filter = p.resident ? 0 : filters.empty();
-        if (tap.ends_run) runs.next();
-        if (!p.resident) filters.next();
-      }
+      if (bytes > 96) multiply_chunk<4>(worker, sums, phase, member, in_use);
+      else if (bytes > 64) multiply_chunk<3>(worker, sums, phase, member, in_use);
+      else if (bytes > 32) multiply_chunk<2>(worker, sums, phase, member, in_use);
+      else multiply_chunk<1>(worker, sums, phase, member, in_use);
     }
     meanwhile();
     wgmma_wait<0>();
-    release();
+    in_use.release();
 #pragma unroll
     for (int i = 0; i < BLOCKS * CELLS / 2; ++i) pin_register(sums[i / (CELLS / 2)][i % (CELLS / 2)]);
+  }
+
+  // Every tap, over SLICES x 32 bytes of channels. A small tile's speed is this loop's latency, so it is kept short.
+  template <int SLICES> static DEVICE void multiply_chunk(Worker& worker, Sums& sums, const TapRange& phase, int member, InUse& in_use) {
+    const Params& p = worker.p;
+    Ring &runs = worker.runs, &filters = worker.filters;
+    const int end_tap = phase.end_tap;
+#pragma unroll 1
+    for (int t = phase.first_tap; t < end_tap; ++t, filters.next()) {
+      const TapUse use = p.taps[t].use;
+      const u64 filter = describe(filters.data() + member * BLOCKS * BOX_BYTES), run = describe(runs.data() + use.first_row * ROW_BYTES);
+      filters.wait();
+      if (use.begins_run) runs.wait();
+      wgmma_begin();
+#pragma unroll
+      for (int slice = 0; slice < SLICES; ++slice)
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block)
+          wgmma<T, FILTER_TRANSPOSED, false>(sums[block], advanced(filter, block * BOX_BYTES + slice * SLICE_BYTES<FILTER_TRANSPOSED>), advanced(run, slice * SLICE_BYTES<false>), true);
+      wgmma_commit();
+      wgmma_wait<1>();
+      in_use.release();
+      in_use = {use.ends_run ? runs.empty() : 0, p.resident ? 0 : filters.empty()};
+      if (use.ends_run) runs.next();
+    }
   }
 
   static DEVICE int result_pixel(const Params& p, const TapRange& phase, int cell) {

@@ -11,10 +11,15 @@ constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 // may start at any row: that is how a tap reuses pixels loaded for another. A transposed operand wider than one row
 // goes on `next_columns` bytes further.
 DEVICE u64 describe(u32 address, u32 next_columns = 16) {
-  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | ((address & 0x3FFFF) >> 4 | next_columns >> 4 << 16);
+  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | (address >> 4 | next_columns >> 4 << 16);
 }
-// How far a descriptor moves for the next 32 bytes of the sum.
-template <bool TRANSPOSED> constexpr int NEXT_SLICE = (TRANSPOSED ? 16 * ROW_BYTES : 32) >> 4;
+// The address never carries into the upper word, and saying so halves the arithmetic.
+DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
+// How far an operand advances for the next 32 bytes of the sum.
+template <bool TRANSPOSED> constexpr int SLICE_BYTES = TRANSPOSED ? 16 * ROW_BYTES : 32;
+
+// Through a shuffle, or the compiler would read a slow special register anew at each use.
+DEVICE u32 shared_base() { return shuffle_word(shared_address(shared_memory()), 0); }
 
 struct RingShape { int offset, stage_bytes, stages; };
 
@@ -58,10 +63,3 @@ template <int RANK> struct PixelSource {
   TensorMap map;
   int first[RANK], step[RANK], load_bytes;
 };
-
-template <int RANK> DEVICE void load_run(u32 target, const PixelSource<RANK>& source, u32 barrier, const int (&at)[RANK + 2], const u16 (&offsets)[3]) {
-  u16 offset[RANK];
-#pragma unroll
-  for (int a = 0; a < RANK; ++a) offset[a] = offsets[a];
-  load_pixels<1, RANK>(target, source.map, barrier, at, offset);
-}

@@ -36,7 +36,7 @@ template <class T, int RANK, int WARPGROUPS, int BLOCKS, int STEP_CELLS, bool BY
     int index = blockIdx.x;
     const int first_unit = p.column_tiles.peel(index) * p.input_runs, first_row = p.row_tiles.peel(index) * 64 * GRADIENT_RUNS, group = p.groups.peel(index);
     const Share share{first_unit, first_row, group, index, int(i64(p.steps) * index / p.splits), int(i64(p.steps) * (index + 1) / p.splits)};
-    const u32 base = shared_address(shared_memory());
+    const u32 base = shared_base();
     Ring ring{p.stages, base, base};
     if (threadIdx.x == 32) prefetch_tensor_map(p.input.map), prefetch_tensor_map(p.output_grad.map);
     ring.init(threadIdx.x, 4 * WARPGROUPS);
@@ -51,16 +51,17 @@ template <class T, int RANK, int WARPGROUPS, int BLOCKS, int STEP_CELLS, bool BY
     const int lane = lane_index(), run = lane - GRADIENT_RUNS, gradient_bytes = GRADIENT_RUNS * p.output_grad.load_bytes;
     int patch = min(share.first_unit + max(run, 0), p.units - 1), at[RANK + 2];
     const int chunk = p.chunks.peel(patch);
+    const u16 no_offset[RANK] = {};
     at[0] = run < 0 ? share.group * p.out_channels + share.first_row + 64 * lane : share.group * p.in_channels + 64 * chunk;
     for (int step = share.first_step; step < share.end_step; ++step, ring.next()) {
       if (lane == 0) ring.acquire(gradient_bytes + p.input_runs * p.input.load_bytes);
       __syncwarp();
       if (run < 0) {
         p.grid.locate(at, step * STEP_CELLS, p.output_grad.first, p.output_grad.step);
-        load_run(ring.data() + lane * p.output_grad.load_bytes, p.output_grad, ring.full(), at, {0, 0, 0});
+        load_pixels(ring.data() + lane * p.output_grad.load_bytes, p.output_grad.map, ring.full(), at, no_offset);
       } else if (run < p.input_runs) {
         p.grid.locate(at, step * STEP_CELLS, p.input.first, p.input.step);
-        load_run(ring.data() + gradient_bytes + run * p.input.load_bytes, p.input, ring.full(), at, p.patches[patch].offset);
+        load_pixels(ring.data() + gradient_bytes + run * p.input.load_bytes, p.input.map, ring.full(), at, p.patches[patch].offset);
       }
     }
   }
@@ -75,7 +76,8 @@ template <class T, int RANK, int WARPGROUPS, int BLOCKS, int STEP_CELLS, bool BY
       const u64 input = describe(ring.data() + GRADIENT_RUNS * p.output_grad.load_bytes + filter_row * p.next_filter_row, p.next_block);
       wgmma_begin();
 #pragma unroll
-      for (int slice = 0; slice < STEP_CELLS / 16; ++slice) wgmma<T, true, true>(sums, gradient + slice * NEXT_SLICE<true>, input + slice * NEXT_SLICE<true>, true);
+      for (int slice = 0; slice < STEP_CELLS / 16; ++slice)
+        wgmma<T, true, true>(sums, advanced(gradient, slice * SLICE_BYTES<true>), advanced(input, slice * SLICE_BYTES<true>), true);
       wgmma_commit();
       wgmma_wait<1>();
       if (finished && lane_index() == 0) barrier_arrive(finished);
