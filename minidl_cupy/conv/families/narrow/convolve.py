@@ -4,7 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minidl_cupy.conv.families.narrow.ring import CHUNK_BYTES, STRIP, Operand, loader_type, odd_multiple, ring_arguments
+from minidl_cupy.conv.families.narrow.ring import (
+    CHUNK_BYTES,
+    EarlyKernel,
+    STRIP,
+    Operand,
+    loader_type,
+    odd_multiple,
+    ring_arguments,
+)
 from minidl_cupy.conv.families.narrow.schedule import (
     WARP,
     Candidate,
@@ -18,7 +26,7 @@ from minidl_cupy.conv.families.narrow.walk import MAX_PHASES, Share, Walk, share
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan
 from minidl_cupy.conv.problem import WEIGHT, Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import Launch, ceil_div, divisor, include, instantiate
 
 # A warp's rows, and its tiles of 8 channels.
 _WARP_TILES = ((4, 1), (2, 2), (4, 2), (7, 2), (8, 2), (4, 3), (7, 3), (2, 4), (4, 4), (7, 4), (8, 4))
@@ -74,7 +82,8 @@ class Variant:
             share.block_pieces,
             sharers,
             products,
-            shared_cycles=4 * (pixel_loads * math.gcd(walk.source.step[0], 8) + filter_loads) + phases * rows * 16,
+            pixel_cycles=4 * pixel_loads * math.gcd(walk.source.step[0], 8),
+            shared_cycles=4 * filter_loads + phases * rows * 16,
             instructions=products
             + 2 * (pixel_loads + filter_loads)
             + 8 * steps
@@ -128,7 +137,7 @@ class Variant:
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.tiles, walk.reuse, width)
         operation = instantiate("NarrowConvolve", problem.dtype, loader, *shape, self.epilogue.type)
-        kernel = Kernel("conv_narrow", include("conv/narrow/convolve.cuh") + self.epilogue.prelude, operation)
+        kernel = EarlyKernel("conv_narrow", include("conv/narrow/convolve.cuh") + self.epilogue.prelude, operation)
         shared_bytes = schedule.ring_bytes + work.resident_bytes
         return Plan(
             variant_name(work, schedule, f"{self.rows}x{share.piece_channels}"),

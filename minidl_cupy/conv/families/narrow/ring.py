@@ -4,12 +4,13 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl_cupy.conv.families.narrow.walk import MAX_TAPS, Place, Reach, Tap
-from minidl_cupy.runtime.kernel import Pointer, TensorMap, ceil_div, divisor, instantiate, round_up
+from minidl_cupy.runtime.kernel import Kernel, Pointer, TensorMap, ceil_div, divisor, instantiate, round_up
 
 STRIP = 16
 CHUNK_BYTES = 16
@@ -17,6 +18,14 @@ HEADER_BYTES = 384
 MAX_STAGES = 8
 MAX_BOX = 256
 BOX_ALIGNMENT = 128
+
+
+class EarlyKernel(Kernel):
+    """A kernel that calls follow_previous_kernel itself, once it has done what it can without."""
+
+    @cached_property
+    def source(self) -> str:
+        return Kernel(self.name, self.prelude, self.operation).source.replace("  follow_previous_kernel();\n", "")
 
 
 def odd_multiple(nbytes: int, unit: int = CHUNK_BYTES) -> int:

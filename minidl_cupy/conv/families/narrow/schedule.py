@@ -16,7 +16,8 @@ from minidl_cupy.runtime.kernel import ceil_div
 
 WARP = 32
 _SCHEDULERS = 4
-_MMA_CYCLES = 6.4
+_MMA_CYCLES = 7.0
+_ENGINE_CYCLES_PER_PIXEL = 4
 _LOAD_LATENCY = 1400
 _L2_BYTES_PER_CYCLE = 32
 
@@ -33,7 +34,8 @@ class Workload(NamedTuple):
     sharers: int  # warps that have the same role
     # One warp's costs for one strip:
     products: float
-    shared_cycles: float
+    pixel_cycles: float  # of shared memory, to read the tile
+    shared_cycles: float  # and for all else
     instructions: float
     stored_bytes: int
     # Costs that come once:
@@ -99,13 +101,19 @@ def judge_tiles(work: Workload, facts: DeviceFacts) -> Schedule:
     tensor_cycles = work.products * _MMA_CYCLES
     together = ceil_div(work.warps, _SCHEDULERS) * max(tensor_cycles, 1.3 * work.instructions)
     alone = tensor_cycles + 3 * work.instructions
-    round_cycles = math.hypot(max(together, 1.1 * work.warps * work.shared_cycles), 0.6 * alone)
+    conflicts = 1 + np.minimum(1, (8 - np.gcd(tile[0], 8)) / tile[0])  # where ldmatrix's 8 rows run into the next band
+    shared = 1.1 * work.warps * (work.pixel_cycles * conflicts + work.shared_cycles)
+    round_cycles = np.hypot(np.maximum(together, shared), 0.6 * alone)
     tile_rounds = ceil_div(strips, work.sharers)
     rounds = ceil_div(turns * strips, work.sharers) if work.uses_engine else turns * tile_rounds
-    loaded = sum(math.prod(operand.box(tile)) * max(operand.window_bytes, 48) for operand in work.operands)
+    pixel_cost = _ENGINE_CYCLES_PER_PIXEL * _L2_BYTES_PER_CYCLE * work.uses_engine
+    loaded = sum(math.prod(operand.box(tile)) * max(operand.window_bytes, pixel_cost) for operand in work.operands)
     compute = rounds * round_cycles + turns * (100 if work.uses_engine else loaded / 40)
-    traffic = turns * (loaded + strips * work.roles * work.stored_bytes) / _L2_BYTES_PER_CYCLE
+    traffic = turns * np.maximum(loaded, 0.6 * loaded + strips * work.roles * work.stored_bytes) / _L2_BYTES_PER_CYCLE
     memory = memory_us(work.memory_bytes, facts) * CYCLES_PER_US
+    memory *= 1 + max(
+        24 / operand.window_bytes * (operand.window_channels < operand.channels) for operand in work.operands
+    )
     first_load = np.maximum(loaded / _L2_BYTES_PER_CYCLE, 0.5 * memory / turns)
     stage_lives = turns / stages * (_LOAD_LATENCY + first_load + tile_rounds * round_cycles) - _LOAD_LATENCY
     waves = ceil_div(work.slices * workers, facts.sm_count)

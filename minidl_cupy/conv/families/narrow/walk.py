@@ -38,7 +38,7 @@ class Reach(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Each tap of a phase stands for `reuse` taps that read successive rows, and lie `reuse_taps` apart in the weight."""
+    """A tap of a phase stands for `reuse` taps that read successive rows, and lie `reuse_taps` apart in the weight."""
 
     cells: Place
     source: Reach

@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minidl_cupy.conv.families.narrow.ring import CHUNK_BYTES, Operand, loader_type, odd_multiple, ring_arguments
+from minidl_cupy.conv.families.narrow.ring import (
+    CHUNK_BYTES,
+    EarlyKernel,
+    Operand,
+    loader_type,
+    odd_multiple,
+    ring_arguments,
+)
 from minidl_cupy.conv.families.narrow.schedule import (
     WARP,
     Candidate,
@@ -19,13 +26,13 @@ from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import partial_bytes, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import Launch, ceil_div, divisor, include, instantiate
 
 # By the taps that share rows: a warp's pairs of input octets, and its tiles of 8 output channels.
 _WARP_TILES = {
-    1: ((1, 2), (5, 1), (3, 2), (9, 2), (5, 3), (1, 4), (3, 4), (2, 8)),
+    1: ((1, 2), (5, 1), (3, 2), (5, 2), (5, 3), (1, 4), (3, 4), (2, 8)),
     2: ((2, 1), (2, 2), (2, 3), (2, 4)),
-    3: ((2, 1), (3, 2), (1, 3), (3, 3), (1, 4), (2, 4), (1, 8)),
+    3: ((2, 1), (1, 2), (3, 2), (1, 3), (3, 3), (1, 4), (2, 4), (1, 8)),
     5: ((3, 1), (2, 2), (1, 3), (1, 4)),
 }
 _ROWS = (2, 4, 7, 8)
@@ -95,7 +102,8 @@ class Variant:
             self.roles,
             sharers,
             products,
-            shared_cycles=4 * (input_loads * math.gcd(walk.source.step[0], 8) + gradient_loads),
+            pixel_cycles=4 * (input_loads * math.gcd(walk.source.step[0], 8) + gradient_loads),
+            shared_cycles=0,
             instructions=products + (2 if itemsize == 2 else 6) * (input_loads + gradient_loads) + 50,
             stored_bytes=0,
             resident_bytes=0,
@@ -124,7 +132,7 @@ class Variant:
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.pairs, self.tiles, walk.reuse)
         operation = instantiate("NarrowWeightGrad", problem.dtype, loader, *shape)
-        kernel = Kernel("conv_narrow_weight_grad", include("conv/narrow/weight_grad.cuh"), operation)
+        kernel = EarlyKernel("conv_narrow_weight_grad", include("conv/narrow/weight_grad.cuh"), operation)
         plan = Plan(
             variant_name(work, schedule, f"{self.rows}x{16 * self.pairs}x{share.piece_channels}"),
             (Launch(kernel, (share.slices, schedule.workers), work.warps * WARP, arguments, schedule.ring_bytes),),

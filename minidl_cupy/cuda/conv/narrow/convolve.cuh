@@ -142,7 +142,13 @@ struct NarrowConvolve {
   }
 
   static DEVICE void run(const Params& p) {
+    preload_arguments(p);
+    p.ring.prepare();
+    p.filter.prepare();
+    list_chunks(p);
+    follow_previous_kernel();
     p.ring.start();
+
     const Operand<Loader>& source = p.ring.operands[0];
     const int lane = lane_index(), first_piece = blockIdx.x * p.block_pieces.value;
     int sharer = warp_index();
@@ -157,7 +163,6 @@ struct NarrowConvolve {
     const int channel = first_channel + lane % 4 * RUN;
     const bool has_channels = lane % 4 * RUN < Piece<TILES>::CHANNELS && channel < p.result_channels;
     Column column(p.epilogue, has_channels ? channel : 0);
-    list_chunks(p);
     p.filter.load(source.window() * source.window_channels, first_piece * Piece<TILES>::CHANNELS);
     __syncthreads();
 

@@ -58,11 +58,17 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
     }
   }
 
-  DEVICE void load(int first_source, int first_result) const {
+  // What needs no result of the previous kernel. A prefetch cannot make L2 stale.
+  DEVICE void prepare() const {
+    const int cell = ((threadIdx.x * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) % (1 << 24) * int(32 / sizeof(T));
+    if (cell < out_channels * taps * group_in_channels) prefetch_to_l2(weight + cell);
     if (block_diagonal) {
       for (int at = threadIdx.x * CHUNK_BYTES; at < bytes; at += blockDim.x * CHUNK_BYTES) store_vector(data() + at, Vector<char, CHUNK_BYTES>{});
       __syncthreads();
     }
+  }
+
+  DEVICE void load(int first_source, int first_result) const {
     const int first_row = transposed ? first_source : first_result;
     const int first_column = transposed ? first_result - group_out_channels.divide(first_row) * group_in_channels : 0;
 #pragma unroll 1

@@ -108,10 +108,18 @@ template <class T, class Loader, int COUNT> DEVICE void round_fragments(u32 (&fr
 struct alignas(128) RingHeader {
   u64 filled[MAX_STAGES];
   u32 departures[MAX_STAGES];
-  u32 zeros[72];
+  u32 zeros[64], unused;
 };
 DEVICE RingHeader& ring_header() { return *reinterpret_cast<RingHeader*>(shared_memory()); }
 DEVICE char* ring_stages() { return shared_memory() + sizeof(RingHeader); }
+
+// Reads a word of each line of the arguments, so that they miss the constant cache together, and early.
+template <class Params> DEVICE void preload_arguments(const Params& p) {
+  u32 mixed = 0;
+#pragma unroll
+  for (int at = 0; at < sizeof(Params) - sizeof(p.taps) + 64; at += 64) mixed ^= reinterpret_cast<const u32*>(&p)[at / 4];
+  if (threadIdx.x == 0) ring_header().unused = mixed;
+}
 
 // With the copy engine no warp waits for another: the last one to leave a stage refills it. So the warps drift apart,
 // and one's stores overlap another's products. Without it there are two stages, and a barrier for each tile.
@@ -137,17 +145,27 @@ template <class Loader, int OPERANDS> struct Ring {
     }
   }
 
+  // The last warp has the least of the filter to load.
+  static DEVICE bool is_starter() { return threadIdx.x == blockDim.x - WARP; }
+
+  // What needs no result of the previous kernel.
+  DEVICE void prepare() const {
+    if constexpr (Loader::USES_ENGINE) {
+      if (!is_starter()) return;
+#pragma unroll
+      for (const auto& operand : operands) prefetch_tensor_map(operand.loader.map);
+#pragma unroll
+      for (int stage = 0; stage < MAX_STAGES; ++stage) barrier_init(shared_address(&ring_header().filled[stage]), 1), ring_header().departures[stage] = 0;
+      fence_async_proxy();
+    }
+  }
+
   // Begins the first loads. The block must synchronize between this and `for_each_strip`.
   DEVICE void start() const {
     if constexpr (Loader::USES_ENGINE) {
-      if (threadIdx.x != blockDim.x - WARP) return;  // the last warp has the least of the filter to load
+      if (!is_starter()) return;
 #pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage) {
-        barrier_init(shared_address(&ring_header().filled[stage]), 1);
-        ring_header().departures[stage] = 0;
-        fence_async_proxy();
-        fill(stage, blockIdx.y + stage * gridDim.y);
-      }
+      for (int stage = 0; stage < stages; ++stage) fill(stage, blockIdx.y + stage * gridDim.y);
     } else {
       fill(0, blockIdx.y);
     }

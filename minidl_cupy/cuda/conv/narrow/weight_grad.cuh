@@ -117,7 +117,8 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
   }
 
   static DEVICE void run(const Params& p) {
-    p.ring.start();
+    preload_arguments(p);
+    p.ring.prepare();
     const Operand<Loader>&input = p.ring.operands[0], &gradient = p.ring.operands[1];
     const int lane = lane_index();
     int sharer = warp_index();
@@ -132,6 +133,8 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
       octets[i / POINTERS][i % POINTERS] = p.taps[tap].pixel_offset + octet * OCTET_BYTES + word_offset;
     }
     for (int i = threadIdx.x; i < sizeof(RingHeader::zeros) / 4; i += blockDim.x) ring_header().zeros[i] = 0;
+    follow_previous_kernel();
+    p.ring.start();
     __syncthreads();
 
     Sums sums = {};
