@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, overlapped
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, overlapped
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import WEIGHT
@@ -20,11 +20,12 @@ class Tiling:
         self.steps = ceil_div(patches.slots.count * layer.itemsize, 32)
         self.slabs = ceil_div(layer.out_channels, 8 * tiles)
         fixed_bytes = 8 * tiles * (4 + 32 * self.steps + 16) + 8 * self.steps * 16
-        registers = 168 if layer.epilogue.gathers_statistics and strips * tiles > 8 else 128
+        statistics_registers = 5 * tiles if layer.epilogue.gathers_statistics else 0
+        self.min_blocks = blocks_by_registers(warps, max(4 * strips * tiles + 64 + statistics_registers, 96))
         # Where every tile can have a block of its own, nothing needs a second patch.
         for stages in (1, 2):
             self.shared_bytes = max(fixed_bytes + stages * patches.nbytes, _STATISTICS_BYTES)
-            resident = layer.blocks_per_sm(warps, registers, self.shared_bytes) * layer.facts.sm_count
+            resident = layer.resident_blocks(self.min_blocks, self.shared_bytes) * layer.facts.sm_count
             self.workers = min(patches.tiles, max(resident // self.slabs, 1))
             if self.workers == patches.tiles:
                 break
@@ -46,10 +47,10 @@ class Tiling:
     def plan(self) -> Plan:
         layer, epilogue = self.layer, self.layer.epilogue
         width = min(layer.gradient_unit // layer.itemsize, 2 * self.tiles)
-        shape = (self.patches.slots.whole_words, self.warps, self.strips, self.tiles, width)
+        shape = (self.patches.layout, self.steps, self.warps, self.strips, self.tiles, width, self.min_blocks)
         operation = instantiate("StemForward", layer.problem.dtype, *shape, epilogue.type)
         kernel = Kernel("conv_stem_forward", include("conv/stem/forward.cuh") + epilogue.prelude, operation)
-        sizes = (layer.out_channels, divisor(8 * self.steps), divisor(self.slabs))
+        sizes = (layer.out_channels, divisor(self.slabs))
         arguments = (self.patches.arguments, WEIGHT, *sizes, epilogue.arguments)
         launch = Launch(kernel, (self.workers * self.slabs,), self.warps * WARP, arguments, self.shared_bytes)
         name = f"stem:{self.patches.name}-{self.warps}x{16 * self.strips}x{8 * self.tiles}"
@@ -61,7 +62,7 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     # Unaligned channels are stored in many small columns, each with registers of its own.
     most_tiles = min(8, max(2, 2 * math.gcd(layer.out_channels, 4)))
     for patches in patch_choices(layer, Slots(layer)):
-        for strips, tiles in ((2, 2), (2, 4), (4, 4), (2, 8)):
+        for strips, tiles in ((2, 2), (2, 4), (4, 4), (2, 8), (3, 8), (4, 8), (4, 2)):
             if tiles == 2 or (tiles <= most_tiles and 4 * tiles < layer.out_channels):
                 for warps in (4, 8):
                     yield Tiling(layer, patches, warps, strips, tiles)

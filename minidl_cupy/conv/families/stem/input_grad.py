@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, even_parts, overlapped
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts, overlapped
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import OUTPUT, WEIGHT
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate, round_up
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
 
 _MAX_WARPS = 8
 _MAX_STEPS = 16
 _MAX_WIDTH = 16  # of the filter and of its stride
 _MAX_HELD_REGISTERS = 168  # of weights and sums
-_OTHER_REGISTERS = 72
+_OTHER_REGISTERS = 56
 
 
 class Filter:
@@ -43,15 +43,21 @@ class Tiling:
         self.layer, self.weights, self.block = layer, weights, block
         self.warps, pixels = block.slices * block.strips, 16 * block.strips
         # A segment that is not the whole row may start anywhere within a stride.
-        widest = horizontal.input if horizontal.output <= pixels else (pixels - weights.taps) * horizontal.stride + 1
+        widest = (
+            pixels * horizontal.stride
+            if horizontal.output <= pixels
+            else (pixels - weights.taps) * horizontal.stride + 1
+        )
         self.segment_width = even_parts(horizontal.input, widest)
         self.segments = ceil_div(horizontal.input, self.segment_width)
         self.targets = vertical.stride * self.segment_width * layer.in_channels
         gradient_bytes = block.stages * pixels * (32 * weights.steps + 16)
         sums_bytes = 2 * 4 * 8 * block.tiles * block.slices * (pixels + 12)
-        self.shared_bytes = block.rows * (gradient_bytes + sums_bytes) + 16 * self.targets
-        registers = round_up(block.tiles * weights.tile_registers + _OTHER_REGISTERS, 8)
-        self.resident = min(blocks_per_sm, layer.blocks_per_sm(self.warps, registers, self.shared_bytes))
+        self.shared_bytes = block.rows * (gradient_bytes + sums_bytes)
+        own_targets = ceil_div(pixels * horizontal.stride, self.warps * WARP // layer.in_channels)
+        registers = block.tiles * weights.tile_registers + 4 * own_targets + 2 * block.rows * vertical.stride
+        self.min_blocks = blocks_by_registers(self.warps, registers + _OTHER_REGISTERS)
+        self.resident = min(blocks_per_sm, layer.resident_blocks(self.min_blocks, self.shared_bytes))
         self.first_row = vertical.before // vertical.stride
         self.end_row = ceil_div(vertical.input + vertical.before, vertical.stride)
         rows, slots = self.end_row - self.first_row, self.resident * layer.facts.sm_count
@@ -79,7 +85,7 @@ class Tiling:
         layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue
         vertical, horizontal = layer.vertical, layer.horizontal
         sizes = (layer.in_channels, vertical.kernel, horizontal.kernel, vertical.stride, horizontal.stride)
-        shape = (instantiate("FilterShape", *sizes), layer.gradient_unit, weights.steps, *block)
+        shape = (instantiate("FilterShape", *sizes), layer.gradient_unit, weights.steps, *block, self.min_blocks)
         operation = instantiate("StemInputGrad", layer.problem.dtype, *shape, epilogue.type)
         kernel = Kernel("conv_stem_input_grad", include("conv/stem/input_grad.cuh") + epilogue.prelude, operation)
         arguments = (
@@ -87,7 +93,7 @@ class Tiling:
             (vertical.input, horizontal.input, vertical.output, horizontal.output, layer.out_channels),
             (vertical.before, horizontal.before),
             (self.tiles, self.first_row, self.end_row, self.band_rows),
-            tuple(map(divisor, (self.bands, self.segments, self.segment_width))),
+            (divisor(self.bands), divisor(self.segments), self.segment_width),
             epilogue.arguments,
         )
         launch = Launch(kernel, (self.blocks,), self.warps * WARP, arguments, self.shared_bytes)
@@ -104,7 +110,7 @@ def _blocks(layer: Layer, weights: Filter) -> Iterator[Block]:
             for strips in (1, 2, 4, 8):
                 needed = strips == 1 or 8 * strips < layer.horizontal.output
                 if needed and slices * strips <= _MAX_WARPS:
-                    for rows, stages in ((2, 4), (4, 3)):
+                    for rows, stages in ((2, 4), (2, 3), (4, 3), (4, 2)):
                         yield Block(tiles, slices, strips, rows, stages)
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from minidl.core.geometry import Axis
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import ceil_div
+from minidl_cupy.runtime.kernel import ceil_div, round_up
 
 MAX_IN_CHANNELS = 8
 MAX_OUT_CHANNELS = 4096
 MAX_ROW_BYTES = 1 << 28  # offsets within a row are 32-bit
 WARP = 32
 
-_REGISTERS_PER_SM = 1 << 16
+_REGISTERS_PER_FILE = 1 << 14
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
@@ -61,9 +61,15 @@ class Layer:
         """The widest copy that every pixel of the output is aligned to."""
         return math.gcd(self.out_channels * self.itemsize, 16)
 
-    def blocks_per_sm(self, warps: int, registers: int, shared_bytes: int) -> int:
+    def resident_blocks(self, by_registers: int, shared_bytes: int) -> int:
+        """On one multiprocessor."""
         by_shared = (self.facts.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
-        return max(1, min(by_shared, _REGISTERS_PER_SM // (warps * WARP * registers)))
+        return max(1, min(by_shared, by_registers))
+
+
+def blocks_by_registers(warps: int, registers: int) -> int:
+    """How many blocks a multiprocessor holds if a thread needs about so many registers. It has four register files."""
+    return max(1, 4 * (_REGISTERS_PER_FILE // (WARP * round_up(min(registers, 255), 8))) // warps)
 
 
 def even_parts(length: int, largest: int, multiple: int = 1) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl_cupy.conv.families.stem.layer import Layer, even_parts
 from minidl_cupy.conv.problem import INPUT
-from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
+from minidl_cupy.runtime.kernel import ceil_div, divisor, instantiate, round_up
 
 _TILE_PIXELS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # A pitch of 20 words modulo 32 puts the few patch rows that one read touches in different banks.
@@ -47,6 +47,14 @@ class Patches:
     @property
     def name(self) -> str:
         return f"{self.tile_rows}x{self.tile_columns}"
+
+    @property
+    def pixel_step(self) -> int:
+        return 0 if self.tile_columns % 16 else self.layer.horizontal.stride * self.layer.pixel_bytes
+
+    @property
+    def layout(self) -> str:
+        return instantiate("PatchLayout", self.slots.whole_words, self.pixel_step)
 
     @property
     def copies(self) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, even_parts, overlapped
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts, overlapped
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import OUTPUT, WORKSPACE
@@ -25,8 +25,8 @@ class Tiling:
         stage_bytes = self.tile_pixels * (16 * tiles + 8) * layer.itemsize + patches.nbytes
         shares_bytes = 4 * self.sharers * 16 * tiles * (16 * groups * self.slices | 16)
         self.shared_bytes = max(4 * self.tile_pixels + stages * stage_bytes, shares_bytes)
-        registers = 256 if tiles * groups > 6 else 128
-        resident = layer.blocks_per_sm(warps, registers, self.shared_bytes) * layer.facts.sm_count
+        self.min_blocks = blocks_by_registers(warps, 8 * tiles * groups + 4 * tiles + 4 * groups + 56)
+        resident = layer.resident_blocks(self.min_blocks, self.shared_bytes) * layer.facts.sm_count
         self.splits = split_count(layer.problem, min(patches.tiles, resident // self.slabs))
 
     @property
@@ -50,8 +50,8 @@ class Tiling:
 
     def plan(self) -> Plan:
         layer, problem = self.layer, self.layer.problem
-        shape = (self.patches.slots.whole_words, layer.gradient_unit, self.warps, self.tiles, self.groups, self.stages)
-        operation = instantiate("StemWeightGrad", problem.dtype, *shape)
+        shape = (self.patches.layout, layer.gradient_unit, self.warps, self.tiles, self.groups, self.stages)
+        operation = instantiate("StemWeightGrad", problem.dtype, *shape, self.min_blocks)
         kernel = Kernel("conv_stem_weight_grad", include("conv/stem/weight_grad.cuh"), operation)
         sizes = (layer.out_channels, self.slices, self.sharers, self.tile_pixels)
         arguments = (self.patches.arguments, OUTPUT, WORKSPACE, *sizes)

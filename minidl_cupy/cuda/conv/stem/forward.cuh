@@ -10,10 +10,10 @@
 #include <conv/stem/patches.cuh>
 #include <epilogue.cuh>
 
-// With WHOLE_WORDS, every pixel's runs start on a word, so one read fills an operand register.
-template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH, class Epilogue> struct StemForward {
-  static constexpr int THREADS = WARPS * WARP;
-  static constexpr int MIN_BLOCKS = (Epilogue::GATHERS_STATISTICS && STRIPS * TILES > 8 ? 12 : 16) / WARPS;
+// K is STEPS multiplications long.
+template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, int WIDTH, int BLOCKS, class Epilogue> struct StemForward {
+  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS;
+  static constexpr int WORDS = 8 * STEPS, FILTER_PITCH = 4 * WORDS + 16;
   static constexpr int CHANNELS = 8 * TILES, COLUMNS = 2 * TILES / WIDTH, PER_WORD = 4 / sizeof(T);
   using Column = typename Epilogue::template Column<WIDTH>;
   using Sums = float[STRIPS][TILES][4];
@@ -22,7 +22,6 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
     Patches<T> patches;
     const T* weight;
     int out_channels;
-    Divisor words;  // of K, eight to a step
     Divisor slabs;  // of CHANNELS channels
     Epilogue epilogue;
   };
@@ -34,21 +33,16 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
     int second_offset;
 
     DEVICE u32 from(const char* pixel) const {
-      if constexpr (WHOLE_WORDS) return as_operand<T>(__byte_perm(*reinterpret_cast<const u32*>(pixel + offset), 0, selector));
+      if constexpr (Layout::WHOLE_WORDS) return as_operand<T>(__byte_perm(*reinterpret_cast<const u32*>(pixel + offset), 0, selector));
       else return __byte_perm(*reinterpret_cast<const u16*>(pixel + offset), *reinterpret_cast<const u16*>(pixel + second_offset), selector);
     }
   };
 
+  // Two patches follow it.
   struct Shared {
-    float* bias;  // in the order of N
-    Gather* gathers;
-    char* filters;
-    int filter_pitch;
-    char* patches;
-
-    DEVICE explicit Shared(int words)
-        : bias(reinterpret_cast<float*>(shared_memory())), gathers(reinterpret_cast<Gather*>(bias + CHANNELS)),
-          filters(reinterpret_cast<char*>(gathers + words)), filter_pitch(4 * words + 16), patches(filters + CHANNELS * filter_pitch) {}
+    float bias[CHANNELS];  // in the order of N
+    Gather gathers[WORDS];
+    char filters[CHANNELS][FILTER_PITCH];
   };
 
   // The channel, within the slab, of the `held`-th sum that lane `owner` of a quad has for each pixel.
@@ -57,10 +51,10 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
 
   // A thread brings one word of K for sixteen channels, with all of its loads in flight together. Channels past the
   // last are never stored, so they may repeat it.
-  static DEVICE void load_filters(const Params& p, const Shared& shared, int first_channel) {
-    for (int item = threadIdx.x; item < p.words.value * (CHANNELS / 16); item += THREADS) {
-      int group = item;
-      const int word = p.words.peel(group);
+  static DEVICE void load_filters(const Params& p, Shared& shared, int first_channel) {
+#pragma unroll 1
+    for (u32 item = threadIdx.x; item < WORDS * (CHANNELS / 16); item += THREADS) {
+      const int word = item % WORDS, group = item / WORDS;
       const Slot low = p.patches.slot(word * PER_WORD), high = p.patches.slot(word * PER_WORD + PER_WORD - 1);
       const auto selector = [&](u32 high_bytes) { return (low.cell < 0 ? 0x66 : 0x10) | (high.cell < 0 ? 0x66 : high_bytes) << 8; };
       const T *lows = p.weight + max(low.cell, 0), *highs = p.weight + max(high.cell, 0);
@@ -72,8 +66,8 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
         else values[i] = round_to_tf32(__byte_perm(element_bits(lows + filter), 0, selector(0x32)));
       }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(shared.filters + (16 * group + i) * shared.filter_pitch + 4 * word) = values[i];
-      if (group == 0) shared.gathers[word] = {low.offset, selector(WHOLE_WORDS ? 0x32 : 0x54), high.offset};
+      for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(&shared.filters[16 * group + i][4 * word]) = values[i];
+      if (group == 0) shared.gathers[word] = {low.offset, selector(Layout::WHOLE_WORDS ? 0x32 : 0x54), high.offset};
     }
   }
 
@@ -81,15 +75,19 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
     const int lane = lane_index();
     const char* pixels[2 * STRIPS];
 #pragma unroll
-    for (int i = 0; i < 2 * STRIPS; ++i) pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i);
+    for (int i = 0; i < 2 * STRIPS; ++i) {
+      if (Layout::PIXEL_STEP && i % 2) pixels[i] = pixels[i - 1] + 8 * Layout::PIXEL_STEP;
+      else pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i, Layout::PIXEL_STEP ? 8 : 0);
+    }
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
       const Vector<float, 2> bias = load_vector<2>(shared.bias + 8 * tile + 2 * (lane % 4));
 #pragma unroll
       for (int i = 0; i < 4 * STRIPS; ++i) sums[i / 4][tile][i % 4] = bias[i % 2];
     }
-    const u32 filters = shared_address(shared.filters) + (lane % 8 + lane / 16 * 8) * shared.filter_pitch + lane / 8 % 2 * 16;
-    const auto step = [&](int word) {
+    const u32 filters = shared_address(&shared.filters[lane % 8 + lane / 16 * 8][lane / 8 % 2 * 16]);
+#pragma unroll 12
+    for (int word = 0; word < WORDS; word += 8) {
       const Gather gathers[2] = {shared.gathers[word + lane % 4], shared.gathers[word + 4 + lane % 4]};
       u32 inputs[STRIPS][4];
 #pragma unroll
@@ -97,17 +95,14 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
 #pragma unroll
       for (int tile = 0; tile < TILES; tile += 2) {
         u32 weights[4];
-        load_matrices<false>(weights, filters + 8 * tile * shared.filter_pitch + 4 * word);
+        load_matrices<false>(weights, filters + 8 * tile * FILTER_PITCH + 4 * word);
 #pragma unroll
         for (int strip = 0; strip < STRIPS; ++strip) {
           mma<T>(sums[strip][tile], inputs[strip], weights[0], weights[1]);
           mma<T>(sums[strip][tile + 1], inputs[strip], weights[2], weights[3]);
         }
       }
-    };
-    step(0);  // apart, so that it reads the bias in place of copying it
-#pragma unroll 1
-    for (int word = 8; word < p.words.value; word += 8) step(word);
+    }
   }
 
   // A lane's columns, which have no default constructor to put them in an array.
@@ -144,7 +139,8 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
 
   static DEVICE void run(const Params& p) {
     const Patches<T>& patches = p.patches;
-    const Shared shared(p.words.value);
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    char* stages = shared_memory() + sizeof(Shared);
     int worker = blockIdx.x;
     const int first_channel = p.slabs.peel(worker) * CHANNELS, workers = p.slabs.divide(gridDim.x);
     const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
@@ -152,7 +148,7 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
 
     // The first trip only starts a copy, and loads the filters behind it.
     for (int index = worker - workers, stage = 1; index < patches.tiles; index += workers, stage ^= 1) {
-      if (index + workers < patches.tiles) patches.template copy<THREADS>(shared.patches + (stage ^ 1) * patch_bytes, patches.tile(index + workers));
+      if (index + workers < patches.tiles) patches.template copy<THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + workers));
       commit_copies();
       if (index < 0) {
         const int n = THREADS - 1 - threadIdx.x, channel = first_channel + channel_at(n);
@@ -162,7 +158,7 @@ template <class T, bool WHOLE_WORDS, int WARPS, int STRIPS, int TILES, int WIDTH
         const Tile tile = patches.tile(index);
         for (int pixel = 16 * STRIPS * warp; pixel < tile.pixels; pixel += 16 * STRIPS * WARPS) {
           Sums sums;
-          multiply(sums, p, shared, shared.patches + stage * patch_bytes, pixel + lane_index() / 4);
+          multiply(sums, p, shared, stages + stage * patch_bytes, pixel + lane_index() / 4);
           store(sums, p, columns, tile, pixel + lane_index() / 4);
         }
       }

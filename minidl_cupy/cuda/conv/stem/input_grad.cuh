@@ -19,15 +19,17 @@ template <int CHANNELS, int HEIGHT, int WIDTH, int VERTICAL_STRIDE, int HORIZONT
 };
 
 // K is STEPS multiplications long. UNIT is the alignment of a pixel of the gradient.
-template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int STRIPS, int ROWS, int STAGES, class Epilogue> struct StemInputGrad {
+template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int STRIPS, int ROWS, int STAGES, int BLOCKS, class Epilogue>
+struct StemInputGrad {
   static constexpr int IN_CHANNELS = Filter::IN_CHANNELS, DEPTH = Filter::DEPTH, TAPS = Filter::TAPS;
   static constexpr int ROW_STRIDE = Filter::ROW_STRIDE, COLUMN_STRIDE = Filter::COLUMN_STRIDE;
-  static constexpr int THREADS = SLICES * STRIPS * WARP, MIN_BLOCKS = 1;
+  static constexpr int THREADS = SLICES * STRIPS * WARP, MIN_BLOCKS = BLOCKS;
   static constexpr int PER_WORD = 4 / sizeof(T), PIXELS = 16 * STRIPS;
   static constexpr int PITCH = 32 * STEPS + 16, STAGE_BYTES = ROWS * PIXELS * PITCH;
   // Finished sums lie as [row][N][pixel], padded so that neither writes nor reads crowd a bank.
   static constexpr int SUM_PITCH = PIXELS + 12, ROW_SUMS = 8 * TILES * SLICES * SUM_PITCH;
-  static constexpr int PIXELS_AT_ONCE = THREADS / IN_CHANNELS;  // in writing out, where a thread keeps to one channel
+  // In writing out, a thread keeps to one channel of a few of the input's columns.
+  static constexpr int COLUMNS_AT_ONCE = THREADS / IN_CHANNELS, TARGETS = (PIXELS * COLUMN_STRIDE + COLUMNS_AT_ONCE - 1) / COLUMNS_AT_ONCE;
   using Column = typename Epilogue::template Column<1>;
   using Weights = u32[DEPTH][TILES][STEPS][2];
   using Sums = float[DEPTH][TILES][4];
@@ -38,15 +40,15 @@ template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int
     int top, left;
     // Rows are counted in vertical strides of the padded input. A sample has bands x segments tiles.
     int tiles, first_row, end_row, band_rows;
-    Divisor bands, segments, segment_width;
+    Divisor bands, segments;
+    int segment_width;
     Epilogue epilogue;
   };
 
-  // One input element in each stride of rows.
-  struct alignas(16) Target {
-    int first_sum;
-    u32 taps;  // a bit for each that exists
-    int phase, column;
+  struct Target {
+    int column;     // or -1
+    int first_sum;  // in a row of finished sums
+    u32 taps;       // a bit for each that exists
   };
 
   static DEVICE void load_weights(Weights& weights, const Params& p, int first_n) {
@@ -87,53 +89,41 @@ template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int
       if (Filter::CELLS % Filter::LAYER_CELLS && i / 4 * 8 + i % 2 >= last_layer_cells) sums[DEPTH - 1][i / 4][i % 4] = 0.0f;
   }
 
-  // Each thread lists the targets that it alone will read.
-  static DEVICE void list_targets(Target* targets, int count, const Params& p, int first_column, int first_pixel) {
-#pragma unroll 1
-    for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
-      int phase = item / IN_CHANNELS;
-      const int column = first_column + p.segment_width.peel(phase);
-      const int pixel = u32(column + p.left) / COLUMN_STRIDE, first_tap = u32(column + p.left) % COLUMN_STRIDE;
-      u32 taps = 0;
+  static DEVICE Target find_target(const Params& p, int index, int first_column, int first_pixel) {
+    const int own = threadIdx.x / IN_CHANNELS, within = index * COLUMNS_AT_ONCE + own, column = first_column + within;
+    const int pixel = u32(column + p.left) / COLUMN_STRIDE, first_tap = u32(column + p.left) % COLUMN_STRIDE;
+    u32 taps = 0;
 #pragma unroll
-      for (int i = 0; i < TAPS; ++i) taps |= u32(first_tap + i * COLUMN_STRIDE < Filter::COLUMNS && u32(pixel - i) < u32(p.out_width)) << i;
-      const int n = (phase * Filter::COLUMNS + first_tap) * IN_CHANNELS + item % IN_CHANNELS;
-      targets[item] = {n * SUM_PITCH + pixel - first_pixel, taps, phase, column};
-    }
+    for (int i = 0; i < TAPS; ++i) taps |= u32(first_tap + i * COLUMN_STRIDE < Filter::COLUMNS && u32(pixel - i) < u32(p.out_width)) << i;
+    const bool exists = own < COLUMNS_AT_ONCE && within < p.segment_width && column < p.width;
+    return {exists ? column : -1, int(first_tap * IN_CHANNELS + threadIdx.x % IN_CHANNELS) * SUM_PITCH + pixel - first_pixel, taps};
   }
 
-  // Writes those of the ROWS strides of rows from `row` on that lie in [first_row, end_row).
-  static DEVICE void write_out(const Params& p, Column& column, float bias, const Target* targets, int count, const float* finished,
-                               int sample, int row, int first_row, int end_row) {
+  // Writes a target's elements in the ROWS * ROW_STRIDE input rows from `y` on, as far as they lie in [first_y, end_y).
+  static DEVICE void write_out(const Params& p, Column& column, float bias, const Target& target, const float* finished,
+                               int sample, int y, int first_y, int end_y) {
+    constexpr int COUNT = ROWS * ROW_STRIDE, PHASE_STEP = Filter::COLUMNS * IN_CHANNELS * SUM_PITCH;
     constexpr int TAP_STEP = COLUMN_STRIDE * IN_CHANNELS * SUM_PITCH - 1;
-    const int first_y = max(first_row * ROW_STRIDE - p.top, 0), end_y = min(end_row * ROW_STRIDE - p.top, p.height);
-#pragma unroll 1
-    for (int item = threadIdx.x; item < count; item += PIXELS_AT_ONCE * IN_CHANNELS) {
-      const Target target = targets[item];
-      if (target.column >= p.width) continue;
-      const int y = row * ROW_STRIDE - p.top + target.phase;
-      const auto pixel_of = [&](int i) {
-        const bool inside = u32(y + i * ROW_STRIDE - first_y) < u32(end_y - first_y);
-        return inside ? int((u32(sample) * p.height + y + i * ROW_STRIDE) * p.width + target.column) : -1;
-      };
-      Vector<float, 1> totals[ROWS];
+    Vector<float, 1> totals[COUNT];
 #pragma unroll
-      for (int i = 0; i < ROWS; ++i) {
-        totals[i][0] = bias;
+    for (int i = 0; i < COUNT; ++i) {
+      const float* sums = finished + target.first_sum + i / ROW_STRIDE * ROW_SUMS + i % ROW_STRIDE * PHASE_STEP;
+      totals[i][0] = bias;
 #pragma unroll
-        for (int tap = 0; tap < TAPS; ++tap)
-          if (target.taps >> tap & 1) totals[i][0] += finished[i * ROW_SUMS + target.first_sum + tap * TAP_STEP];
-      }
-      store_pixels<ROWS>(p.epilogue, column, pixel_of, [&](int i) { return convert<T>(totals[i]); });
+      for (int tap = 0; tap < TAPS; ++tap)
+        if (target.taps >> tap & 1) totals[i][0] += sums[tap * TAP_STEP];
     }
+    const u32 first = (u32(sample) * p.height + y) * p.width + target.column;
+    const auto value_of = [&](int i) { return convert<T>(totals[i]); };
+    // Inside a band no row needs a check, which the mask tells the compiler.
+    if (y >= first_y && y + COUNT <= end_y) store_pixels<COUNT>(p.epilogue, column, [&](int i) { return (first + i * p.width) & 0x7FFFFFFF; }, value_of);
+    else store_pixels<COUNT>(p.epilogue, column, [&](int i) { return y + i >= first_y && y + i < end_y ? int(first + i * p.width) : -1; }, value_of);
   }
 
   static DEVICE void run(const Params& p) {
     const int lane = lane_index(), warp = warp_index(), strip = warp % STRIPS, first_n = warp / STRIPS * 8 * TILES;
     char* stages = shared_memory();
     float* finished = reinterpret_cast<float*>(stages + STAGES * STAGE_BYTES);  // two groups of rows
-    Target* targets = reinterpret_cast<Target*>(finished + 2 * ROWS * ROW_SUMS);
-    const int target_count = threadIdx.x < PIXELS_AT_ONCE * IN_CHANNELS ? ROW_STRIDE * p.segment_width.value * IN_CHANNELS : 0;
     const u32 own_pixels = shared_address(stages) + (16 * strip + lane % 16) * PITCH + lane / 16 * 16;
     const int own_n = first_n + 2 * (lane % 4), last_layer_cells = Filter::CELLS - (DEPTH - 1) * Filter::LAYER_CELLS - own_n;
     float* own_sums = finished + own_n * SUM_PITCH + 16 * strip + lane / 4;
@@ -144,7 +134,7 @@ template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int
 
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       int sample = index;
-      const int first_column = p.segments.peel(sample) * p.segment_width.value;
+      const int first_column = p.segments.peel(sample) * p.segment_width;
       const int first_row = p.first_row + p.bands.peel(sample) * p.band_rows, end_row = min(first_row + p.band_rows, p.end_row);
       const int first_pixel = max((first_column + p.left) / COLUMN_STRIDE - (TAPS - 1), 0);
       const int start_row = max(first_row - (DEPTH - 1), 0), end_of_gradient = min(end_row, p.out_height);
@@ -164,7 +154,10 @@ template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int
 #pragma unroll 1
       for (int stage = 0; stage < STAGES - 1; ++stage) fetch(start_row + stage * ROWS, stage);
       if (index == blockIdx.x) load_weights(weights, p, first_n);
-      list_targets(targets, target_count, p, first_column, first_pixel);
+      Target targets[TARGETS];
+#pragma unroll
+      for (int i = 0; i < TARGETS; ++i) targets[i] = find_target(p, i, first_column, first_pixel);
+      const int first_y = max(first_row * ROW_STRIDE - p.top, 0), end_y = min(end_row * ROW_STRIDE - p.top, p.height);
 
       Sums sums = {};
 #pragma unroll 1
@@ -180,7 +173,11 @@ template <class T, class Filter, int UNIT, int STEPS, int TILES, int SLICES, int
             for (int j = 0; j < TILES * 4; ++j) own_sums[(side * ROWS + i) * ROW_SUMS + (j / 4 * 8 + j % 2) * SUM_PITCH + j / 2 % 2 * 8] = sums[0][j / 4][j % 4];
           }
         }
-        if (row > first_row) write_out(p, column, bias, targets, target_count, finished + (side ^ 1) * ROWS * ROW_SUMS, sample, row - ROWS, first_row, end_row);
+#pragma unroll
+        for (const Target& target : targets) {
+          if (row > first_row && target.column >= 0)
+            write_out(p, column, bias, target, finished + (side ^ 1) * ROWS * ROW_SUMS, sample, (row - ROWS) * ROW_STRIDE - p.top, first_y, end_y);
+        }
       }
     }
     if constexpr (Epilogue::GATHERS_STATISTICS) {

@@ -17,6 +17,12 @@ struct Slot {
   int cell;    // in an output channel's filter, or -1 where the axis is padded
 };
 
+// What a kernel may assume of the patch, to save instructions.
+template <bool WORDS, int STEP> struct PatchLayout {
+  static constexpr bool WHOLE_WORDS = WORDS;  // every pixel's runs start on a word
+  static constexpr int PIXEL_STEP = STEP;     // if not 0, each sixteen pixels lie in one row, this many bytes apart
+};
+
 template <class T> struct Patches {
   const T* input;
   int height, row_bytes, out_height, out_width;
@@ -38,9 +44,9 @@ template <class T> struct Patches {
     return {index, row, column, (index * out_height + row) * out_width + column, pixels};
   }
 
-  // Pixels past the tile's end repeat the last one, which keeps their reads inside the patch.
-  DEVICE int pixel_offset(int pixel) const {
-    int row = min(pixel, tile_rows * tile_columns.value - 1);
+  // Pixels past the tile's end repeat an earlier one, which keeps it and the `followers` after it inside the patch.
+  DEVICE int pixel_offset(int pixel, int followers = 0) const {
+    int row = min(pixel, tile_rows * tile_columns.value - 1 - followers);
     const int column = tile_columns.peel(row);
     return row * (row_stride * pitch) + column * column_bytes + origin;
   }

@@ -8,9 +8,9 @@
 #pragma once
 #include <conv/stem/patches.cuh>
 
-// With WHOLE_WORDS, every pixel's runs start on a word. UNIT is the alignment of a pixel of the gradient.
-template <class T, bool WHOLE_WORDS, int UNIT, int WARPS, int TILES, int GROUPS, int STAGES> struct StemWeightGrad {
-  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = (TILES * GROUPS > 6 || GROUPS > 5 ? 8 : 16) / WARPS;
+// UNIT is the alignment of a pixel of the gradient.
+template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int STAGES, int BLOCKS> struct StemWeightGrad {
+  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS;
   static constexpr int SIZE = sizeof(T), CHANNELS = 16 * TILES;
   static constexpr int STEP = 32 / SIZE;                // pixels in one multiplication
   static constexpr int PITCH = (CHANNELS + 8) * SIZE;  // keeps the pixels of one read in different banks
@@ -34,7 +34,7 @@ template <class T, bool WHOLE_WORDS, int UNIT, int WARPS, int TILES, int GROUPS,
     for (int half = 0; half < 2; ++half) {
       if constexpr (SIZE == 4) {
         for (int i = 0; i < 2; ++i) inputs[i][half] = round_to_tf32(element(pixels[half] + offsets[i]));
-      } else if constexpr (WHOLE_WORDS) {
+      } else if constexpr (Layout::WHOLE_WORDS) {
         const u32 first = *reinterpret_cast<const u32*>(pixels[2 * half] + offsets[0]);
         const u32 second = *reinterpret_cast<const u32*>(pixels[2 * half + 1] + offsets[0]);
         inputs[0][half] = __byte_perm(first, second, 0x5410);
@@ -65,7 +65,10 @@ template <class T, bool WHOLE_WORDS, int UNIT, int WARPS, int TILES, int GROUPS,
     for (int half = 0; half < 2; ++half) {
       const int pixel = (lane_index() % 4 + 4 * half) * PER_WORD;
       const Vector<int, PER_WORD> offsets = load_vector<PER_WORD>(pixel_offsets + pixel);
-      for (int i = 0; i < PER_WORD; ++i) pixels[half * PER_WORD + i] = patch + offsets[i];
+      for (int i = 0; i < PER_WORD; ++i) {
+        const bool follows = Layout::PIXEL_STEP && half + i > 0;
+        pixels[half * PER_WORD + i] = follows ? pixels[0] + (4 * half * PER_WORD + i) * Layout::PIXEL_STEP : patch + offsets[i];
+      }
       masks[half] = !PARTIAL || pixel + PER_WORD <= remaining ? ~0u : pixel < remaining ? 0xFFFF : 0;
     }
     u32 gradients[TILES][4];
