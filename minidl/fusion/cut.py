@@ -4,10 +4,11 @@ Costs are bytes of memory traffic for each element of the domain. A value that i
 earlier kernel has in registers costs twice that, since it must be stored first. Arithmetic is nearly free.
 """
 
+import math
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from minidl.core.primitives import Pointwise
+from minidl.core.primitives import MaxPoolGrad, Pointwise
 from minidl.core.program import Value
 from minidl.fusion.ir import Access, Computed
 
@@ -34,9 +35,16 @@ def total_cost(choice: Choice) -> float:
     return sum([cost for _, cost in choice.values()])
 
 
+def pool_overlap(primitive: MaxPoolGrad) -> int:
+    """How many windows can hold one cell."""
+    return math.prod((axis.span - 1) // axis.stride + 1 for axis in primitive.window.axes)
+
+
 def _operation_cost(node: Computed) -> float:
     if isinstance(node.primitive, Pointwise):
         return COSTLY if node.primitive.op in COSTLY_OPS else CHEAP
+    if isinstance(node.primitive, MaxPoolGrad):
+        return INDEXED * pool_overlap(node.primitive)
     return INDEXED if node.tables else CHEAP
 
 

@@ -60,6 +60,24 @@ class Part:
         self.spanning: dict[Value, Access] = {}  # those present that vary along every axis
         self.made: list[Access] = []  # those that it is the first to compute, and so must store if anyone loads them
 
+    @property
+    def is_map(self) -> bool:
+        return self is self.draft.body and self.draft.anchor is None
+
+    def mask_of(self, load: Access) -> list[Computed]:
+        """The nodes that turn a load into a bool value, if that is all that comes of it. The last gives the value."""
+        inside, nodes = {load}, []
+        used_outside = {reduction.operand for reduction in self.draft.reductions}
+        for node in self.nodes:
+            if isinstance(node.primitive, Pointwise) and node.accesses and inside.issuperset(node.accesses):
+                inside.add(node.result)
+                nodes.append(node)
+            else:
+                used_outside.update(node.accesses)
+        if not nodes or load.value.spec.dtype is dtypes.bool_ or nodes[-1].result.value.spec.dtype is not dtypes.bool_:
+            return []
+        return nodes if inside & used_outside == {nodes[-1].result} else []
+
     def finish(self, stored: Container[Value]) -> Expression:
         stores = tuple(access for access in self.made if access.value in stored)
         makers = {node.result: node for node in self.nodes}

@@ -209,6 +209,28 @@ class _Grouper:
                 nodes = [node for node, _ in choice.values() if node is not None]
                 part.nodes = nodes + [node for node in part.nodes if node.result not in choice]
 
+    def load_masks(self, part: Part) -> None:
+        """Where a load only decides a mask, as an activation does in backward, its maker stores that mask instead."""
+        for load in [access for access in part.loads if access.rank == part.rank]:
+            maker, nodes = self.holders.get(load.value, [part])[0], part.mask_of(load)
+            if not nodes or not maker.is_map or maker.spanning[load.value] not in maker.made:
+                continue
+            moved = {node.result.value for node in nodes}
+            if not moved.isdisjoint(self.kept) or not self.stored.isdisjoint(moved - {nodes[-1].result.value}):
+                continue
+            if all(self.makers[value] == part.draft.index for value in moved):
+                pairs = dict(zip(load.axes, maker.spanning[load.value].axes, strict=True))
+                axes = tuple(map(pairs.get, range(len(part.draft.shape))))
+                part.made = [access for access in part.made if access.value not in moved]
+                for node in nodes:
+                    del self.makers[node.result.value]
+                    self.extend(maker, {node.result.through(axes): (node.through(axes), 0.0)})
+            if self.makers[nodes[-1].result.value] == maker.draft.index:
+                part.nodes = [node for node in part.nodes if node not in nodes]
+                part.loads[part.loads.index(load)] = nodes[-1].result
+                self.stored.add(nodes[-1].result.value)
+                self.recipes.pop(nodes[-1].result.value, None)
+
     def depend(self, index: int, values: list[Value]) -> None:
         self.stored.update(values)
         self.graph.add_edges({maker for value in values if (maker := self.makers[value]) is not None}, index)
@@ -237,7 +259,10 @@ def form_groups(program: NormalProgram) -> list[Unit]:
         grouper.visit(step)
     drafts = [unit for unit in grouper.units if isinstance(unit, Draft)]
     for draft in drafts:
+        if draft.is_product:  # short of registers, so a mask serves it better than the means to compute one
+            grouper.load_masks(draft.body)
         grouper.shed_loads(draft.body)
+        grouper.load_masks(draft.body)
     loaded = set(grouper.kept)
     for unit in grouper.units:
         loaded.update((unit.finish(()) if isinstance(unit, Draft) else unit).reads)

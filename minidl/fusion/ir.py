@@ -71,6 +71,14 @@ class Computed(NamedTuple):
     def accesses(self) -> list[Access]:
         return [operand for operand in self.operands if isinstance(operand, Access)]
 
+    @property
+    def reads(self) -> list[Value]:
+        return [access.value for access in self.accesses] + [table.value for table in self.tables]
+
+    @property
+    def stores(self) -> list[Value]:
+        return [self.result.value]
+
     def through(self, outer: Axes) -> "Computed":
         operands = [item.through(outer) if isinstance(item, Access) else item for item in self.operands]
         return Computed(self.primitive, self.result.through(outer), tuple(operands), self.tables)
@@ -142,10 +150,6 @@ class Group(NamedTuple):
     @property
     def stores(self) -> list[Value]:
         return [access.value for access in (*self.body.stores, *self.finale.stores)]
-
-    @property
-    def is_map(self) -> bool:
-        return self.anchor is None and not self.reductions
 
 
 Unit = Group | Step

@@ -1,6 +1,6 @@
 """Folds views into accesses, and drops what is dead or computed twice."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from minidl.core.primitives import (
     Pointwise,
     Primitive,
     RandomBits,
+    Reduce,
     Reshape,
     Scatter,
     Slice,
@@ -30,6 +31,7 @@ from minidl.fusion.simplify import simplify
 
 # Every cell of a scatter's result looks for its own position in the index. A longer index is sorted and bisected.
 LONGEST_SCANNED_INDEX = 16
+MOST_RESHAPED_NODES = 48
 
 
 class NormalProgram(NamedTuple):
@@ -42,14 +44,13 @@ class NormalProgram(NamedTuple):
     replayed: bool
 
 
-def live_nodes(program: Program) -> list[Node]:
-    needed = {*program.outputs, *(write.source for write in program.writes)}
+def _live(steps: Sequence[Computed | Step], needed: set[Value]) -> tuple[Computed | Step, ...]:
     live = []
-    for node in reversed(program.nodes):
-        if not needed.isdisjoint(node.results):
-            live.append(node)
-            needed.update(operand for operand in node.operands if isinstance(operand, Value))
-    return live[::-1]
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.stores):
+            live.append(step)
+            needed.update(step.reads)
+    return tuple(reversed(live))
 
 
 def copy_of(operand: Operand) -> Computed:
@@ -90,31 +91,39 @@ class _Normalizer:
         self.steps: list[Computed | Step] = []
         self.seen: dict[Hashable, list[Operand]] = {}
         self.reshaped_from: dict[Value, Operand] = {}
+        self.pointwise_nodes: dict[Value, Computed] = {}
+        self.earlier_shapes: dict[Value, Shape] = {}  # of reshaped values, and of pointwise work on them
         self.unclaimed: set[Value] = set()  # new memory that is not an output yet
 
     def visit(self, node: Node) -> None:
-        primitive = node.primitive
         operands = [self.operands[item] if isinstance(item, Value) else item for item in node.operands]
+        self.operands.update(zip(node.results, self.results_of(node.primitive, operands, node.results), strict=True))
+
+    def results_of(
+        self, primitive: Primitive, operands: list[Operand | Number], results: tuple[Value, ...]
+    ) -> list[Operand]:
         # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they are different operands.
         key = (primitive, *[item if isinstance(item, Operand) else repr(item) for item in operands])
-        results = self.seen.get(key)
-        if results is None:
+        found = self.seen.get(key)
+        if found is None:
             arrays = [operand for operand in operands if isinstance(operand, Operand)]
             if isinstance(primitive, Pointwise):
-                results = [self.pointwise(primitive, operands, node.results[0])]
+                found = [self.pointwise(primitive, operands, results[0])]
             elif isinstance(primitive, View):
-                results = [self.view(primitive, arrays[0], node.results[0])]
+                found = [self.view(primitive, arrays[0], results[0])]
             elif isinstance(primitive, Pad) and _is_whole(primitive.region, primitive.shape):
-                results = arrays
+                found = arrays
+            elif isinstance(primitive, Reduce) and (earlier := self.reduce_before_reshape(primitive, arrays[0])):
+                found = earlier
             else:
-                self.add(self.other(primitive, arrays, node.results))
-                results = [Operand.of(result) for result in node.results]
-            self.seen[key] = results
-        self.operands.update(zip(node.results, results, strict=True))
+                self.add(self.other(primitive, arrays, results))
+                found = [Operand.of(result) for result in results]
+            self.seen[key] = found
+        return found
 
     def add(self, step: Computed | Step) -> None:
         self.steps.append(step)
-        self.unclaimed.update(step.results if isinstance(step, Step) else [step.result.value])
+        self.unclaimed.update(step.stores)
 
     def pointwise(self, primitive: Pointwise, operands: list[Operand | Number], result: Value) -> Operand:
         shape, dtype = result.spec
@@ -124,7 +133,15 @@ class _Normalizer:
         items = tuple([_broadcast(item, shape).access if isinstance(item, Operand) else item for item in operands])
         computed_shape = _without_repeats(shape, *[item for item in items if isinstance(item, Access)])
         access = Access.of(result if computed_shape == shape else Value(Spec(computed_shape, dtype)))
-        self.add(Computed(primitive, access, items))
+        self.pointwise_nodes[access.value] = Computed(primitive, access, items)
+        self.add(self.pointwise_nodes[access.value])
+        for item in items:
+            if (
+                isinstance(item, Access)
+                and item.value in self.earlier_shapes
+                and item.value.spec.shape == computed_shape
+            ):
+                self.earlier_shapes[access.value] = self.earlier_shapes[item.value]
         return Operand(access, shape)
 
     def view(self, primitive: View, source: Operand, result: Value) -> Operand:
@@ -136,13 +153,52 @@ class _Normalizer:
         if isinstance(primitive, Slice) and _is_whole(primitive, source.shape):
             return source
         if isinstance(primitive, Reshape):
-            if source == Operand.of(source.value):
-                source = self.reshaped_from.get(source.value, source)
-            if (same := _reshaped(source, shape)) is not None:
+            source = self.before_reshape(source)
+            if (same := self.in_shape(source, shape, {})) is not None:
                 return same
-            self.reshaped_from[result] = source
+            self.reshaped_from[result], self.earlier_shapes[result] = source, source.shape
         self.steps.append(Step(primitive, (source,), (result,)))
         return Operand.of(result)
+
+    def before_reshape(self, operand: Operand) -> Operand:
+        return self.reshaped_from.get(operand.value, operand) if operand == Operand.of(operand.value) else operand
+
+    def in_shape(self, operand: Operand, shape: Shape, known: dict[Operand, Operand | None]) -> Operand | None:
+        """The operand under another shape, if that needs no reshape in memory.
+
+        Pointwise work between a reshape and its inverse, as between two linear layers, is done in the outer shape.
+        """
+        operand = self.before_reshape(operand)
+        if (same := _reshaped(operand, shape)) is not None:
+            return same
+        node = self.pointwise_nodes.get(operand.value)
+        if operand not in known and node and operand == Operand.of(operand.value) and len(known) < MOST_RESHAPED_NODES:
+            known[operand] = None
+            items: list[Operand | Number] = []
+            for item in node.operands:
+                moved = self.in_shape(Operand(item, operand.shape), shape, known) if isinstance(item, Access) else item
+                if moved is None:
+                    return None
+                items.append(moved)
+            (known[operand],) = self.results_of(node.primitive, items, (Value(Spec(shape, operand.value.spec.dtype)),))
+        return known.get(operand)
+
+    def reduce_before_reshape(self, primitive: Reduce, operand: Operand) -> list[Operand] | None:
+        """Reduces in the shape that the operand had before a reshape, if the axes that stay are whole in both."""
+        shape = self.earlier_shapes.get(operand.value)
+        if shape is None or operand != Operand.of(operand.value) or primitive.op in ("argmax", "argmin"):
+            return None
+        specs = primitive.infer(Spec(operand.shape, operand.value.spec.dtype))
+        kept = _reshaped(Operand(Access.of(Value(specs[0])), operand.shape), shape)
+        source = kept and self.in_shape(operand, shape, {})
+        if not kept or not source:
+            return None
+        axes = tuple(axis for axis in range(len(shape)) if axis not in kept.access.axes)
+        moved = Reduce(primitive.op, axes, primitive.dtype)
+        results = tuple(map(Value, moved.infer(Spec(shape, source.value.spec.dtype))))
+        self.add(Step(moved, (source,), results))
+        back = tuple(None if axis in axes else kept.access.axes.index(axis) for axis in range(len(shape)))
+        return [Operand(Access(result, back), specs[0].shape) for result in results]
 
     def other(self, primitive: Primitive, operands: list[Operand], results: tuple[Value, ...]) -> Computed | Step:
         result = Access.of(results[0])
@@ -179,8 +235,9 @@ class _Normalizer:
 
 def normalize(program: Program) -> NormalProgram:
     normalizer = _Normalizer(program.inputs)
-    for node in live_nodes(program):
+    for node in program.nodes:
         normalizer.visit(node)
     outputs = tuple(map(normalizer.output, program.outputs))
     writes = tuple(Write(target, normalizer.copy(source)) for target, source in program.writes)
-    return NormalProgram(program.inputs, simplify(normalizer.steps), outputs, writes, program.replayed)
+    steps = _live(simplify(normalizer.steps), {*(item.value for item in outputs), *(write.source for write in writes)})
+    return NormalProgram(program.inputs, steps, outputs, writes, program.replayed)

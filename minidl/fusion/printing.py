@@ -7,11 +7,6 @@ from minidl.core.spec import Spec
 from minidl.fusion.ir import Access, Expression, Group, Step, Unit
 
 
-def traffic(unit: Unit) -> int:
-    """The bytes that it must read and write."""
-    return sum(value.spec.nbytes for value in {*unit.reads, *unit.stores})
-
-
 def _spell(spec: Spec) -> str:
     return f"{spec.dtype.name}{list(spec.shape)}"
 

@@ -95,7 +95,7 @@ class _Simplifier:
 
 
 def simplify(steps: Iterable[Computed | Step]) -> tuple[Computed | Step, ...]:
-    """Keeps every value. Those that lose their last use stay too, since nothing computes a value that none needs."""
+    """Keeps every value, even one that loses its last use."""
     simplifier = _Simplifier()
     for step in steps:
         if isinstance(step, Computed) and isinstance(step.primitive, Pointwise):

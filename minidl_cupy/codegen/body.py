@@ -12,6 +12,7 @@ from minidl.core.dtypes import DType, Number, compute_dtype
 from minidl.core.primitives import MaxPool, MaxPoolGrad, Pointwise, Reduce
 from minidl.core.program import Value
 from minidl.fusion import Access, Computed, Expression, Operand, Reduction, Step
+from minidl.fusion.cut import pool_overlap
 from minidl.fusion.simplify import holds_exactly
 from minidl_cupy.codegen import indexed
 from minidl_cupy.codegen.domain import Addressing, Domain
@@ -138,7 +139,8 @@ class BodyWriter:
         array = self.arrays[access.value]
         source = self.addressing.load(array, strides)
         if self.domain.varies(strides):
-            self.take_lanes(access, self.fetch(f"Vector<{c_type(array.dtype)}, COUNT>", source), self.storing)
+            lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
+            self.take_lanes(access, self.fetch(lanes, source), self.storing)
             return
         name = self.new_name()
         self.state.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
@@ -180,13 +182,7 @@ class BodyWriter:
             types_and_count = f"<{_register_type(dtype)}, COUNT>"
             arguments = indexed.spell_pool_gradient(node, self.locate, self.addressing)
             sums = self.fetch(f"Vector{types_and_count}", f"max_pool_grad{types_and_count}({arguments})")
-            self.define(
-                node.result,
-                f"{sums}[i]",
-                False,
-                block,
-                exact=primitive.window.stride == primitive.window.kernel and max(primitive.window.dilation) == 1,
-            )
+            self.define(node.result, f"{sums}[i]", False, block, exact=pool_overlap(primitive) == 1)
         else:
             self.headers.add("fused/indexed.cuh")
             operands = [self.names[access].text for access in node.accesses]
@@ -239,10 +235,12 @@ class BodyWriter:
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
         self.reducers = reducer_type(reductions, "COUNT")
-        position = "at + i" if self.domain.lanes_are_swept else "at"
+        lane_step = int(self.domain.lanes_are_swept)
         for number, reduction in enumerate(reductions):
-            value = self.operand(reduction.operand, compute_dtype(reduction.primitive.dtype))
-            self.storing.lanes.append(f"reducers{_reducer_path(number, len(reductions))}.add(i, {value}, {position});")
+            name, dtype = self.new_name(), compute_dtype(reduction.primitive.dtype)
+            self.storing.before.append(f"Vector<{c_type(dtype)}, COUNT> {name};")
+            self.storing.lanes.append(f"{name}[i] = {self.operand(reduction.operand, dtype)};")
+            self.storing.after.append(f"reducers{_reducer_path(number, len(reductions))}.add({name}, at, {lane_step});")
 
     def finish(self, *constants: str) -> Struct:
         """`SELF` in the text stands for the struct's name."""

@@ -44,7 +44,7 @@ def is_aligned(array: Array, other_strides: Iterable[int], count: int) -> bool:
 
 
 class Domain(NamedTuple):
-    """A thread stays at one position of the `fixed` dims and moves along the `swept` ones, `lanes` elements at a time."""
+    """A thread stays at one position of the `fixed` dims and moves along the `swept` ones, `lanes` at a time."""
 
     rank: int
     fixed: list[Dim]
@@ -113,21 +113,24 @@ class Addressing:
             lane_axis is not None and strides[lane_axis] == 1 and is_aligned(array, (*others, *more), self.domain.lanes)
         )
 
-    def _address(self, array: Array, strides: Strides, cell_strides: Strides) -> str:
-        terms = [self.members.tensor(array), self.offset(strides)]
-        for name, stride in zip("whd", reversed(cell_strides), strict=False):
-            terms.append(f"cell.{name} * {self.members.index('stride', stride)}")
-        return f"{terms[0]} + ({' + '.join(terms[1:])})"
+    def _offset_with_cell(self, strides: Strides, cell_strides: Strides) -> str:
+        cell = zip("whd", reversed(cell_strides), strict=False)
+        terms = [f"cell.{name} * {self.members.index('stride', stride)}" for name, stride in cell]
+        return f"({' + '.join([self.offset(strides), *terms])})"
 
     def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
         """With `cell_strides`, the load is also offset by the pooling coordinates in `cell`."""
-        address = self._address(array, strides, cell_strides)
-        if self._is_vector(array, strides, cell_strides):
-            return f"load_vector<COUNT>({address})"
-        return f"load_strided<COUNT>({address}, {self.stride(strides, self.domain.lane_axis)})"
+        tensor, offset = self.members.tensor(array), self._offset_with_cell(strides, cell_strides)
+        is_vector = self._is_vector(array, strides, cell_strides)
+        step = "" if is_vector else f", {self.stride(strides, self.domain.lane_axis)}"
+        if array.is_packed:
+            return f"load_bits<COUNT>({tensor}, {offset}{step})"
+        return f"load_{'vector' if is_vector else 'strided'}<COUNT>({tensor} + {offset}{step})"
 
     def store(self, array: Array, strides: Strides, values: str) -> str:
-        address = self._address(array, strides, ())
+        tensor, offset = self.members.tensor(array), f"({self.offset(strides)})"
+        if array.is_packed:
+            return f"store_bits({tensor}, {offset}, {values});"
         if self._is_vector(array, strides, ()):
-            return f"store_vector({address}, {values});"
-        return f"store_strided({address}, {values}, {self.stride(strides, self.domain.lane_axis)});"
+            return f"store_vector({tensor} + {offset}, {values});"
+        return f"store_strided({tensor} + {offset}, {values}, {self.stride(strides, self.domain.lane_axis)});"

@@ -52,7 +52,7 @@ class Members:
         return f"body.{name}"
 
     def tensor(self, array: Array, key: Hashable = None) -> str:
-        return self.add(f"{c_type(array.dtype)}*", "tensor", array.pointer, key)
+        return self.add("u8*" if array.is_packed else f"{c_type(array.dtype)}*", "tensor", array.pointer, key)
 
     def index(self, label: str, value: int, key: Hashable = None) -> str:
         return self.add("Index", label, np.int64(value) if self.wide else value, key)

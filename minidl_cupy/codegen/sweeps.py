@@ -10,6 +10,7 @@ import numpy as np
 from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import MaxPoolGrad
 from minidl.fusion import Access, Expression, Group, Reduction
+from minidl.fusion.cut import pool_overlap
 from minidl_cupy.codegen import indexed, tiling
 from minidl_cupy.codegen.body import Arrays, BodyWriter, Struct, locate, prologue_strides, reducer_type
 from minidl_cupy.codegen.domain import Domain, is_aligned, merge_axes, needs_wide_indices
@@ -90,9 +91,15 @@ def _body_domain(group: Group, arrays: Arrays, order: Order) -> Domain:
     return domain._replace(lanes=_lane_count(group, arrays, domain))
 
 
+def can_pack_masks(group: Group, arrays: Arrays, order: Order) -> bool:
+    """Whether each of its threads would store whole bytes of a mask that has one bit an element."""
+    return _body_domain(group, arrays, order).lanes == 8
+
+
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
-    if _pool_positions(group):
-        return 1  # a window's loads are many already
+    overlaps = [pool_overlap(node.primitive) for node in group.body.nodes if isinstance(node.primitive, MaxPoolGrad)]
+    if group.prologue or overlaps:
+        return 2 if overlaps == [1] else 1  # a window's loads are many already
     loads = [(arrays[access.value], access.axes) for access in group.body.loads]
     moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))
     steps = BYTES_IN_FLIGHT // max(moving * domain.lanes, 1)

@@ -9,9 +9,10 @@ from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, ConvWeightGrad
 from minidl.core.program import Value
 from minidl.fusion import Access, Group, Step
 from minidl.fusion.ir import Unit
+from minidl_cupy.codegen.launches import launch_alone
 from minidl_cupy.codegen.sweeps import conv_epilogue, merging_sweep, partials_bytes
 from minidl_cupy.conv.problem import BIAS, WORKSPACE, Epilogue, Pass, Problem, store_epilogue
-from minidl_cupy.lowering.tasks import Builder, Job, rebind
+from minidl_cupy.lowering.tasks import FOLLOW_UP, Builder, rebind
 from minidl_cupy.runtime.kernel import Pointer
 from minidl_cupy.runtime.layout import Array, Order, channels_last
 
@@ -107,5 +108,4 @@ def lower_fused(builder: Builder, group: Group, product: Product) -> None:
     slots = _launch(builder, group, product, epilogue, places)
     if group.reductions:
         merge = merging_sweep(group, builder.arrays, product.order, places[_PARTIALS.buffer], slots)
-        builder.run([Job(group, [merge])])
-        builder.tasks[-1] = builder.tasks[-1]._replace(note="merge")
+        builder.add([launch_alone(merge)], group, FOLLOW_UP)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minidl.core import dtypes
 from minidl.core.primitives import Concat, ConvPass, Gather, Matmul, MaxPoolGrad, Nonzero, Pad, Scatter, Sort, View
 from minidl.core.program import Value
 from minidl.fusion import Access, FusedProgram, Group, Step
 from minidl.fusion.ir import Unit
 from minidl_cupy.codegen.indexed import in_domain
+from minidl_cupy.codegen.sweeps import can_pack_masks
 from minidl_cupy.lowering import products, steps
 from minidl_cupy.lowering.tasks import Builder, Job, Planner, Task
 from minidl_cupy.runtime.device import DeviceFacts
@@ -41,9 +43,31 @@ def _wanted_orders(program: FusedProgram) -> dict[Value, Order]:
     return wanted
 
 
+def _private_masks(program: FusedProgram) -> set[Value]:
+    """The bool values that only the expressions of groups read."""
+    masks: set[Value] = set()
+    public = {*(operand.value for operand in program.outputs), *(write.source for write in program.writes)}
+    for unit in program.units:
+        if isinstance(unit, Group):
+            masks.update(value for value in unit.stores if value.spec.dtype is dtypes.bool_)
+            public.update(table.value for table in (*unit.body.tables, *unit.finale.tables))
+        else:
+            public.update(unit.reads)
+    return masks - public
+
+
+def _refuse_scatter_into_nothing(group: Group) -> None:
+    """No thread would run, so none could report the index."""
+    for node in group.body.nodes:
+        shape = node.result.value.spec.shape
+        if isinstance(node.primitive, Scatter) and 0 in shape and 0 not in node.tables[1].shape:
+            raise IndexError(f"scatter: no index is in range for an axis of size 0, in {shape}")
+
+
 class _Lowering:
     def __init__(self, program: FusedProgram, builder: Builder) -> None:
         self.builder, self.arrays = builder, builder.arrays
+        self.packable = _private_masks(program)
         self.wanted = _wanted_orders(program)
         self.arrays.update({source: self.arrays[target] for target, source in program.writes})
 
@@ -81,17 +105,13 @@ class _Lowering:
             group = products.without_anchor(group)
         if not group.stores:
             return []
-        for node in group.body.nodes:
-            if (
-                isinstance(node.primitive, Scatter)
-                and node.tables[1].value.spec.size
-                and not node.result.value.spec.size
-            ):
-                raise IndexError(
-                    f"scatter: no index is in range for an axis of size 0, in {node.result.value.spec.shape}"
-                )
+        _refuse_scatter_into_nothing(group)
         order = self.memory_order(group)
         self.allocate(group, order)
+        masks = [access.value for access in group.body.stores if access.value in self.packable]
+        for value in masks if masks and can_pack_masks(group, self.arrays, order) else ():
+            self.arrays[value] = self.arrays[value]._replace(is_packed=True)
+            self.builder.sizes[self.arrays[value].pointer.buffer] //= 8
         return [self.builder.job(group, self.arrays, order)]
 
     def step(self, step: Step) -> list[Job]:

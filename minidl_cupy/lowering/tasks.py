@@ -19,6 +19,8 @@ from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Launch, Pointer, TensorMap
 from minidl_cupy.runtime.layout import Array, Order, dense_layout
 
+FOLLOW_UP = "follow-up"  # the note of a task that completes the one before it
+
 Planner = Callable[[Problem, Epilogue], Plan]
 
 
@@ -100,11 +102,11 @@ class Builder:
         for turn in range(max((len(job.sweeps) for job in jobs), default=0)):
             due = [job for job in jobs if len(job.sweeps) > turn]
             for launch, positions in launch_together([job.sweeps[turn] for job in due]):
-                self.tasks.append(Task(launch, tuple(due[at].unit for at in positions), "merge" * turn))
+                self.tasks.append(Task(launch, tuple(due[at].unit for at in positions), FOLLOW_UP if turn else ""))
 
     def add(self, launches: Iterable[Launch], unit: Unit, note: str = "", aside: bool = False) -> None:
         for number, launch in enumerate(launches):
-            self.tasks.append(Task(launch, (unit,), launch.kernel.name if number else note, aside))
+            self.tasks.append(Task(launch, (unit,), FOLLOW_UP if number else note, aside))
 
     def dense(self, array: Array, order: Order) -> Array:
         """The array itself if it is dense in that order and aligned, or else such a copy."""

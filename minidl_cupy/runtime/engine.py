@@ -90,7 +90,7 @@ class Engine:
                 self.device.launch(work, addresses)
                 continue
             operands, results = (
-                [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout in arrays]
+                [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout, _ in arrays]
                 for arrays in (work.operands, work.results)
             )
             self.handlers[type(work.primitive)].run(work.primitive, operands, results)

@@ -1,18 +1,19 @@
 """Programs that launch their kernels one by one, on memory that each call allocates."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from minidl.core.capabilities import KernelTime
-from minidl.core.program import Program
+from minidl.core.program import Program, Value, Write
+from minidl.core.spec import Spec
 from minidl.core.switches import switches
-from minidl.fusion.printing import Printer, title, traffic
+from minidl.fusion.printing import Printer, title
 from minidl_cupy.lowering.arena import plan_arena
 from minidl_cupy.lowering.program import Lowered
-from minidl_cupy.lowering.tasks import Task
+from minidl_cupy.lowering.tasks import FOLLOW_UP, Task
 from minidl_cupy.runtime.buffer import Buffer, any_overlaps
 from minidl_cupy.runtime.engine import Engine
-from minidl_cupy.runtime.layout import default_order, dense_layout
+from minidl_cupy.runtime.layout import VECTOR_BYTES, default_order, dense_layout
 
 MAX_VARIANTS = 16  # of one program, for inputs in different layouts
 
@@ -60,14 +61,23 @@ class Routine:
         if self.checks_indices:
             self.engine.fault_is_possible = True
         outputs = self.lowered.outputs
-        return tuple([Buffer(blocks[slot], addresses[slot] + offset, layout) for (slot, offset), layout in outputs])
+        return tuple([Buffer(blocks[slot], addresses[slot] + offset, layout) for (slot, offset), layout, _ in outputs])
+
+    def profile(self, inputs: Sequence[Buffer]) -> list[KernelTime]:
+        addresses = [buffer.address for buffer in inputs]
+        blocks = self.allocate(addresses)
+        seconds = self.engine.time(self.lowered.tasks, addresses)
+        del blocks  # only now, when the kernels are done with them
+        return list(map(KernelTime, [task_title(self.lowered, task) for task in self.lowered.tasks], seconds))
 
 
-def task_title(task: Task) -> str:
+def task_title(lowered: Lowered, task: Task) -> str:
     first = task.units[0]
-    if task.note == "merge":
-        return f"merge of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
-    megabytes = sum(map(traffic, task.units)) / 1e6
+    if task.note == FOLLOW_UP:
+        return f"second pass of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
+    values = {value for unit in task.units for value in (*unit.reads, *unit.stores)}
+    packed = {value for value in values if value in lowered.arrays and lowered.arrays[value].is_packed}
+    megabytes = sum(value.spec.nbytes / (8 if value in packed else 1) for value in values) / 1e6
     name = title(first) if len(task.units) == 1 else f"batch of {len(task.units)} groups"
     return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
 
@@ -76,16 +86,30 @@ def describe(lowered: Lowered) -> str:
     printer, lines = Printer(lowered.inputs), []
     previous = None
     for number, task in enumerate(lowered.tasks):
-        lines.append(f"{number}: {task_title(task)}")
+        lines.append(f"{number}: {task_title(lowered, task)}")
         if task.units[0] is not previous:
             lines += [f"    {line}" for unit in task.units for line in printer.lines(unit)]
         previous = task.units[0]
     return "\n".join(lines)
 
 
-def copying_program(program_inputs: Sequence[Any]) -> Program:
-    """A program whose outputs are copies of its inputs."""
-    return Program(tuple(program_inputs), (), tuple(program_inputs))
+def copying(engine: Engine, specs: Iterable[Spec]) -> "Executable":
+    """An executable whose outputs are copies of its inputs."""
+    values = tuple(map(Value, specs))
+    return Executable(engine, Program(values, (), values))
+
+
+def copy_some(engine: Engine, buffers: Sequence[Buffer], positions: Collection[int]) -> list[Buffer]:
+    """The buffers, with copies at these positions that have the same layouts, gaps and all."""
+    found = list(buffers)
+    for at in positions:
+        layout, (low, high) = buffers[at].layout, buffers[at].layout.extent
+        block = engine.memory.allocate(high - low + VECTOR_BYTES)
+        found[at] = Buffer(block, block.address + (layout.misalignment + low) % VECTOR_BYTES - low, layout)
+    sources, targets = ([Value(buffers[at].layout.spec) for at in positions] for _ in range(2))
+    program = Program((*sources, *targets), (), (), tuple(map(Write, targets, sources)))
+    Executable(engine, program)(*[buffers[at] for at in positions], *[found[at] for at in positions])
+    return found
 
 
 class Executable:
@@ -114,12 +138,5 @@ class Executable:
         return describe(self.engine.lower(self.program, layouts))
 
     def profile(self, *inputs: Buffer) -> list[KernelTime]:
-        written = sorted(self.written)
-        copying = Executable(self.engine, copying_program([self.program.inputs[at] for at in written]))
-        copies = dict(zip(written, copying(*[inputs[at] for at in written]), strict=True))
-        buffers = [copies.get(at, buffer) for at, buffer in enumerate(inputs)]
-        routine, addresses = self.routine(buffers), [buffer.address for buffer in buffers]
-        blocks = routine.allocate(addresses)
-        seconds = self.engine.time(routine.lowered.tasks, addresses)
-        del blocks  # only now, when the kernels are done with them
-        return list(map(KernelTime, map(task_title, routine.lowered.tasks), seconds))
+        buffers = copy_some(self.engine, inputs, self.written)
+        return self.routine(buffers).profile(buffers)

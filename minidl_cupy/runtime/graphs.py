@@ -1,6 +1,7 @@
 """Records tasks as CUDA graphs."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
@@ -32,8 +33,8 @@ def _capture(work: Callable[[Any], None]) -> Any:
         return stream.end_capture()
 
 
-def _wait(waiting: Any, awaited: Any) -> None:
-    waiting.wait_event(awaited.record(cupy.cuda.Event(disable_timing=True)))
+def _mark(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
 class CardEngine(Engine):
@@ -50,18 +51,21 @@ class CardEngine(Engine):
         return ((key, list(positions)) for key, positions in groupby(range(len(tasks)), recordable))
 
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
-        forks, joins = {branch.first for branch in branches}, {branch.join - 1 for branch in branches}
-        aside = {at for branch in branches for at in range(branch.first, branch.end)}
+        aside = {at: branch for branch in branches for at in range(branch.first, branch.end)}
         side = cupy.cuda.Stream(non_blocking=True)
+        awaited: dict[int, list[Any]] = defaultdict(list)
 
         def queue(positions: list[int], main: Any) -> None:
             for at in positions:
-                if at in forks:
-                    _wait(side, main)
-                with side if at in aside else main:
+                branch = aside.get(at)
+                if branch and at == branch.first:
+                    side.wait_event(_mark(main))
+                with side if branch else main:
                     self.run(tasks[at : at + 1], addresses)
-                if at in joins:
-                    _wait(main, side)
+                if branch and at == branch.end - 1:
+                    awaited[branch.join - 1].append(_mark(side))
+                for event in awaited[at]:
+                    main.wait_event(event)
 
         pieces = [
             _capture(partial(queue, positions)).launch

@@ -128,6 +128,7 @@ class Array(NamedTuple):
 
     pointer: Pointer
     layout: Layout
+    is_packed: bool = False  # a mask of one bit an element, which only generated kernels read
 
     @property
     def shape(self) -> Shape:

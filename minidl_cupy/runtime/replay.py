@@ -17,7 +17,7 @@ from minidl.core.program import Program, Value, Write, make_node
 from minidl_cupy.lowering.arena import find_branches, plan_arena
 from minidl_cupy.runtime.buffer import Buffer, any_overlaps
 from minidl_cupy.runtime.engine import Arena, Engine
-from minidl_cupy.runtime.executable import Executable, copying_program, describe
+from minidl_cupy.runtime.executable import Executable, Routine, copy_some, copying, describe
 from minidl_cupy.runtime.layout import default_order, dense_layout
 
 # An input that was promised to stay, but has moved between so many calls in a row, gets a mirror after all.
@@ -81,8 +81,7 @@ class Recording:
         specs = [mirrored.step.inputs[at].spec for at in moving]
         self.mirrors = [engine.memory.new_buffer(dense_layout(spec, default_order(len(spec.shape)))) for spec in specs]
         self.fill, self.empty = Executable(engine, mirrored.filling), Executable(engine, mirrored.emptying)
-        self.step = Executable(engine, mirrored.step)
-        self.copy_out = Executable(engine, copying_program([Value(value.spec) for value in program.outputs]))
+        self.copy_out = copying(engine, [value.spec for value in program.outputs])
         self.lowered = engine.lower(mirrored.step, [buffer.layout for buffer in self.with_mirrors(inputs)], in_place)
         self.checks_indices = engine.checks_indices(self.lowered.tasks)
         self.branches = find_branches(self.lowered)
@@ -108,7 +107,9 @@ class Recording:
             addresses += [*(base + self.plan.offsets[slot] for slot in self.lowered.sizes), self.engine.fault.ptr]
             self.recorded_at = []
             self.replay = self.engine.record(self.lowered.tasks, self.branches, addresses)
-            self.outputs = [Buffer(None, addresses[slot] + at, layout) for (slot, at), layout in self.lowered.outputs]
+            self.outputs = [
+                Buffer(None, addresses[slot] + at, layout) for (slot, at), layout, _ in self.lowered.outputs
+            ]
             self.recorded_at = places
         # The outputs' memory is found first: running out of it must not leave a step done but unreported.
         copy_out, copy_addresses = self.copy_out.routine(self.outputs), [buffer.address for buffer in self.outputs]
@@ -176,4 +177,5 @@ class ReplayedExecutable:
             recording = self.recording
             both = [*[inputs[at] for at in recording.moving], *recording.mirrors]
             recording.fill(*both)
-            return [*recording.fill.profile(*both), *recording.step.profile(*recording.with_mirrors(inputs))]
+            buffers = copy_some(self.engine, recording.with_mirrors(inputs), self.unrecorded.written)
+            return [*recording.fill.profile(*both), *Routine(self.engine, recording.lowered).profile(buffers)]

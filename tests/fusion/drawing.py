@@ -36,6 +36,7 @@ class Drawing:
         self.values = list(self.inputs)
         self.moves = [self.binary] * 5 + [self.select, self.cast, self.reduce, self.reduce, self.centre, self.permute]
         self.moves += [self.reshape, self.slice_and_pad, self.concat, self.gather, self.pool, self.pool]
+        self.moves += [self.between_reshapes, self.late_mask, self.late_mask]
         self.moves += [self.convolve] * 3 * convolves
 
     def pick(self, choices):
@@ -96,6 +97,18 @@ class Drawing:
             ),
             x,
         )
+
+    def between_reshapes(self, x):
+        flat = self.add(Reshape((x.spec.size // x.spec.shape[-1], x.spec.shape[-1])), x)
+        self.values.append(flat)
+        self.values.append(self.binary(flat))
+        return self.add(Reshape(x.spec.shape), self.values[-1])
+
+    def late_mask(self, x):
+        """Compares a sum only once a slice has forced it into memory, as the backward pass does."""
+        total = self.clamped(self.add(Pointwise("add", x.spec.dtype), x, self.partner(x)))
+        later = self.add(Slice((0,) * len(x.spec.shape), (1,) * len(x.spec.shape), (1,) * len(x.spec.shape)), total)
+        return self.add(Pointwise("where", x.spec.dtype), self.add(Pointwise("le", x.spec.dtype), total, 0), later, 1)
 
     def slice_and_pad(self, x):
         shape, axis = x.spec.shape, self.axis(x)

@@ -57,7 +57,7 @@ def training_step(*layers):
     def step(x):
         optimizer.zero_grad()
         with minidl.autocast("cpu", minidl.bfloat16):
-            loss = model(x).float().mean()
+            loss = model(x).float().square().mean()
         loss.backward()
         optimizer.step()
         return loss
@@ -76,8 +76,9 @@ def anchored(fused, kind):
 
 
 def passes(fused):
-    """How often an activation is read or written."""
-    return sum(value.spec.shape == ACTIVATION for unit in fused.units for value in (*unit.reads, *unit.stores))
+    """How often an activation is read or written. Masks, at a bit an element, do not count."""
+    specs = [value.spec for unit in fused.units for value in (*unit.reads, *unit.stores)]
+    return sum(shape == ACTIVATION and dtype is not dtypes.bool_ for shape, dtype in specs)
 
 
 def test_in_inference_convolution_norm_residual_and_relu_are_one_kernel():
@@ -101,6 +102,27 @@ def test_one_more_block_costs_twelve_passes_over_an_activation(activation):
     short, long = (training_step(*[layer for _ in range(depth) for layer in block(activation)])[1] for depth in (2, 3))
     # Convolution 2 and normalizing 2. Backward: input gradient 3, normalizing 3 and weight gradient 2.
     assert passes(long) - passes(short) == 12
+
+
+def test_after_a_residual_sum_backward_reads_a_mask_and_not_the_activation():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return (super().forward(x) + x).relu()
+
+    _, fused = training_step(*block(), Residual(*block()[:2]), *block())
+    backward = anchored(fused, ConvInputGrad)[0]
+    arrays = sorted(access.value.spec.dtype.name for access in backward.body.loads if access.rank == 4)
+    assert arrays == ["bfloat16", "bool"]
+
+
+def test_an_activation_between_linear_layers_joins_their_products_whatever_the_rank():
+    _, fused = training_step(nn.Linear(6, 24), nn.GELU(), nn.Linear(24, 6))
+    with_erf = [
+        unit
+        for unit in fused.units
+        if isinstance(unit, Group) and "erf" in {node.primitive.name for node in unit.body.nodes}
+    ]
+    assert len(with_erf) == 2 and all(unit.anchor for unit in with_erf)
 
 
 def test_max_pool_normalizes_its_own_input_and_its_gradient_is_never_stored():

@@ -26,12 +26,17 @@ def card():
         yield backend
 
 
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return module
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool"])
-def test_dlpack_shares_memory_with_pytorch_both_ways(card, dtype):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+def test_dlpack_shares_memory_with_pytorch_both_ways(card, torch, dtype):
     theirs = torch.zeros(2, 3, 4, 5, dtype=getattr(torch, dtype), device="cuda")[:, 1:].transpose(0, 2)
     ours = minidl.from_dlpack(theirs)
     ours[1].fill_(1)
@@ -41,14 +46,12 @@ def test_dlpack_shares_memory_with_pytorch_both_ways(card, dtype):
 
 
 @pytest.mark.gpu
-def test_dlpack_waits_for_work_on_another_stream(card):
-    import cupy
-
+def test_dlpack_makes_the_consumers_stream_wait(card, torch):
     x = minidl.zeros(1 << 26)
     for _ in range(50):
         x = x + 1
-    with cupy.cuda.Stream(non_blocking=True):
-        assert cupy.from_dlpack(x)[-1:].get() == 50
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.from_dlpack(x)[-1].item() == 50
 
 
 @pytest.mark.gpu

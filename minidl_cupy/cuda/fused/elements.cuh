@@ -25,6 +25,31 @@ template <int COUNT, class T, class Index> DEVICE void store_strided(T* target, 
   EACH_LANE target[i * stride] = values[i];
 }
 
+// Lanes of a mask that has one bit an element. The shift waits for `convert`, so that loading waits for nothing.
+template <int COUNT> struct Bits { u32 word, shift; };
+
+// The offset must be a multiple of COUNT.
+template <int COUNT, class Index> DEVICE Bits<COUNT> load_bits(const u8* mask, Index offset) {
+  static_assert(COUNT <= 8);
+  return {mask[offset >> 3], COUNT == 8 ? 0 : u32(offset & 7)};
+}
+template <int COUNT, class Index, class Stride> DEVICE Bits<COUNT> load_bits(const u8* mask, Index offset, Stride stride) {
+  u32 word = 0;
+  EACH_LANE word |= (mask[(offset + i * stride) >> 3] >> ((offset + i * stride) & 7) & 1) << i;
+  return {word, 0};
+}
+template <class To, int COUNT> DEVICE Vector<To, COUNT> convert(const Bits<COUNT>& bits) {
+  Vector<To, COUNT> values;
+  EACH_LANE values[i] = bits.word >> bits.shift & 1 << i;
+  return values;
+}
+template <class Index> DEVICE void store_bits(u8* mask, Index offset, const Vector<bool, 8>& values) {
+  constexpr int COUNT = 8;
+  u32 word = 0;
+  EACH_LANE word |= values[i] << i;
+  mask[offset >> 3] = word;
+}
+
 // Scalars travel as 64-bit words, with the value in the low bytes.
 template <class T> DEVICE T scalar(u64 word) {
   if constexpr (same_type<T, float>) return __uint_as_float(u32(word));

@@ -1,5 +1,5 @@
-// Reductions of COUNT lanes at once. A reducer takes elements through `add`, and `summary` then gives what it has
-// found. Summaries are merged in a fixed order, so the same input gives the same bits.
+// Reductions of COUNT lanes at once. A reducer takes them through `add`, with the first lane's position and the step
+// between lanes, and `summary` then gives what it has found. Summaries are merged in a fixed order.
 #pragma once
 #include <fused/elements.cuh>
 
@@ -27,7 +27,7 @@ template <class T, int COUNT, class Rule> struct Fold {
   T values[COUNT];
 
   DEVICE void clear() { EACH_LANE values[i] = Rule::start(); }
-  DEVICE void add(int i, T value, i64) { values[i] = Rule::apply(values[i], value); }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int) { EACH_LANE values[i] = Rule::apply(values[i], lanes[i]); }
   DEVICE Fold summary() const { return *this; }
   DEVICE void merge(const Fold& other) { EACH_LANE values[i] = Rule::apply(values[i], other.values[i]); }
   DEVICE Fold<T, 1, Rule> lane(int i) const { return {{values[i]}}; }
@@ -40,14 +40,15 @@ template <class T, int COUNT, bool LARGEST> struct Position {
   T values[COUNT];
 
   DEVICE void clear() { EACH_LANE values[i] = worst<T, LARGEST>(), positions[i] = worst<i64, false>(); }
-  DEVICE void add(int i, T value, i64 position) {
+  DEVICE void offer(int i, T value, i64 position) {
     const T best = values[i];
     const bool ties = value == best || (value != value && best != best);
     const bool wins = ties ? position < positions[i] : value != value || (LARGEST ? value > best : value < best);
     if (wins) values[i] = value, positions[i] = position;
   }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64 first, int step) { EACH_LANE offer(i, lanes[i], first + i * step); }
   DEVICE Position summary() const { return *this; }
-  DEVICE void merge(const Position& other) { EACH_LANE add(i, other.values[i], other.positions[i]); }
+  DEVICE void merge(const Position& other) { EACH_LANE offer(i, other.values[i], other.positions[i]); }
   DEVICE Position<T, 1, LARGEST> lane(int i) const { return {{positions[i]}, {values[i]}}; }
   DEVICE i64 result(int) const { return positions[0]; }
 };
@@ -75,12 +76,14 @@ template <class T, int COUNT> struct Moments {
   T count, pivots[COUNT], sums[COUNT], squares[COUNT];
 
   DEVICE void clear() { *this = {}; }
-  DEVICE void add(int i, T value, i64) {
-    if (count == 0 && op::abs_(value) < worst<T, false>()) pivots[i] = value;
-    const T gap = value - pivots[i];
-    sums[i] += gap;
-    squares[i] += gap * gap;
-    if (i == COUNT - 1) count += 1;
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int) {
+    if (__builtin_expect(count == 0, false)) EACH_LANE pivots[i] = op::abs_(lanes[i]) < worst<T, false>() ? lanes[i] : 0;
+    count += 1;
+    EACH_LANE {
+      const T gap = lanes[i] - pivots[i];
+      sums[i] += gap;
+      squares[i] += gap * gap;
+    }
   }
   DEVICE MomentSummary<T, COUNT> summary() const {
     MomentSummary<T, COUNT> found{count};
