@@ -7,9 +7,11 @@ import numpy as np
 from minidl.core import backend, dtypes
 from minidl.core.dtypes import Number
 from minidl.core.primitives import Pointwise, Primitive, Slice, View
+from minidl.core.primitives.collectives import Ranks
 from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
 from minidl.core.switches import switches
+from minidl_cupy import collectives
 from minidl_cupy.codegen.members import LateNumber, operand_dtype, scalar_word
 from minidl_cupy.runtime.availability import require_card
 from minidl_cupy.runtime.buffer import Buffer
@@ -45,7 +47,7 @@ class CupyBackend(backend.Backend):
         buffer = self._dense(buffer, row_major(len(shape)))
         array = np.empty(shape, dtype.numpy)
         self.engine.device.download(array, buffer.address)
-        self.engine.raise_fault()
+        self.engine.raise_fault({self.engine.stream_key()})
         return array
 
     def run(self, primitive: Primitive, *operands: Any) -> tuple[Buffer, ...]:
@@ -74,8 +76,12 @@ class CupyBackend(backend.Backend):
         return (ReplayedExecutable if program.replayed else Executable)(self.engine, program)
 
     def synchronize(self) -> None:
-        self.engine.device.synchronize()
-        self.engine.raise_fault()
+        streams = set(self.engine.unchecked_streams)
+        self.engine.synchronize()
+        self.engine.raise_fault(streams)
+
+    def connect(self, ranks: Ranks, transport: str | None) -> str:
+        return collectives.connect(self.engine, ranks, transport)
 
     def _lower(self, primitive: Primitive, operands: tuple[Buffer | Number, ...]) -> Routine:
         layouts = [item.layout for item in operands if isinstance(item, Buffer)]
@@ -101,6 +107,7 @@ class CupyBackend(backend.Backend):
 
 def create_backend() -> CupyBackend:
     require_card()
-    from minidl_cupy.card import CardBackend  # imports CuPy
+    from minidl_cupy.card import CardBackend, use_local_card  # imports CuPy
 
+    use_local_card()
     return CardBackend()

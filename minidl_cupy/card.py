@@ -1,19 +1,24 @@
 """The backend on a real card, with the optional protocols of minidl.core.capabilities."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
+import numpy as np
 
 from minidl.core import dtypes
 from minidl.core.capabilities import MemoryFigures
+from minidl.core.launch import find_launch
 from minidl.core.spec import Spec, check_shape
 from minidl_cupy.backend import CupyBackend
 from minidl_cupy.runtime.availability import require_card
 from minidl_cupy.runtime.buffer import Buffer
 from minidl_cupy.runtime.cache import cache_folder
 from minidl_cupy.runtime.compiler import nvrtc_version
-from minidl_cupy.runtime.cupy_device import current_device
+from minidl_cupy.runtime.cupy_device import CupyDevice, current_device
+from minidl_cupy.runtime.device import Addresses, Allocation
 from minidl_cupy.runtime.graphs import CardEngine
+from minidl_cupy.runtime.kernel import Kernel, Launch
 from minidl_cupy.runtime.layout import make_layout
 
 _DLPACK_CUDA = 2
@@ -31,10 +36,38 @@ def as_cupy(buffer: Buffer) -> Any:
     return cupy.ndarray(shape, dtype.numpy, cupy.cuda.MemoryPointer(memory, -low), tuple(strides))
 
 
+def use_local_card() -> None:
+    """Under mpiexec or Slurm, a machine's ranks take its cards in turn, unless the program has chosen one already."""
+    local_rank = find_launch().local_rank
+    if local_rank and cupy.cuda.runtime.getDevice() == 0:
+        cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
+        require_card()
+
+
+class _LaterCard(CupyDevice):
+    """Any card but the first. Every new thread starts on the first, so each call selects this one."""
+
+    def allocate(self, nbytes: int) -> Allocation:
+        cupy.cuda.runtime.setDevice(self.index)
+        return super().allocate(nbytes)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        cupy.cuda.runtime.setDevice(self.index)
+        super().download(array, address)
+
+    def build(self, kernels: Sequence[Kernel]) -> list[Any]:
+        cupy.cuda.runtime.setDevice(self.index)
+        return super().build(kernels)
+
+    def launch(self, launch: Launch, addresses: Addresses) -> None:
+        cupy.cuda.runtime.setDevice(self.index)
+        super().launch(launch, addresses)
+
+
 class CardBackend(CupyBackend):
     def __init__(self) -> None:
         self._index = cupy.cuda.runtime.getDevice()
-        super().__init__(current_device(), CardEngine)
+        super().__init__(_LaterCard(self._index) if self._index else current_device(), CardEngine)
 
     def dlpack_device(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self._index

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.core import dtypes
+from minidl.core.errors import IndexRangeError
 from minidl.core.primitives import Concat, ConvPass, Gather, Matmul, MaxPoolGrad, Nonzero, Pad, Scatter, Sort, View
 from minidl.core.program import Value
 from minidl.fusion import Access, FusedProgram, Group, Step
@@ -61,7 +62,7 @@ def _refuse_scatter_into_nothing(group: Group) -> None:
     for node in group.body.nodes:
         shape = node.result.value.spec.shape
         if isinstance(node.primitive, Scatter) and 0 in shape and 0 not in node.tables[1].shape:
-            raise IndexError(f"scatter: no index is in range for an axis of size 0, in {shape}")
+            raise IndexRangeError(f"scatter: no index is in range for an axis of size 0, in {shape}")
 
 
 class _Lowering:

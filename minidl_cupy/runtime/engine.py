@@ -3,12 +3,13 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from minidl.core.errors import IndexRangeError
 from minidl.core.primitives import Primitive
 from minidl.core.program import Program
 from minidl.fusion import fuse
@@ -50,7 +51,7 @@ class Engine:
         self.handlers: dict[type[Primitive], Handler] = {}
         self.arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
         self.fault = device.allocate(24)
-        self.fault_is_possible = False
+        self.unchecked_streams: set[Hashable] = set()  # those that have checked indices since `fault` was read
         device.upload(self.fault.ptr, np.zeros(3, np.int64))
 
     def plan(self, problem: Problem, epilogue: Epilogue) -> Plan:
@@ -69,17 +70,22 @@ class Engine:
     def checks_indices(tasks: Sequence[Task]) -> bool:
         return any(FAULT.buffer in task.slots for task in tasks)
 
-    def raise_fault(self) -> None:
-        """Waits for the kernels that check indices, if any ran, and raises what they found."""
-        if not self.fault_is_possible:
-            return
-        self.fault_is_possible = False
+    def expect_fault(self) -> None:
+        self.unchecked_streams.add(self.stream_key())
+
+    def synchronize(self) -> None:
         self.device.synchronize()
+
+    def raise_fault(self, streams: Set[Hashable]) -> None:
+        """Raises what the kernels that check indices have found, if any ran on these streams, which must be done."""
+        if self.unchecked_streams.isdisjoint(streams):
+            return
+        self.unchecked_streams -= streams
         report = np.empty(3, np.int64)
         self.device.download(report, self.fault.ptr)
         if report[0]:
             self.device.upload(self.fault.ptr, np.zeros(3, np.int64))
-            raise IndexError(
+            raise IndexRangeError(
                 f"index {report[1]} is out of range for an axis of size {report[2]}, in an earlier gather or scatter"
             )
 
@@ -109,6 +115,6 @@ class Engine:
         for task in tasks:
             start = time.perf_counter()
             self.run([task], addresses)
-            self.device.synchronize()
+            self.synchronize()
             seconds.append(time.perf_counter() - start)
         return seconds

@@ -59,7 +59,7 @@ class Routine:
     def run(self, addresses: list[int], blocks: dict[int, Any]) -> tuple[Buffer, ...]:
         self.engine.run(self.lowered.tasks, addresses)
         if self.checks_indices:
-            self.engine.fault_is_possible = True
+            self.engine.expect_fault()
         outputs = self.lowered.outputs
         return tuple([Buffer(blocks[slot], addresses[slot] + offset, layout) for (slot, offset), layout, _ in outputs])
 

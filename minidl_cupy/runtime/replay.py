@@ -117,7 +117,8 @@ class Recording:
         both = [*[inputs[at] for at in self.moving], *self.mirrors]
         self.fill(*both)
         self.replay()
-        self.engine.fault_is_possible |= self.checks_indices
+        if self.checks_indices:
+            self.engine.expect_fault()
         if self.empty.written:
             self.empty(*both)
         return copy_out.run(copy_addresses, blocks)
@@ -162,7 +163,7 @@ class ReplayedExecutable:
             stream = self.engine.stream_key()
             if stream != self.stream:
                 if self.stream is not self:
-                    self.engine.device.synchronize()  # the mirrors may still be in use on the other stream
+                    self.engine.synchronize()  # the mirrors may still be in use on the other stream
                 self.arena, self.stream = self.engine.arenas.setdefault(stream, Arena()), stream
             with self.arena.lock:
                 return self.recording(inputs, self.arena)
