@@ -45,7 +45,7 @@ from minidl.tensor.printing import set_printoptions
 from minidl.tracing import compile
 
 if TYPE_CHECKING:
-    from minidl import backends, cuda, distributed, distributions, linalg, nn, optim, random, utils
+    from minidl import backends, cuda, distributed, distributions, jit, linalg, nn, optim, random, utils
     from minidl import testing as testing  # not in __all__: it needs the test extra
     from minidl.serialization import CheckpointError, load, save
 
@@ -56,7 +56,7 @@ long, int, short = int64, int32, int16
 
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (
-    "backends", "cuda", "distributed", "distributions", "linalg", "nn", "optim", "random", "testing", "utils",
+    "backends", "cuda", "distributed", "distributions", "jit", "linalg", "nn", "optim", "random", "testing", "utils",
 )  # fmt: skip
 _SERIALIZATION = ("CheckpointError", "load", "save")
 
@@ -68,10 +68,10 @@ __all__ = [
     "enable_grad", "float", "float16", "float32", "float64", "from_dlpack", "get_autocast_dtype", "get_default_dtype",
     "get_float32_conv_precision", "get_float32_matmul_precision", "half", "inf", "inference_mode", "int", "int8",
     "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor",
-    "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi", "preserve_format",
-    "random", "register_backend", "save", "set_backend", "set_default_dtype", "set_float32_conv_precision",
-    "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short", "strided", "tracing",
-    "uint8", "use_backend", "use_deterministic_algorithms", "utils",
+    "jit", "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi",
+    "preserve_format", "random", "register_backend", "save", "set_backend", "set_default_dtype",
+    "set_float32_conv_precision", "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short",
+    "strided", "tracing", "uint8", "use_backend", "use_deterministic_algorithms", "utils",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

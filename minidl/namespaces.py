@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 _INSTEAD = {
-    "jit": "minidl.compile",
+    "script": "minidl.compile",
     "Variable": "a tensor with requires_grad=True",
     "DataParallel": "minidl.nn.parallel.DistributedDataParallel",
     "set_default_device": "minidl.set_backend",

@@ -9,5 +9,13 @@ class DTypeError(RuntimeError, TypeError):
     """An element type that the operation doesn't take."""
 
 
+class IndexRangeError(RuntimeError, IndexError):
+    """An index tensor that points outside its axis. PyTorch raises IndexError for `x[i]`, RuntimeError for `gather`."""
+
+
 class BackendUnavailableError(RuntimeError):
     """A backend that cannot run here. The message gives the cause and the cure."""
+
+
+class DistError(RuntimeError):
+    """The processes of a job cannot meet, or disagree about what to do."""

@@ -33,7 +33,7 @@ def check_shape(name: str, shape: Shape) -> Shape:
 
 
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len, default=()))
+    result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from minidl.core import dtypes
+from minidl.core.errors import IndexRangeError
 from minidl.core.primitives import Gather, Nonzero, Scatter, Sort
 from minidl.numpy_backend.layout import inverse, memory_order, widened, without_repeats
 
@@ -12,7 +13,7 @@ def _check_range(name: str, index: np.ndarray, axis: int, size: int) -> None:
         distinct = without_repeats(index)
         for extreme in (distinct.min(), distinct.max()):
             if not 0 <= extreme < size:
-                raise IndexError(f"{name}: index {extreme} is out of range for axis {axis} with size {size}")
+                raise IndexRangeError(f"{name}: index {extreme} is out of range for axis {axis} with size {size}")
 
 
 def gather(primitive: Gather, source: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,12 @@ import numpy as np
 
 from minidl.autograd.modes import modes
 from minidl.autograd.nodes import PrimitiveNode
+from minidl.autograd.tape import is_tensor
 from minidl.core import dtypes
 from minidl.core.backend import Backend
 from minidl.core.dtypes import Number
-from minidl.core.primitives import Broadcast, Permute, Primitive, Reshape, Slice
-from minidl.core.registry import current_backend
+from minidl.core.primitives import Broadcast, Permute, Pointwise, Primitive, Reshape, Slice
+from minidl.core.registry import EMBEDDED, current_backend
 from minidl.core.spec import Spec, check_shape
 from minidl.tensor.aliasing import Aliasing, mixed_backends
 from minidl.tensor.storage import Storage
@@ -29,6 +31,16 @@ def _infer(primitive: Primitive, *operands: Spec | Number) -> tuple[Spec, ...]:
     return primitive.infer(*operands)
 
 
+def with_host_scalars_moved(name: str, operands: Sequence[Any]) -> list[Any]:
+    """Operands from several backends, brought to one. As in PyTorch, only 0-d tensors on the host go by themselves."""
+    tensors = [operand for operand in operands if isinstance(operand, Aliasing)]
+    fixed = [tensor._backend for tensor in tensors if tensor._spec.shape or tensor._backend.name != EMBEDDED]
+    for backend in fixed:
+        if backend is not fixed[0]:
+            raise mixed_backends(name, fixed[0], backend)
+    return [operand._moved(fixed[0]) if is_tensor(operand) else operand for operand in operands]
+
+
 def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | None = None) -> tuple[Tensor, ...]:
     """Runs or traces a primitive, and records it for backward. `backend` is for when no operand is a tensor."""
     if type(primitive) in _VIEWS:
@@ -42,9 +54,12 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
         if isinstance(operand, Aliasing):
             storage = operand._storage
             if storage.backend is not backend:
-                if backend is not None:
+                if backend is None:
+                    backend = storage.backend
+                elif type(primitive) is Pointwise and tracer is None:
+                    return apply(primitive, *with_host_scalars_moved(primitive.name, operands))
+                else:
                     raise mixed_backends(primitive.name, backend, storage.backend)
-                backend = storage.backend
             specs.append(operand._spec)
             if tracer is not None:
                 arguments.append(tracer.read(operand))

@@ -10,6 +10,7 @@ from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Pointwise
 from minidl.tensor import Tensor, apply
+from minidl.tensor.dispatch import with_host_scalars_moved
 from minidl.tracing.cache import TraceCache, ambient, require_hashable
 from minidl.tracing.tracer import HostScalar
 from minidl.tracing.trees import flatten, unflatten
@@ -33,6 +34,14 @@ def composite(function: Function) -> Function:
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
         structure = flatten((args, kwargs) if kwargs else args, tensors)
+        if len({tensor._storage.backend for tensor in tensors}) > 1:
+            moved = with_host_scalars_moved(cache.name, tensors)
+            rebuilt = unflatten(structure, iter(moved))
+            result = call(*rebuilt[0], **rebuilt[1]) if kwargs else call(*rebuilt)
+            for copy, tensor in zip(moved, tensors, strict=True):
+                if copy is not tensor and copy._storage.changes:  # or the write would be lost
+                    tensor.data._assign(copy.detach()._moved(tensor._backend))
+            return result
 
         def traceable(given: list[Tensor]) -> Any:
             rebuilt = unflatten(structure, iter(given))

@@ -1,7 +1,7 @@
 """Primitives whose addresses are data.
 
-An index outside 0 .. size - 1 is an IndexError and never a wild access. A backend that runs ahead of the host raises
-it at the next `to_host` or `synchronize`.
+An index outside 0 .. size - 1 is an IndexRangeError and never a wild access. A backend that runs ahead of the host
+raises it at the next `to_host` or `synchronize`.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,35 @@
+"""The parts of `torch.jit` that model code uses to keep out of TorchScript's way. Nothing is ever scripted here."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from minidl.namespaces import missing_names
+
+__all__ = ["export", "ignore", "is_scripting", "is_tracing", "unused"]
+
+Marked = TypeVar("Marked")
+
+
+def is_scripting() -> bool:
+    return False
+
+
+def is_tracing() -> bool:
+    """False under `minidl.compile` too, as it is under `torch.compile`."""
+    return False
+
+
+def unused(fn: Marked) -> Marked:
+    return fn
+
+
+def export(fn: Marked) -> Marked:
+    return fn
+
+
+def ignore(drop: bool | Callable[..., Any] = False) -> Any:
+    """Works bare, as `@ignore`, and called, as `@ignore(drop=True)`."""
+    return unused if isinstance(drop, bool) else drop
+
+
+__getattr__ = missing_names(globals())
