@@ -71,9 +71,17 @@ def backward(
     """Adds the gradients of `tensors` to the `.grad` of every leaf behind them, or of `inputs` only."""
     seeds = _seeds("backward", "tensors", tensors, grad_tensors)
     retain_graph = create_graph if retain_graph is None else retain_graph
-    if inputs is None:
-        run_backward(seeds, retain_graph=retain_graph, create_graph=create_graph)
-        return
+    endings: dict[Any, Any] = {}
+    with ModeChange(after_backward=endings):
+        if inputs is None:
+            run_backward(seeds, retain_graph=retain_graph, create_graph=create_graph)
+        else:
+            _accumulate_into(inputs, seeds, retain_graph, create_graph)
+    for ending in endings.values():
+        ending()
+
+
+def _accumulate_into(inputs: Any, seeds: list[tuple[Edge, Tensor]], retain_graph: bool, create_graph: bool) -> None:
     chosen = tuple({id(tensor): tensor for tensor in _as_tuple(inputs)}.values())
     targets = _edges("backward", "inputs", chosen)
     if modes.tracer is not None:

@@ -19,6 +19,7 @@ class Modes(threading.local):
     inference: bool = False
     autocast: tuple[tuple[str, DType], ...] = ()  # (device type, dtype) for each device type that has it on
     tracer: "Tracer | None" = None
+    after_backward: dict[Any, Any] | None = None  # during `backward`: functions, added by hooks, to call at its end
 
     def __init__(self) -> None:
         self.outer: list[dict[str, Any]] = []  # what each open `with` block will restore

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from minidl.core.backend import Buffer
+from minidl.core.primitives.collectives import Ranks
 from minidl.core.spec import Spec
 
 
@@ -47,6 +48,14 @@ class HasStreams(Protocol):
     def new_stream(self) -> Stream: ...
 
     def current_stream(self) -> Stream: ...
+
+
+@runtime_checkable
+class Communicates(Protocol):
+    """A backend that runs the `Collective` primitive. Any other's tensors go by the host, and in eager mode only."""
+
+    def connect(self, ranks: Ranks, transport: str | None) -> str:
+        """Every rank calls it before its first collective. Returns its transport, which it chooses if given None."""
 
 
 class MemoryFigures(NamedTuple):

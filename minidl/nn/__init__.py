@@ -1,7 +1,7 @@
 """Modules, layers and losses."""
 
 from minidl.namespaces import missing_names
-from minidl.nn import functional, init, utils
+from minidl.nn import functional, init, parallel, utils
 from minidl.nn.modules.activation import (
     CELU,
     ELU,
@@ -101,6 +101,7 @@ from minidl.nn.modules.reshaping import (
     UpsamplingBilinear2d,
     UpsamplingNearest2d,
 )
+from minidl.nn.modules.sync_batchnorm import SyncBatchNorm
 from minidl.nn.parameter import Parameter
 
 __all__ = [
@@ -197,6 +198,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Softsign",
+    "SyncBatchNorm",
     "Tanh",
     "Threshold",
     "TripletMarginLoss",
@@ -210,6 +212,7 @@ __all__ = [
     "ZeroPad3d",
     "functional",
     "init",
+    "parallel",
     "utils",
 ]
 

@@ -9,7 +9,17 @@ from minidl.core import dtypes, primitives
 from minidl.core.backend import Backend
 from minidl.core.primitives import Primitive, Slice
 from minidl.core.spec import Spec
-from minidl.numpy_backend import dlpack, indexing, movement, pointwise, pooling, products, reductions, sequences
+from minidl.numpy_backend import (
+    collectives,
+    dlpack,
+    indexing,
+    movement,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    sequences,
+)
 
 RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.Pointwise: pointwise.pointwise,
@@ -32,6 +42,7 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.ConvWeightGrad: products.conv_weight_grad,
     primitives.MaxPool: pooling.max_pool,
     primitives.MaxPoolGrad: pooling.max_pool_grad,
+    primitives.Collective: collectives.collective,
 }
 
 
@@ -59,6 +70,9 @@ class NumpyBackend(Backend):
         if region is not None:
             target = movement.sliced(region, target)
         np.copyto(target, source.copy() if np.may_share_memory(target, source) else source)
+
+    def connect(self, ranks: primitives.collectives.Ranks, transport: str | None) -> str:
+        return "mpi"
 
     def dlpack_device(self) -> tuple[int, int]:
         return dlpack.HOST

@@ -10,6 +10,7 @@ from minidl.core.primitives.arithmetic import (
     Reduce,
 )
 from minidl.core.primitives.base import Primitive, View
+from minidl.core.primitives.collectives import Collective
 from minidl.core.primitives.indexing import Gather, Nonzero, Scatter, Sort
 from minidl.core.primitives.movement import Broadcast, Concat, Pad, Permute, Reshape, Slice
 from minidl.core.primitives.pooling import MaxPool, MaxPoolGrad
@@ -20,6 +21,7 @@ __all__ = [
     "POINTWISE_OPS",
     "REDUCE_OPS",
     "Broadcast",
+    "Collective",
     "Concat",
     "Conv",
     "ConvInputGrad",

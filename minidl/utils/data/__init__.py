@@ -5,6 +5,7 @@ from minidl.utils.data.augment import random_crop, random_flip
 from minidl.utils.data.collate import default_collate, default_convert
 from minidl.utils.data.dataloader import DataLoader
 from minidl.utils.data.dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from minidl.utils.data.distributed import DistributedSampler
 from minidl.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -20,6 +21,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",
