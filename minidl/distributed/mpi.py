@@ -5,7 +5,9 @@ they are about to do. That turns most mistakes that would hang a job, or mix up 
 """
 
 import atexit
+import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
@@ -169,8 +171,25 @@ class MpiRanks:
                 self.abort(str(error) or "it was interrupted")
 
 
+def join_job(timeout: float) -> MpiRanks:
+    # MPI's start waits for every rank, and no Python code can run meanwhile. This watchdog needs none.
+    faulthandler.dump_traceback_later(min(timeout, threading.TIMEOUT_MAX), exit=True, file=2)
+    try:
+        return _start_mpi()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _end_job_after_early_error(pid: int) -> None:
+    """MPICH's mpiexec overlooks a rank that fails before MPI has started, unless a signal ends it."""
+    if hasattr(sys, "last_value") and os.getpid() == pid and not _start_mpi.cache_info().currsize:
+        _report(find_launch().rank, f"it raised {type(sys.last_value).__name__}")
+        time.sleep(_FLUSHING_SECONDS)
+        signal.raise_signal(signal.SIGKILL)
+
+
 @cache
-def join_job() -> MpiRanks:
+def _start_mpi() -> MpiRanks:
     """MPI starts once in a process, and lasts until it ends."""
     try:
         from mpi4py import MPI
@@ -183,3 +202,7 @@ def join_job() -> MpiRanks:
             "mpi4py's MPI library, or give srun the --mpi option that it was built for, such as --mpi=pmi2"
         )
     return MpiRanks(MPI)
+
+
+if find_launch().size != 1:
+    atexit.register(_end_job_after_early_error, os.getpid())

@@ -92,7 +92,7 @@ def init_process_group(
             f"{name}: WORLD_SIZE is {os.environ['WORLD_SIZE']}, as under torchrun, but no MPI launcher started this "
             "process; use mpiexec -n N or srun"
         )
-    ranks = Alone() if launch.size == 1 else join_job()
+    ranks = _ALONE.ranks if launch.size == 1 else join_job(timeout.total_seconds())
     for label, given, found in (("world_size", world_size, ranks.size), ("rank", rank, ranks.rank)):
         if given not in (-1, found):
             raise ValueError(f"{name}: got {label}={given}, but it is {found}; mpiexec -n N or srun decides it")

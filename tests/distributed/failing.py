@@ -11,7 +11,11 @@ import minidl.distributed as dist
 from minidl import nn
 
 way, checkpoint = sys.argv[1:]
-dist.init_process_group(timeout=timedelta(seconds=60))
+if way.endswith("early") and dist.get_node_local_rank() == 1:
+    if way == "raises-early":
+        raise ValueError("a bad setting")
+    sys.exit(0)
+dist.init_process_group(timeout=timedelta(seconds=1 if way == "exits-early" else 60))
 model = nn.parallel.DistributedDataParallel(nn.Linear(300, 300))
 if way == "stalls":
     dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,10 @@ def test_the_cupy_backends_programs_exchange_through_mpi(device):
     from tests.emulator import EmulatedDevice
 
     backend = "emulator" if isinstance(device, EmulatedDevice) else "cupy"
-    names = ["a_program_keeps_collectives_that_repeat_or_go_unused", "buckets_start_before_backward_ends"]
+    names = [
+        "a_program_keeps_collectives_that_repeat_or_go_unused",
+        "compiled_uneven_and_empty_batches_match_one_process",
+    ]
     assert_all_pass(2, backend, "mpi", names, "mpi")
 
 
@@ -70,3 +74,21 @@ def test_a_failing_rank_ends_the_job_and_leaves_the_checkpoint_whole(tmp_path, w
     assert job.returncode != 0 and re.search(message, job.stdout), job.stdout
     saved = minidl.load(tmp_path / "checkpoint")
     assert saved["step"] in (2, 3) and saved["model"]["weight"].shape == (300, 300)
+
+
+@pytest.mark.parametrize(("way", "message"), [("raises-early", "rank 1 ends the job"), ("exits-early", "Timeout")])
+def test_a_rank_that_never_joins_ends_the_job(tmp_path, way, message):
+    job = mpiexec(2, "tests/distributed/failing.py", way, tmp_path / "checkpoint", seconds=40)
+    assert job.returncode != 0 and message in job.stdout, job.stdout
+
+
+def test_the_example_learns_and_only_rank_0_prints(tmp_path):
+    checkpoint = tmp_path / "weights"
+    options = ["--backend", "numpy", "--samples", 301, "--batch-size", 16, "--checkpoint", checkpoint]
+    if not Path("/usr/share/datasets/fashion-mnist").is_dir():
+        pytest.skip("needs Debian's dataset-fashion-mnist, since a test must not download")
+    job = mpiexec(2, "examples/data_parallel.py", *options)
+    assert job.returncode == 0, job.stdout
+    accuracies = re.findall(r"accuracy ([\d.]+)%", job.stdout)
+    assert len(accuracies) == 2 and float(accuracies[-1]) > 50, job.stdout  # chance is 10
+    assert minidl.load(checkpoint)["1.num_batches_tracked"] == 2 * 19

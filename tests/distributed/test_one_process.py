@@ -59,7 +59,7 @@ def test_a_rank_takes_its_local_card_unless_one_was_chosen(monkeypatch, local_ra
     from minidl_cupy import card
 
     used = []
-    monkeypatch.setenv("SLURM_LOCALID", str(local_rank))
+    set_environment(monkeypatch, f"SLURM_PROCID=11 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID={local_rank}")
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: current)
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", lambda: cards)
     monkeypatch.setattr(cupy.cuda, "Device", lambda index: type("Card", (), {"use": lambda _: used.append(index)})())
