@@ -17,24 +17,24 @@ from minidl.tracing import composite
 Axes = tuple[int, ...]
 
 
-def _sum(values: Tensor, axes: Axes) -> Tensor:
+def wide_sum(values: Tensor, axes: Axes) -> Tensor:
     return apply(Reduce("sum", axes, compute_dtype(values.dtype)), values)[0] if axes else values
 
 
 def _sum_like(values: Tensor, parameter: Tensor) -> Tensor:
     axes = tuple(axis for axis, size in enumerate(parameter.shape) if size != values.shape[axis])
-    return _sum(values, axes).to(parameter.dtype)
+    return wide_sum(values, axes).to(parameter.dtype)
 
 
-def _times(values: Tensor, factor: Tensor | None) -> Tensor:
+def times(values: Tensor, factor: Tensor | None) -> Tensor:
     return values if factor is None else values * factor
 
 
-def _scale_and_shift(
+def scale_and_shift(
     input: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType
 ) -> Tensor:
     """(input - mean) * inverse * weight + bias, with all that it can of the work done on the small operands."""
-    scale = _times(inverse, weight)
+    scale = times(inverse, weight)
     shift = -(mean * scale) if bias is None else bias - mean * scale
     return (input * scale + shift).to(dtype)
 
@@ -58,23 +58,23 @@ class _Normalize(Function):
         ctx.save_for_backward(input, weight, bias, mean, inverse)
         ctx.axes = axes
         if _shared_axes(axes, weight, bias):
-            return _scale_and_shift(input, mean, inverse, weight, bias, dtype)
-        output = _times((input - mean) * inverse, weight)
+            return scale_and_shift(input, mean, inverse, weight, bias, dtype)
+        output = times((input - mean) * inverse, weight)
         return (output if bias is None else output + bias).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, bias, mean, inverse = ctx.saved_tensors
         shared = _shared_axes(ctx.axes, weight, bias)
-        total = widened(_sum(gradient, shared))
-        projection = _sum(gradient * (input - mean), shared) * inverse
+        total = widened(wide_sum(gradient, shared))
+        projection = wide_sum(gradient * (input - mean), shared) * inverse
         input_gradient = None
         if ctx.needs_input_grad[0]:
             rest = tuple(axis for axis in ctx.axes if axis not in shared)
             share = inverse * (-1 / max(1, math.prod(input.shape[axis] for axis in ctx.axes)))
-            slope = _sum(_times(projection, weight), rest) * inverse * share
-            offset = _sum(_times(total, weight), rest) * share - mean * slope
-            input_gradient = (gradient * _times(inverse, weight) + (input * slope + offset)).to(input.dtype)
+            slope = wide_sum(times(projection, weight), rest) * inverse * share
+            offset = wide_sum(times(total, weight), rest) * share - mean * slope
+            input_gradient = (gradient * times(inverse, weight) + (input * slope + offset)).to(input.dtype)
         return (
             input_gradient,
             _sum_like(projection, weight) if ctx.needs_input_grad[1] else None,
@@ -108,7 +108,7 @@ def _check_operands(name: str, input: Tensor, shape: tuple[int, ...], **operands
             raise DTypeError(f"{name}: {label} is {operand.dtype.name}, but the input is {input.dtype.name}")
 
 
-def _channel_parameters(name: str, input: Tensor, **operands: Tensor | None) -> list[Any]:
+def channel_parameters(name: str, input: Tensor, **operands: Tensor | None) -> list[Any]:
     if input.ndim < 2:
         raise ShapeError(f"{name}: input must be [N, C, ...], got shape {tuple(input.shape)}")
     _check_operands(name, input, (input.shape[1],), **operands)
@@ -128,14 +128,14 @@ def _channel_norm(
     momentum: Any,
     eps: float,
 ) -> Tensor:
-    weight, bias, old_mean, old_variance = _channel_parameters(
+    weight, bias, old_mean, old_variance = channel_parameters(
         name, input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
     )
     if (old_mean is None) != (old_variance is None) or (old_mean is None and not training):
         raise ShapeError(f"{name}: give both running_mean and running_var; only training can do with neither")
     if not training:
         inverse = (widened(old_variance.detach()) + eps).rsqrt()
-        return _scale_and_shift(input, widened(old_mean.detach()), inverse, weight, bias, input.dtype)
+        return scale_and_shift(input, widened(old_mean.detach()), inverse, weight, bias, input.dtype)
 
     spatial = tuple(range(2, input.ndim))
     axes = (0, *spatial) if name == "batch_norm" else spatial
@@ -145,7 +145,7 @@ def _channel_norm(
     if batches is not None:
         batches.add_(1)
     if not input.numel():
-        return _scale_and_shift(input, input.new_zeros(()), input.new_ones(()), weight, bias, input.dtype)
+        return scale_and_shift(input, input.new_zeros(()), input.new_ones(()), weight, bias, input.dtype)
     output, mean, variance = _normalize(input, axes, weight, bias, eps, input.dtype)
     if running_mean is not None and running_var is not None:
         with no_grad():
@@ -193,7 +193,7 @@ def instance_norm(
 
 @composite
 def _group_norm(input: Tensor, groups: int, weight: Any, bias: Any, eps: float, dtype: DType) -> Tensor:
-    parameters = _channel_parameters("group_norm", input, weight=weight, bias=bias)
+    parameters = channel_parameters("group_norm", input, weight=weight, bias=bias)
     if groups < 1 or input.shape[1] % groups:
         raise ShapeError(f"group_norm: num_groups={groups} must divide the channels of input {tuple(input.shape)}")
     split = (groups, input.shape[1] // groups)

@@ -10,7 +10,7 @@ from minidl.core.primitives import Reduce
 from minidl.core.primitives.collectives import Exchange
 from minidl.distributed.exchanging import exchanged
 from minidl.distributed.world import World, joined_world
-from minidl.nn.functional.normalization import _channel_parameters, _scale_and_shift, _sum, _times
+from minidl.nn.functional.normalization import channel_parameters, scale_and_shift, times, wide_sum
 from minidl.nn.modules.batchnorm import _BatchNorm
 from minidl.nn.modules.module import Module
 from minidl.ops.elementary import along, widened
@@ -25,7 +25,7 @@ def _axes(input: Tensor) -> tuple[int, ...]:
 @composite
 def _local_moments(input: Tensor, operands: dict[str, Tensor | None]) -> Tensor:
     """Each channel's count, mean and biased variance, as one vector."""
-    _channel_parameters("SyncBatchNorm", input, **operands)
+    channel_parameters("SyncBatchNorm", input, **operands)
     dtype, channels = compute_dtype(input.dtype), input.shape[1]
     if not input.numel():
         return input.new_zeros(3 * channels, dtype=dtype)
@@ -50,16 +50,16 @@ def _normalize(
         share = (1 / batches.to(mean.dtype) if momentum is None else momentum) * (seen > 0).to(mean.dtype)
         for old, new in zip(statistics, (mean, variance * count / (count - 1).clamp(min=1)), strict=True):
             old.copy_(widened(old) * (1 - share) + new * share)
-    weight, bias = _channel_parameters("SyncBatchNorm", input, weight=weight, bias=bias)
+    weight, bias = channel_parameters("SyncBatchNorm", input, weight=weight, bias=bias)
     mean, inverse, count = (along(item, 1, input.ndim) for item in (mean, (variance + eps).rsqrt(), count))
-    return _scale_and_shift(input, mean, inverse, weight, bias, input.dtype), mean, inverse, count
+    return scale_and_shift(input, mean, inverse, weight, bias, input.dtype), mean, inverse, count
 
 
 @composite
 def _local_sums(gradient: Tensor, input: Tensor, mean: Tensor, inverse: Tensor) -> tuple[Tensor, ...]:
     """This rank's gradients of the weight and the bias, and the two as one vector."""
-    projection = (_sum(gradient * (input - mean), _axes(input)) * inverse).reshape(-1)
-    total = _sum(gradient, _axes(input)).reshape(-1)
+    projection = (wide_sum(gradient * (input - mean), _axes(input)) * inverse).reshape(-1)
+    total = wide_sum(gradient, _axes(input)).reshape(-1)
     return projection, total, ops.cat([projection, total])
 
 
@@ -68,7 +68,7 @@ def _input_gradient(
     gradient: Tensor, sums: Tensor, input: Tensor, weight: Any, mean: Tensor, inverse: Tensor, count: Tensor
 ) -> Tensor:
     projection, total = (along(half, 1, input.ndim) for half in sums.chunk(2))
-    scale = _times(inverse, None if weight is None else along(weight, 1, input.ndim))
+    scale = times(inverse, None if weight is None else along(weight, 1, input.ndim))
     slope, offset = -scale * inverse * projection / count, -scale * total / count
     return (gradient * scale + ((input - mean) * slope + offset)).to(input.dtype)
 

@@ -77,8 +77,8 @@ class DistributedDataParallel(Module):
             tensors: list[Tensor] = []
             structure, backend = flatten((args, kwargs), tensors), backend_for(self.device_ids[0])
             args, kwargs = unflatten(structure, (tensor.to(backend) for tensor in tensors))
-        if is_grad_enabled() and self.require_backward_grad_sync:
-            self._share_buffers()
+        if self.broadcast_buffers and is_grad_enabled() and self.require_backward_grad_sync:
+            _copy_from_first_rank(current_world(_NAME), self.module.buffers())
         return self.module(*args, **kwargs)
 
     @contextmanager
@@ -113,10 +113,6 @@ class DistributedDataParallel(Module):
                 parameter.requires_grad = trained
         weakref.finalize(self, _remove, handles)
 
-    def _share_buffers(self) -> None:
-        if self.broadcast_buffers:
-            _copy_from_first_rank(current_world(_NAME), self.module.buffers())
-
     def _begin_averaging(self) -> Averaging | None:
         watch(self)
         world = current_world(_NAME)
@@ -133,9 +129,13 @@ class _Pass:
         self.wrapper, self.averaging = wrapper, wrapper._begin_averaging()
 
     def __call__(self) -> None:
-        if self.averaging is not None:
-            self.averaging.finish()
-            self.wrapper._share_buffers()  # so that evaluation needs no collective, and may run on one rank
+        if self.averaging is None:
+            return
+        self.averaging.finish()
+        if self.wrapper.broadcast_buffers:
+            # Statistics are shared again, so that evaluation needs no collective. Counters advance alike everywhere.
+            statistics = (buffer for buffer in self.wrapper.module.buffers() if buffer.is_floating_point())
+            _copy_from_first_rank(self.averaging.world, statistics)
 
 
 def _on_gradient(reference: "weakref.ref[DistributedDataParallel]", parameter: Tensor) -> None:
