@@ -11,6 +11,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,7 +28,7 @@ CHECKED_STEPS = 3
 # Each side rounds every activation to bfloat16, whose steps are 2^-8 of a value. A loss is a mean over the batch, so it
 # gets one such step for the logits and one for the drift of the weights.
 LOSS_TOLERANCE = 2 * 2.0**-8
-ROUNDS, STEPS_PER_ROUND = 5, 10
+ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 0.05, 3
 
 Step = Callable[[], Any]
 
@@ -86,10 +87,18 @@ class Trainer:
 def median_ms(contenders: dict[str, tuple[Trainer, Step]]) -> dict[str, float]:
     """The contenders take turns, so that a drifting clock or temperature meets them all."""
     rounds: dict[str, list[float]] = {label: [] for label in contenders}
-    for _ in range(ROUNDS + 1):
+    warm_ups = {
+        label: trainer.seconds(step, LEAST_STEPS) / LEAST_STEPS for label, (trainer, step) in contenders.items()
+    }
+    for _ in range(ROUNDS):
         for label, (trainer, step) in contenders.items():
-            rounds[label].append(trainer.seconds(step, STEPS_PER_ROUND) / STEPS_PER_ROUND * 1e3)
-    return {label: statistics.median(times[1:]) for label, times in rounds.items()}
+            count = max(LEAST_STEPS, round(ROUND_SECONDS / warm_ups[label]))
+            rounds[label].append(trainer.seconds(step, count) / count * 1e3)
+    return {label: statistics.median(times) for label, times in rounds.items()}
+
+
+def progress(name: str, text: str) -> None:
+    print(f"{name}: {text}", file=sys.stderr, flush=True)
 
 
 def first_step(name: str) -> tuple[Trainer, Any, float]:
@@ -111,6 +120,7 @@ def measure(name: str, options: argparse.Namespace, barrier: Any, card: Any) -> 
     ours, compiled, cold = first_step(name)
     step, eager = ours.on_batch(compiled), ours.on_batch(ours.step)
     found: dict[str, Any] = {"cold": cold, "peak": ours.peak_mib(step)}
+    progress(name, f"minidl compiled in {cold:.1f} s, and peaks at {found['peak']:.0f} MiB")
     weights = {key: tensor.cpu().numpy() for key, tensor in networks.build(name, minidl.nn).state_dict().items()}
     contenders = {"compiled": (ours, step), "eager": (ours, eager)}
     losses = {"eager": ours.losses(eager, weights)}
@@ -125,9 +135,11 @@ def measure(name: str, options: argparse.Namespace, barrier: Any, card: Any) -> 
             losses["torch"] = peer.losses(peer.on_batch(peer.step), weights)
             spare = sum(item.nbytes for item in (*compiled_peer.model.state_dict().values(), compiled_peer.images))
             found["torch peak"] = peer.peak_mib(peer.on_batch(peer.step)) - spare / 2**20
+        progress(name, f"PyTorch's eager step peaks at {found['torch peak']:.0f} MiB")
         barrier.wait()
         compiled_peer.loss = torch.compile(compiled_peer.loss)  # type: ignore[method-assign]
         found["torch cold"] = compiled_peer.seconds(compiled_peer.on_batch(compiled_peer.step))
+        progress(name, f"torch.compile took {found['torch cold']:.1f} s")
         compiled_peer.seconds(compiled_peer.on_batch(compiled_peer.step), 2)
         contenders["torch eager"] = (peer, peer.on_batch(peer.step))
         contenders["torch best"] = (compiled_peer, graphed(compiled_peer))
@@ -139,6 +151,7 @@ def measure(name: str, options: argparse.Namespace, barrier: Any, card: Any) -> 
             if not np.allclose(values, expected, rtol=LOSS_TOLERANCE, atol=0):
                 raise AssertionError(f"{name}: the {label} step's losses are {values}, not {expected}")
         found.update(median_ms(contenders), losses=losses)
+        progress(name, ", ".join(f"{label} {found[label]:.3f} ms" for label in contenders))
         if options.table:
             print(f"\n{name}\n{minidl.tracing.profile(compiled, ours.images, ours.labels)}", flush=True)
         if options.autotune:

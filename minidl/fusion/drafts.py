@@ -17,8 +17,8 @@ MAX_NODES = 160
 MAX_REDUCTIONS = 3
 # A product's epilogue shares its registers with the main loop.
 MAX_EPILOGUE_ARRAYS = 4
-MAX_EPILOGUE_WORDS = 3
-EPILOGUE_WORDS = {"sum": 1, "moments": 3}  # of running state, for each channel
+MAX_EPILOGUE_SUMS = 2
+EPILOGUE_SUMS = {"sum": 1, "moments": 2}  # running sums for each channel
 
 
 class Dependencies:
@@ -117,8 +117,8 @@ class Draft:
         return (
             axes == all_but_channels
             and dtypes.compute_dtype(primitive.dtype) is dtypes.float32
-            and all(op in EPILOGUE_WORDS for op in ops)
-            and sum(EPILOGUE_WORDS[op] for op in ops) <= MAX_EPILOGUE_WORDS
+            and all(op in EPILOGUE_SUMS for op in ops)
+            and sum(EPILOGUE_SUMS[op] for op in ops) <= MAX_EPILOGUE_SUMS
         )
 
     def finish(self, stored: Container[Value]) -> Group:

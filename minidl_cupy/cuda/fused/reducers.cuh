@@ -53,13 +53,17 @@ template <class T, int COUNT, bool LARGEST> struct Position {
   DEVICE i64 result(int) const { return positions[0]; }
 };
 
+// Two units in the last place off at most, and far quicker than `/`. Merges wait for one another.
+DEVICE float quotient(float a, float b) { return __fdividef(a, b); }
+DEVICE double quotient(double a, double b) { return a / b; }
+
 // Count, mean and summed squared deviations, merged by Chan's formula. Raw sums of squares would cancel.
 template <class T, int COUNT> struct MomentSummary {
   T count, means[COUNT], deviations[COUNT];
 
   DEVICE void clear() { *this = {}; }
   DEVICE void merge(const MomentSummary& other) {
-    const T total = count + other.count, share = total > 0 ? other.count / total : 0;
+    const T total = count + other.count, share = count > 0 ? quotient(other.count, total) : 1;
     EACH_LANE {
       const T gap = other.means[i] - means[i];
       means[i] = gap - gap == 0 ? means[i] + gap * share : means[i] + other.means[i];  // an infinite mean stays so
