@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from minidl.core.geometry import Axis
-from minidl_cupy.conv.problem import INPUT, OUTPUT, Problem
+from minidl_cupy.conv.problem import INPUT, OUTPUT, Epilogue, Problem
 from minidl_cupy.runtime.kernel import ceil_div, divisor
 
 # Rows, and a pixel's bytes, are multiplied by small numbers in 32 bits.
@@ -33,6 +33,10 @@ class Flat(NamedTuple):
     @property
     def flips_filter(self) -> bool:
         return self.problem.conv_pass == "input_grad"
+
+    @property
+    def is_weight_grad(self) -> bool:
+        return self.problem.conv_pass == "weight_grad"
 
     @property
     def taps(self) -> int:
@@ -65,6 +69,11 @@ class Patches(NamedTuple):
         return (divisor(self.across), divisor(self.down), self.rows, self.columns, self.total)
 
 
+def is_fused(epilogue: Epilogue) -> bool:
+    """Whether it does more than add a bias, and so needs registers of its own."""
+    return not epilogue.type.startswith("StoreEpilogue<")
+
+
 def even_share(size: int, limit: int) -> int:
     """The size of the fewest equal parts of at most `limit`."""
     return ceil_div(size, ceil_div(size, limit))
@@ -88,7 +97,9 @@ def flatten(problem: Problem) -> Flat | None:
         batch, axes = 1, (Axis(batch, 1, 1, 0, 0, 1), *axes)
     if len(axes) != 2 or geometry.group_out_channels != 1 or problem.dtype.itemsize > 4:
         return None
-    if any(axis.span != axis.kernel or axis.stride > min(2, axis.kernel) or axis.before >= axis.kernel for axis in axes):
+    if any(
+        axis.span != axis.kernel or axis.stride > min(2, axis.kernel) or axis.before >= axis.kernel for axis in axes
+    ):
         return None
     if max(geometry.in_channels, axes[1].input, axes[1].output) > _MAX_EXTENT:
         return None

@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut
+from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut, even_share, is_fused
 from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS, WARP, Team, form_team
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue
-from minidl_cupy.conv.split_sum import split_count, with_split_sum
+from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate
 
 _HEADER = include("conv/depthwise/sliding.cuh")
-_THREADS = 128
 _MAX_FILTER_SIDE = 32
+_PLAN_COUNT = 3
+# (channels, columns) of a thread. A strided input gradient needs an even count of columns.
+_STRIPS = ((4, 2), (4, 4), (4, 7), (2, 4), (2, 7), (1, 4), (1, 7))
 # How many threads an SM holds, by the registers that each may use.
 _RESIDENT_THREADS = {96: 640, 128: 512, 168: 384, 255: 256}
-_STEP_LATENCY_CYCLES = 700
 
 
 class Strip(NamedTuple):
@@ -36,88 +37,109 @@ class Strip(NamedTuple):
         x = self.flat.x
         return self.flat.y.down * (((self.columns - 1) * x.down + x.taps - 1) // x.up + 1)
 
-    def registers(self, epilogue: Epilogue) -> int:
-        problem = self.flat.problem
-        words = ceil_div(self.width * problem.dtype.itemsize, 4)
-        floats = self.width * (self.flat.taps + self.open_rows * self.columns + self.loads)
-        if problem.conv_pass == "weight_grad":
-            return floats + words * (self.loads + self.columns) + 36
-        fused = (5 * self.width + words * self.columns + 4) * epilogue.gathers_statistics
-        return floats + words * self.loads + self.width + fused + 30
+    def resident_threads(self, epilogue: Epilogue) -> int:
+        """0 if the strip does not fit a thread's registers."""
+        words = ceil_div(self.width * self.flat.problem.dtype.itemsize, 4)
+        registers = self.width * (self.flat.taps + self.open_rows * self.columns + self.loads) + words * self.loads
+        if self.flat.is_weight_grad:
+            registers += words * self.columns + 36
+        else:
+            registers += self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns + 4)
+        return next((threads for limit, threads in _RESIDENT_THREADS.items() if registers <= limit), 0)
 
-    def instructions(self, rows: int) -> tuple[int, float]:
-        """The steps down a patch of `rows` rows, and the instructions in them."""
-        y, x = self.flat.y, self.flat.x
-        steps = ceil_div(rows + self.open_rows - 1, y.up)
-        per_row = self.columns * (self.width * (self.flat.taps / (x.up * y.up) + 0.5) + 5)
-        return steps, 100 + rows * per_row + steps * (35 + self.loads * (4 + self.width))
+    def steps(self, rows: int) -> int:
+        return ceil_div(rows + self.open_rows - 1, self.flat.y.up)
+
+    def instructions(self, rows: int) -> float:
+        """Down a patch of `rows` rows."""
+        products = self.flat.taps / (self.flat.x.up * self.flat.y.up)
+        per_row = self.columns * (self.width * (products + 0.5) + 5)
+        return 100 + rows * per_row + self.steps(rows) * (35 + self.loads * (4 + self.width))
+
+
+class Schedule(NamedTuple):
+    strip: Strip
+    team: Team
+    patches: Patches
+    slots: int  # blocks for each slab
+    resident: int  # blocks in an SM
+    shared_bytes: int
+
+    def time_us(self, facts: DeviceFacts) -> float:
+        """Fitted to measurements: a soft maximum of memory traffic, instruction issue and one warp's latency."""
+        strip, team, patches = self.strip, self.team, self.patches
+        turns = ceil_div(patches.total, self.slots * team.workers)
+        blocks = ceil_div(team.slabs * self.slots, facts.sm_count)  # of the busiest SM
+        imbalance = blocks * turns * team.workers * facts.sm_count / (patches.total * team.slabs)
+        instructions, cells = strip.instructions(patches.rows), strip.width * strip.flat.taps
+        memory = 1.1 * memory_us(strip.flat.problem.nbytes, facts) * imbalance**0.6
+        issue = 1.5 * ceil_div(blocks * team.threads, 4 * WARP) * (turns * instructions + 11 * cells)
+        latency = max(blocks / self.resident, 1) * turns * (280 * strip.steps(patches.rows) + 770 + 1.5 * instructions)
+        return 0.7 + (memory**3 + (issue**3 + latency**3) / CYCLES_PER_US**3) ** (1 / 3)
 
 
 def plans(flat: Flat, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
     if max(flat.y.taps, flat.x.taps) > _MAX_FILTER_SIDE or (flat.problem.splits or 1) > MAX_GRID_ROWS:
         return
-    widths = [width for width in (4, 2, 1) if flat.channels % width == 0]
-    lengths = (2, 4, 8) if flat.x.up > 1 else (1, 2, 4, 7)
-    strips = [Strip(flat, width, columns) for width in widths for columns in lengths]
-    found = [plan for strip in strips if (plan := strip_plan(strip, facts, epilogue))]
-    yield from sorted(found, key=lambda plan: plan.estimate_us)[:3]
+
+    def cost_us(schedule: Schedule) -> float:
+        partials = schedule.slots * partial_bytes(flat.problem) * flat.is_weight_grad
+        return schedule.time_us(facts) + memory_us(1.5 * partials, facts)
+
+    strips = [Strip(flat, *shape) for shape in _STRIPS if not flat.channels % shape[0] and not shape[1] % flat.x.up]
+    best = [min(_schedules(strip, facts, epilogue), key=cost_us, default=None) for strip in strips]
+    for schedule in sorted(filter(None, best), key=cost_us)[:_PLAN_COUNT]:
+        yield _plan(schedule, facts, epilogue)
 
 
-def _time_us(strip: Strip, team: Team, patches: Patches, slots: int, resident: int, facts: DeviceFacts) -> float:
-    flat = strip.flat
-    steps, instructions = strip.instructions(patches.rows)
-    turns = ceil_div(patches.total, slots * team.workers)
-    blocks = ceil_div(team.slabs * slots, facts.sm_count)
-    per_warp = turns * instructions + 4 * strip.width * flat.taps + 150
-    issue = blocks * team.threads / (4 * WARP) * per_warp / 0.8
-    latency = ceil_div(blocks, resident) * (turns * steps + 2) * max(_STEP_LATENCY_CYCLES, 1.5 * instructions / steps)
-    reread = 1 + 0.25 * (steps * flat.y.up / patches.rows - 1) * (patches.down > 1)
-    times = (1.05 * reread * memory_us(flat.problem.nbytes, facts), max(issue, latency) / CYCLES_PER_US)
-    return LAUNCH_US + sum(time**4 for time in times) ** 0.25
+def _schedules(strip: Strip, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Schedule]:
+    flat, itemsize = strip.flat, strip.flat.problem.dtype.itemsize
+    height = flat.y.result
+    heights = {ceil_div(height, parts) for parts in (1, 2, 3)} | {even_share(height, 1 << i) for i in range(6)}
+    max_threads = strip.resident_threads(epilogue)
+    for threads in (128, 256) if max_threads else ():
+        team = form_team(flat.channels, strip.width, itemsize, threads)
+        filter_bytes = team.columns * strip.width * flat.taps * itemsize
+        shared_bytes = max(filter_bytes, team.statistics_bytes(epilogue))
+        shared_bytes = team.reduction_bytes(flat.taps) if flat.is_weight_grad else shared_bytes
+        resident = min(max_threads // team.threads, facts.shared_bytes // shared_bytes)
+        # Each slot of a weight gradient or of statistics is a partial result to add up, so those blocks loop instead.
+        wave = max(resident * facts.sm_count // team.slabs, 1)
+        most_slots = wave if flat.is_weight_grad else 3 * wave if epilogue.gathers_statistics else MAX_GRID_ROWS
+        for rows in sorted(heights) if resident else ():
+            patches = cut(flat.batch, height, flat.x.result, rows, strip.columns)
+            for slots in sorted({even_share(ceil_div(patches.total, team.workers), n) for n in (wave, most_slots)}):
+                count = split_count(flat.problem, slots) if flat.is_weight_grad else slots
+                yield Schedule(strip, team, patches, count, resident, shared_bytes)
 
 
 def _slide_type(slide: Slide, phase: int) -> str:
     return instantiate("Slide", slide.taps, slide.down, slide.up, phase)
 
 
-def strip_plan(
-    strip: Strip, facts: DeviceFacts, epilogue: Epilogue, prefetch: int = 2, force_rows: int = 0, threads: int = _THREADS, loose: bool = False
-) -> Plan | None:
-    flat, problem = strip.flat, strip.flat.problem
-    y, x = flat.y, flat.x
-    max_threads = next((count for limit, count in _RESIDENT_THREADS.items() if strip.registers(epilogue) <= limit), 0)
-    if not max_threads:
-        return None
-    weight_grad = problem.conv_pass == "weight_grad"
-    team = form_team(flat.channels, strip.width, problem.dtype.itemsize, threads)
-    filter_bytes = team.columns * strip.width * flat.taps * problem.dtype.itemsize
-    shared_bytes = team.reduction_bytes(flat.taps) if weight_grad else max(filter_bytes, team.statistics_bytes(epilogue))
-    if shared_bytes > facts.shared_bytes or team.threads > max_threads:
-        return None
-    resident = min(max_threads // team.threads, facts.shared_bytes // shared_bytes)
+def _prefetch_steps(flat: Flat) -> int:
+    """The more that a step loads by itself, the less there is to gain from asking ahead."""
+    return 3 - flat.y.down - flat.is_weight_grad
 
-    def schedule(rows: int) -> tuple[float, Patches, int]:
-        patches = cut(flat.batch, y.result, x.result, rows, strip.columns)
-        groups = ceil_div(patches.total, team.workers)
-        slots = ceil_div(groups, ceil_div(groups, MAX_GRID_ROWS if loose else max(resident * facts.sm_count // team.slabs, 1)))
-        slots = split_count(problem, slots) if weight_grad else slots
-        return _time_us(strip, team, patches, slots, resident, facts), patches, slots
 
-    heights = {ceil_div(y.result, parts) for parts in (1, 2, 3, 4, 6, 8)} | {min(y.result, 1 << i) for i in range(7)}
-    estimate_us, patches, slots = min(map(schedule, [force_rows] if force_rows else heights))
-    shape = (problem.dtype, strip.width, strip.columns, _slide_type(y, 0), _slide_type(x, x.padding % x.up), max_threads)
-    source = (flat.source_images, y.padding, x.padding, prefetch)
-    name = f"depthwise:sliding-{strip.width}x{strip.columns}"
-    if weight_grad:
+def _plan(schedule: Schedule, facts: DeviceFacts, epilogue: Epilogue) -> Plan:
+    strip, team, patches, slots, _, shared_bytes = schedule
+    flat, y, x = strip.flat, strip.flat.y, strip.flat.x
+    slides = (_slide_type(y, 0), _slide_type(x, x.padding % x.up))
+    shape = (flat.problem.dtype, strip.width, strip.columns, *slides, strip.resident_threads(epilogue))
+    source = (flat.source_images, y.padding, x.padding, _prefetch_steps(flat))
+    name, grid = f"depthwise:sliding-{strip.width}x{strip.columns}", (team.slabs, slots)
+    if flat.is_weight_grad:
         kernel = Kernel("conv_depthwise_sliding_weight_grad", _HEADER, instantiate("SlidingWeightGrad", *shape))
         arguments = (source, flat.gradient_images, WORKSPACE, team.arguments, patches.arguments)
-        launch = Launch(kernel, (team.slabs, slots), team.threads, arguments, shared_bytes)
-        return with_split_sum(problem, facts, Plan(name, (launch,), estimate_us), slots)
+        launch = Launch(kernel, grid, team.threads, arguments, shared_bytes)
+        estimate_us = schedule.time_us(facts) + 0.03 * strip.width * flat.taps
+        return with_split_sum(flat.problem, facts, Plan(name, (launch,), estimate_us), slots)
     launch = Launch(
         Kernel("conv_depthwise_sliding", _HEADER + epilogue.prelude, instantiate("SlidingConv", *shape, epilogue.type)),
-        (team.slabs, slots),
+        grid,
         team.threads,
         (source, WEIGHT, flat.flips_filter, y.result, x.result, team.arguments, patches.arguments, epilogue.arguments),
         shared_bytes,
     )
-    return Plan(name, (launch,), estimate_us, statistics_slots=slots)
+    return Plan(name, (launch,), schedule.time_us(facts), statistics_slots=slots)

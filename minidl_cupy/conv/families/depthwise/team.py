@@ -1,5 +1,6 @@
 """How a block's threads are shared between channels and pixels, as team.cuh reads it."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
 
 WARP = 32
 MAX_GRID_ROWS = 65535
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_LINE_BYTES = 128
 
 
 class Team(NamedTuple):
@@ -33,20 +34,19 @@ class Team(NamedTuple):
         return self.threads * (3 * self.width + 2) * word_bytes if epilogue.gathers_statistics else 0
 
     def reduction_bytes(self, taps: int, word_bytes: int = 4) -> int:
-        return self.threads * (self.width * taps | 1) * word_bytes
+        return self.threads * self.width * taps * word_bytes
 
 
 @lru_cache(maxsize=1024)
 def form_team(channels: int, width: int, itemsize: int, threads: int) -> Team:
-    """Leaves few of `threads` idle, and reads runs of memory that are whole sectors and not too short."""
+    """Leaves few of `threads` idle, and avoids slabs that share cache lines, which costs much of the bandwidth."""
     vectors = channels // width
 
     def merit(team: Team) -> float:
         run_bytes = team.columns * width * itemsize
-        busy = vectors / team.slabs * team.workers / threads
-        if team.slabs > 1:
-            busy *= (1 if run_bytes % _SECTOR_BYTES == 0 else 0.8) * min(1, run_bytes / _LINE_BYTES) ** 0.5
-        return busy * (1 if run_bytes % _LINE_BYTES == 0 else 0.98)
+        alignment = math.gcd(run_bytes, channels * itemsize, _LINE_BYTES)
+        line_use = run_bytes / (run_bytes + _LINE_BYTES - alignment) if team.slabs > 1 else 1
+        return vectors / team.slabs * team.workers * math.sqrt(line_use)
 
     teams = (Team(channels, width, columns, threads // columns) for columns in range(1, min(vectors, threads) + 1))
     return max(teams, key=merit)

@@ -21,7 +21,8 @@ class Blocking(NamedTuple):
     channels: int
     warps: int
     max_resident: int = 2
-    prefetch: bool = True
+    early: bool = True
+    spread: int = 1
 
     def resident(self, shared_bytes: int, facts: DeviceFacts) -> int:
         return min(self.max_resident, (facts.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES))
@@ -33,7 +34,7 @@ def plans(flat: Flat, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
         return
     if max(y.down, y.up, x.down, x.up) > 1 or flat.taps < _MIN_TAPS or max(y.taps, x.taps) > _MAX_FILTER_SIDE:
         return
-    blockings = (Blocking(32, 8), Blocking(16, 8), Blocking(8, 8))
+    blockings = (Blocking(32, 8, 2, False), Blocking(16, 8, 2, False), Blocking(8, 8, 2, False))
     if problem.conv_pass == "weight_grad":
         found = [hankel_plan(flat, facts, rows, blocking) for rows in (14, 16, 28, 32) for blocking in blockings]
     else:
@@ -42,21 +43,29 @@ def plans(flat: Flat, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
 
 
 def _slots(flat: Flat, facts: DeviceFacts, patches: Patches, blocking: Blocking, resident: int) -> int:
-    most = max(resident * facts.sm_count // ceil_div(flat.channels, blocking.channels), 1)
+    most = max(blocking.spread * resident * facts.sm_count // ceil_div(flat.channels, blocking.channels), 1)
     return even_share(patches.total, min(most, MAX_GRID_ROWS))
 
 
-def _time_us(flat: Flat, facts: DeviceFacts, patches: Patches, blocking: Blocking, resident: int, cycles: float) -> float:
+def _time_us(
+    flat: Flat, facts: DeviceFacts, patches: Patches, blocking: Blocking, resident: int, cycles: float
+) -> float:
     """`cycles` is what one channel of one patch takes of an SM."""
     slots = _slots(flat, facts, patches, blocking, resident)
     blocks = ceil_div(ceil_div(flat.channels, blocking.channels) * slots, facts.sm_count)
     turns = ceil_div(patches.total, slots)
     busy_us = blocks * turns * blocking.channels * cycles / CYCLES_PER_US
     waiting_us = 1.5 * turns * ceil_div(blocks, resident)
-    return LAUNCH_US + 1 + max(memory_us(flat.problem.nbytes, facts) * (1 + 4 / blocking.channels), busy_us + waiting_us / resident)
+    return (
+        LAUNCH_US
+        + 1
+        + max(memory_us(flat.problem.nbytes, facts) * (1 + 4 / blocking.channels), busy_us + waiting_us / resident)
+    )
 
 
-def toeplitz_plan(flat: Flat, facts: DeviceFacts, epilogue: Epilogue, depth: int, blocking: Blocking, across: int = 0) -> Plan | None:
+def toeplitz_plan(
+    flat: Flat, facts: DeviceFacts, epilogue: Epilogue, depth: int, blocking: Blocking, across: int = 0
+) -> Plan | None:
     y, x = flat.y, flat.x
     widest = max(x.source, x.result)
     across = across or (1 if widest <= 16 else 2)
@@ -67,15 +76,23 @@ def toeplitz_plan(flat: Flat, facts: DeviceFacts, epilogue: Epilogue, depth: int
     low, high = -ceil_div(shift, 8), ceil_div(x.taps - 1 - shift, 8)
     blocks = 2 * across + (0 if whole_rows else high)
     units = blocks * depth * (8 + ceil_div(y.taps - 1, depth))
-    shared_bytes = (blocking.channels * units + 8) * _UNIT_BYTES + blocking.channels * y.taps * (x.taps + 2) * 4
+    shared_bytes = (blocking.channels * units + 8) * _UNIT_BYTES + blocking.channels * (y.taps * (x.taps + 2) + 1) * 4
     resident = blocking.resident(shared_bytes, facts)
     if not resident:
         return None
     patches = cut(flat.batch, y.result, x.result, even_share(y.result, 8 * depth), even_share(x.result, 16 * across))
     slots = _slots(flat, facts, patches, blocking, resident)
-    shape = (y.taps, x.taps, depth, across, instantiate("Band", blocks, low, high), blocking.channels, blocking.warps)
-    operation = instantiate("ToeplitzConv", flat.problem.dtype, *shape, resident, epilogue.type)
-    sizes = (flat.flips_filter, y.result, x.result, flat.channels, y.padding, margin, shift, blocking.prefetch)
+    shape = (
+        y.taps,
+        x.taps,
+        depth,
+        2 * across,
+        instantiate("Band", blocks, low, high),
+        blocking.channels,
+        blocking.warps,
+    )
+    operation = instantiate("ToeplitzConv", flat.problem.dtype, *shape, resident, blocking.early, epilogue.type)
+    sizes = (flat.flips_filter, y.result, x.result, flat.channels, y.padding, margin, shift)
     launch = Launch(
         Kernel("conv_depthwise_toeplitz", include("conv/depthwise/toeplitz.cuh") + epilogue.prelude, operation),
         (ceil_div(flat.channels, blocking.channels), slots),
@@ -105,15 +122,15 @@ def hankel_plan(flat: Flat, facts: DeviceFacts, rows: int, blocking: Blocking) -
     units = _plane_units(rows, run + wide, stacked) + _plane_units(rows + 8 * tall - stacked, run, tall)
     shared_bytes = (blocking.channels * units + 16) * _UNIT_BYTES
     resident = blocking.resident(shared_bytes, facts)
-    if not resident or blocking.channels // blocking.warps * m_tiles * tall > 8:
+    if not resident or blocking.channels // blocking.warps * m_tiles * tall > 16 // resident:
         return None
     patches = cut(flat.batch, y.source, x.result, even_share(y.source, rows), even_share(x.result, columns))
     slots = _slots(flat, facts, patches, blocking, resident)
     if slots * stacked * partial_bytes(problem) > WORKSPACE_LIMIT:
         return None
-    shape = (tall, wide, rows, columns, blocking.channels, blocking.warps, resident)
+    shape = (tall, wide, rows, columns, blocking.channels, blocking.warps, resident, int(blocking.early))
     operation = instantiate("HankelWeightGrad", problem.dtype, *shape)
-    sizes = (flat.channels, y.taps, x.taps, y.padding, x.padding, blocking.prefetch)
+    sizes = (flat.channels, y.taps, x.taps, y.padding, x.padding)
     launch = Launch(
         Kernel("conv_depthwise_hankel", include("conv/depthwise/hankel.cuh"), operation),
         (ceil_div(flat.channels, blocking.channels), slots),

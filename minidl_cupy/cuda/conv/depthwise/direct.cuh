@@ -194,7 +194,14 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
       Sums sums[TAPS] = {};
       for (u32 pixel = me.first_item(); me.active && pixel < p.pixels; pixel += me.item_step()) add_pixel(sums, p, reaches, me.channel, pixel);
       __syncthreads();
-      me.write_partial(p.partials + i64(blockIdx.y) * p.team.channels * p.taps + first, sums, p.taps - first, p.taps);
+      Sum* partial = p.partials + (i64(blockIdx.y) * p.team.channels + me.slab_begin) * p.taps + first;
+      me.add_up(sums, [&](int first_cell, const Sums& totals) {
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) {
+          const int channel = (first_cell + i) / TAPS, tap = (first_cell + i) % TAPS;
+          if (first + tap < p.taps) partial[channel * p.taps + tap] = totals[i];
+        }
+      });
       __syncthreads();
     }
   }

@@ -4,8 +4,8 @@
 // A is the Hankel matrix A[s][x] = input[y][x + s], and B[x][r] = gradient[y - r][x]. The sums are the filter itself.
 // The order of M, N and K is free, and is chosen so that each thread reads a run of adjacent pixels for both operands.
 // Tile: ROWS input rows x COLUMNS output columns of CHANNELS channels; each warp keeps the sums of its own channels.
-// Pipeline: transpose in, multiply, while other blocks of the SM are in the other phase.
-// Bound: memory and shared memory at 7x7, tensor cores at 31x31.
+// Pipeline: transpose in, multiply. The next patch is on its way from before the multiplying.
+// Bound: shared memory at 7x7, tensor cores at 31x31.
 #pragma once
 #include <conv/depthwise/planes.cuh>
 
@@ -22,7 +22,7 @@ template <int ROWS, int BLOCKS, int PERIOD> struct RowLayout {
 
 // The filter has up to 8 TALL rows and 8 WIDE columns. If WIDE is 1 it fills half of M, so the other half takes the
 // next input row, which uses up one row of N. Each half then writes a partial of its own.
-template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int WARPS, int BLOCKS_PER_SM> struct HankelWeightGrad {
+template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int WARPS, int BLOCKS_PER_SM, int EARLY> struct HankelWeightGrad {
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS_PER_SM;
   static constexpr int STACKED = WIDE == 1 ? 2 : 1;
   static constexpr int M_TILES = (WIDE + 1) / 2;  // a thread has two adjacent filter columns in each
@@ -30,14 +30,14 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
   static constexpr int OWN_CHANNELS = CHANNELS / WARPS;
   using InputLayout = RowLayout<ROWS, RUN + WIDE, STACKED>;
   using GradientLayout = RowLayout<ROWS + 8 * TALL - STACKED, RUN, TALL>;
-  using InputTile = Planes<InputLayout, CHANNELS, THREADS>;
-  using GradientTile = Planes<GradientLayout, CHANNELS, THREADS>;
+  using InputTile = Planes<InputLayout, CHANNELS, THREADS, (EARLY > 0)>;
+  using GradientTile = Planes<GradientLayout, CHANNELS, THREADS, (EARLY > 1)>;
   using Sums = float[M_TILES][TALL][4];
 
   struct Params {
     Images<T> input, gradient;
     float* partials;
-    int channels, filter_height, filter_width, pad_top, pad_left, prefetch;
+    int channels, filter_height, filter_width, pad_top, pad_left;
     Patches patches;
   };
 
@@ -65,7 +65,7 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
       }
       u32 even[RUN + M_TILES];
 #pragma unroll
-      for (int i = 0; i < RUN + M_TILES; i += M_TILES) store_words(even + i, load_vector<M_TILES>(inputs + 4 * InputLayout::unit(y) + i));
+      for (int i = 0; i < RUN + M_TILES; ++i) even[i] = load_vector<M_TILES>(inputs + 4 * InputLayout::unit(y) + i - i % M_TILES)[i % M_TILES];
       const auto odd = [&](int i) { return __funnelshift_r(even[i], even[i + 1], 16); };
 #pragma unroll
       for (int k = 0; k < RUN; k += 2) {
@@ -79,11 +79,6 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
     }
   }
 
-  static DEVICE void store_words(u32* to, const Vector<u32, M_TILES>& words) {
-#pragma unroll
-    for (int i = 0; i < M_TILES; ++i) to[i] = words[i];
-  }
-
   static DEVICE void write_partial(const Params& p, const Sums& sums, int channel) {
     float* filter = p.partials + (i64(blockIdx.y * STACKED + stacked_row()) * p.channels + channel) * p.filter_height * p.filter_width;
 #pragma unroll
@@ -95,22 +90,21 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
     }
   }
 
-  static DEVICE void prefetch(const Params& p, const Patches::Patch& patch) {
-    InputTile::prefetch(p.input, p.channels, input_view(p, patch));
-    GradientTile::prefetch(p.gradient, p.channels, gradient_view(p, patch));
-  }
-
   static DEVICE void run(const Params& p) {
-    const InputTile input{reinterpret_cast<Unit*>(shared_memory())};
-    const GradientTile gradient{input.start + InputTile::SIZE};
+    InputTile input{reinterpret_cast<Unit*>(shared_memory())};
+    GradientTile gradient{input.start + InputTile::SIZE};
+    const auto begin_loads = [&](const Patches::Patch& patch) {
+      input.begin_load(p.input, p.channels, input_view(p, patch));
+      gradient.begin_load(p.gradient, p.channels, gradient_view(p, patch));
+    };
     const int first_channel = warp_index() * OWN_CHANNELS;
     Sums sums[OWN_CHANNELS] = {};
-    if (p.prefetch && blockIdx.y < p.patches.count) prefetch(p, p.patches[blockIdx.y]);
+    begin_loads(p.patches[blockIdx.y]);
     for (int item = blockIdx.y; item < p.patches.count; item += gridDim.y) {
       const Patches::Patch patch = p.patches[item];
-      input.template load<(InputLayout::UNITS > InputTile::UNITS_AT_ONCE) + 1>(p.input, p.channels, input_view(p, patch));
-      gradient.template load<(GradientLayout::UNITS > InputTile::UNITS_AT_ONCE) + 1>(p.gradient, p.channels, gradient_view(p, patch));
-      if (p.prefetch && item + gridDim.y < p.patches.count) prefetch(p, p.patches[item + gridDim.y]);
+      input.template finish_load<EARLY ? 1 : 2>(p.input, p.channels, input_view(p, patch));
+      gradient.template finish_load<EARLY > 1 ? 1 : 2>(p.gradient, p.channels, gradient_view(p, patch));
+      if (item + gridDim.y < p.patches.count) begin_loads(p.patches[item + gridDim.y]);
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < OWN_CHANNELS; ++i) correlate(sums[i], input[first_channel + i], gradient[first_channel + i]);

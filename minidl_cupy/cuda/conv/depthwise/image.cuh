@@ -47,6 +47,19 @@ template <int WIDTH, class T> DEVICE void copy_to_shared(T* target, const T* sou
   __syncthreads();
 }
 
+// Calls `visit(i)` for i below both COUNT and `limit`. The usual case has no test for each i.
+template <int COUNT, class Visit> DEVICE void for_first(int limit, Visit visit) {
+  if (limit >= COUNT) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) visit(i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < COUNT - 1; ++i) {
+      if (i < limit) visit(i);
+    }
+  }
+}
+
 // Bit i is set if 0 <= first + i < limit, for i below `count`, which is below the width of Bits.
 template <class Bits> DEVICE Bits bits_within(int first, int count, int limit) {
   const int begin = min(max(-first, 0), count), end = max(min(limit - first, count), 0);

@@ -21,10 +21,14 @@ struct UnitPlace { int row, column; };
 struct View { int sample, top, left, rows, columns; };
 
 // Layout has UNITS, and `place(unit)`. Block x takes channels x * CHANNELS on.
-template <class Layout, int CHANNELS, int THREADS> struct Planes {
+template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
   static constexpr int OCTETS = CHANNELS / 8, UNITS_AT_ONCE = THREADS / OCTETS;
   static constexpr int SIZE = CHANNELS * Layout::UNITS + 8;  // in units
+  static constexpr int LATE_TURNS = (Layout::UNITS + UNITS_AT_ONCE - 1) / UNITS_AT_ONCE - EARLY;
+  using Pixels = Unit[8];
+
   Unit* start;
+  Pixels early;
 
   // Each octet of channels is skewed, so that the threads that move one unit of all octets use different banks.
   DEVICE Unit* operator[](int channel) const { return start + channel * Layout::UNITS + channel / 8 * (8 / OCTETS); }
@@ -33,7 +37,11 @@ template <class Layout, int CHANNELS, int THREADS> struct Planes {
   static DEVICE int my_first_unit() { return threadIdx.x / OCTETS; }
   static DEVICE int my_channel() { return blockIdx.x * CHANNELS + 8 * my_octet(); }
 
-  template <class T> static DEVICE void read_unit(Unit (&pixels)[8], const Images<T>& images, int channels, const View& view, int unit) {
+  template <class T> static DEVICE void read(Pixels& pixels, const Images<T>& images, int channels, const View& view, int unit) {
+    // Left to itself, the compiler would keep all that follows from `unit` in registers through the multiplying.
+    float opaque = bit_cast<float>(unit);
+    pin_register(opaque);
+    unit = bit_cast<int>(opaque);
     const UnitPlace place = Layout::place(unit);
     const int row = view.top + place.row, column = view.left + place.column;
     const bool wanted = unit < Layout::UNITS && place.row < view.rows && u32(row) < u32(images.height) && my_channel() < channels;
@@ -47,34 +55,39 @@ template <class Layout, int CHANNELS, int THREADS> struct Planes {
     }
   }
 
-  // Each thread keeps BATCH units of 8 channels in flight.
-  template <int BATCH, class T> DEVICE void load(const Images<T>& images, int channels, const View& view) const {
+  DEVICE void write(const Pixels& pixels, int unit) const {
+    if (unit >= Layout::UNITS) return;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) (*this)[8 * my_octet()][i * Layout::UNITS + unit] = transposed_row(pixels, i);
+  }
+
+  // A load has two halves. If EARLY, the first brings each thread's first unit to its registers, while the planes are
+  // still in use. What that leaves is sent for to L2: there the blocks of all slabs, which work on the same patch,
+  // take some rows each, with all their channels.
+  template <class T> DEVICE void begin_load(const Images<T>& images, int channels, const View& view) {
+    if constexpr (EARLY) read(early, images, channels, view, my_first_unit());
+    if constexpr (LATE_TURNS > 0) {
+      const int left = max(view.left, 0), columns = min(images.width, view.left + view.columns) - left;
+      const int first_row = max(view.top, 0) + warp_index() * gridDim.x + blockIdx.x;
+      if (lane_index() || columns <= 0) return;
 #pragma unroll 1
-    for (int first = my_first_unit(); first < Layout::UNITS; first += BATCH * UNITS_AT_ONCE) {
-      Unit pixels[BATCH][8];
-#pragma unroll
-      for (int turn = 0; turn < BATCH; ++turn) read_unit(pixels[turn], images, channels, view, first + turn * UNITS_AT_ONCE);
-#pragma unroll
-      for (int turn = 0; turn < BATCH; ++turn) {
-        const int unit = first + turn * UNITS_AT_ONCE;
-        if (unit >= Layout::UNITS) break;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) (*this)[8 * my_octet()][i * Layout::UNITS + unit] = transposed_row(pixels[turn], i);
+      for (int row = first_row; row < min(images.height, view.top + view.rows); row += THREADS / WARP * gridDim.x) {
+        prefetch_bytes_to_l2(images.at(view.sample, row, left, 0, channels), columns * channels * sizeof(T));
       }
     }
   }
 
-  template <class T> static DEVICE void prefetch(const Images<T>& images, int channels, const View& view) {
-    constexpr int SECTORS = (OCTETS + 1) / 2, MAX_COLUMNS = 64, ROWS_AT_ONCE = THREADS / (SECTORS * MAX_COLUMNS);
-    const int channel = blockIdx.x * CHANNELS + threadIdx.x % SECTORS * 16;
-    const int column = max(view.left, 0) + threadIdx.x / SECTORS % MAX_COLUMNS;
-    if (channel >= channels || column >= min(images.width, view.left + view.columns)) return;
-    int row = max(view.top, 0) + threadIdx.x / (SECTORS * MAX_COLUMNS);
-    const T* source = images.at(view.sample, row, column, channel, channels);
+  // A thread keeps up to MAX_IN_FLIGHT units of 8 channels in flight.
+  template <int MAX_IN_FLIGHT, class T> DEVICE void finish_load(const Images<T>& images, int channels, const View& view) const {
+    constexpr int IN_FLIGHT = LATE_TURNS > 1 ? MAX_IN_FLIGHT : 1;
+    if constexpr (EARLY) write(early, my_first_unit());
 #pragma unroll 1
-    for (; row < min(images.height, view.top + view.rows); row += ROWS_AT_ONCE) {
-      prefetch_to_l2(source);
-      source = pixels_on(source, ROWS_AT_ONCE * images.width, channels * sizeof(T));
+    for (int first = my_first_unit() + EARLY * UNITS_AT_ONCE; LATE_TURNS && first < Layout::UNITS; first += IN_FLIGHT * UNITS_AT_ONCE) {
+      Pixels pixels[IN_FLIGHT];
+#pragma unroll
+      for (int turn = 0; turn < IN_FLIGHT; ++turn) read(pixels[turn], images, channels, view, first + turn * UNITS_AT_ONCE);
+#pragma unroll
+      for (int turn = 0; turn < IN_FLIGHT; ++turn) write(pixels[turn], first + turn * UNITS_AT_ONCE);
     }
   }
 };

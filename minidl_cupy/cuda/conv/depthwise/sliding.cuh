@@ -22,19 +22,6 @@ template <class T, int WIDTH> DEVICE Vector<float, WIDTH> widen_once(const Vecto
   return wide;
 }
 
-// Calls `visit(i)` for i below both COUNT and `limit`. The usual case has no test for each i.
-template <int COUNT, class Visit> DEVICE void for_first(int limit, Visit visit) {
-  if (limit >= COUNT) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) visit(i);
-  } else {
-#pragma unroll
-    for (int i = 0; i < COUNT - 1; ++i) {
-      if (i < limit) visit(i);
-    }
-  }
-}
-
 // COUNT adjacent pixels of one row after another. Those outside the image read as zero.
 template <class T, int WIDTH, int COUNT> struct RowReader {
   using Row = Vector<T, WIDTH>[COUNT];
@@ -266,6 +253,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> stru
     const Member<WIDTH> me(p.team);
     Floats sums[TAPS] = {};
     for (u32 item = me.first_item(); me.active && item < p.patches.count; item += me.item_step()) slide(p, me, p.patches[item], sums);
-    me.write_partial(p.partials + i64(blockIdx.y) * p.team.channels * TAPS, sums, TAPS, TAPS);
+    float* partial = p.partials + (i64(blockIdx.y) * p.team.channels + me.slab_begin) * TAPS;
+    me.add_up(sums, [&](int cell, const Floats& totals) { store_vector(partial + cell, totals); });
   }
 };

@@ -54,20 +54,37 @@ template <int WIDTH> struct Member {
     }
   }
 
-  // Adds up the workers' sums for the first `count` of TAPS taps. Channel c's go to `partial + c * all_taps`.
-  template <class Sum, int TAPS>
-  DEVICE void write_partial(Sum* partial, const Vector<Sum, WIDTH> (&sums)[TAPS], int count, int all_taps) const {
-    constexpr int PITCH = WIDTH * TAPS | 1;  // odd, to spread over the banks
-    Sum* shared = reinterpret_cast<Sum*>(shared_memory());
+  // Adds up the workers' sums, as the slab's [channel][tap], and hands each WIDTH cells to `write(first cell, totals)`.
+  template <class Sum, int TAPS, class Write> DEVICE void add_up(const Vector<Sum, WIDTH> (&sums)[TAPS], Write write) const {
+    using Sums = Vector<Sum, WIDTH>;
+    Sums* shared = reinterpret_cast<Sums*>(shared_memory());
 #pragma unroll
-    for (int cell = 0; cell < WIDTH * TAPS; ++cell) shared[threadIdx.x * PITCH + cell] = sums[cell % TAPS][cell / TAPS];
+    for (int piece = 0; piece < TAPS; ++piece) {
+      Sums cells;
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) cells[i] = sums[(piece * WIDTH + i) % TAPS][(piece * WIDTH + i) / TAPS];
+      shared[threadIdx.x * TAPS + piece] = cells;
+    }
     __syncthreads();
-    for (int cell = threadIdx.x; cell < slab_size * TAPS; cell += blockDim.x) {
-      const Sum* source = shared + cell / (WIDTH * TAPS) * PITCH + cell % (WIDTH * TAPS);
-      Sum total = 0;
-#pragma unroll 4
-      for (int other = 0; other < team.workers; ++other) total += source[other * team.columns.value * PITCH];
-      if (cell % TAPS < count) partial[(slab_begin + cell / TAPS) * all_taps + cell % TAPS] = total;
+    constexpr int AT_ONCE = 4;
+    const int pieces = slab_size / WIDTH * TAPS;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < pieces; first += AT_ONCE * blockDim.x) {
+      Sums totals[AT_ONCE] = {};
+#pragma unroll 2
+      for (int other = 0; other < team.workers; ++other) {
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; ++turn) {
+          const Sums part = shared[other * team.columns.value * TAPS + min(first + turn * int(blockDim.x), pieces - 1)];
+#pragma unroll
+          for (int i = 0; i < WIDTH; ++i) totals[turn][i] += part[i];
+        }
+      }
+#pragma unroll
+      for (int turn = 0; turn < AT_ONCE; ++turn) {
+        const int piece = first + turn * blockDim.x;
+        if (piece < pieces) write(piece * WIDTH, totals[turn]);
+      }
     }
   }
 };
