@@ -82,6 +82,11 @@ class Walk(NamedTuple):
         return math.prod(axis.phases.value for axis in self.axes)
 
     @property
+    def most_taps(self) -> int:
+        """Of any one phase."""
+        return math.prod(axis.most_taps.value for axis in self.axes)
+
+    @property
     def in_bounds(self) -> bool:
         return all(axis.in_bounds for axis in self.axes)
 

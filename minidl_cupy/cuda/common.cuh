@@ -6,8 +6,10 @@ constexpr int WARP = 32;
 
 template <class To, class From> DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
+  struct Whole { From value; };
+  const Whole whole = reinterpret_cast<const Whole&>(from);  // memcpy would read memory a byte at a time
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(&to, &whole, sizeof(To));
   return to;
 }
 

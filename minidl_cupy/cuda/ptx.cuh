@@ -58,9 +58,13 @@ template <class T> DEVICE u32 pack(float low, float high) {
 #endif
   return pair;
 }
-// A float's bits, rounded to TF32 (ties away from zero). Tensor cores would truncate.
+// A float's bits, rounded to the nearest TF32. Tensor cores would truncate.
 DEVICE u32 round_to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900  // one instruction, where rounding ties away from zero takes two
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 
@@ -101,11 +105,6 @@ template <bool TRANSPOSE, int COUNT> DEVICE void load_matrices(u32 (&to)[COUNT],
   if constexpr (COUNT == 2) { LOAD_MATRICES("x2", "{%0, %1}, [%2];", "=r"(to[0]), "=r"(to[1])) }
   if constexpr (COUNT == 4) { LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])) }
 #undef LOAD_MATRICES
-}
-// Transposes one such 8x8 matrix in registers.
-DEVICE u32 transpose_matrix(u32 fragment) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
-  return fragment;
 }
 // sum (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). T = float means TF32. With g = lane / 4 and t = lane % 4:
 // a[i] is word t of row g + 8 (i % 2) in 16-byte half i / 2; b_i is word t of column g in half i;

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from minidl.core.launch import find_launch
 from minidl_cupy.runtime import cache as disk
 from minidl_cupy.runtime.kernel import Kernel
 
@@ -111,7 +112,7 @@ def build_in_parallel(build: Callable[[Kernel], Built], kernels: Sequence[Kernel
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         results = pool.map(build, kernels)
-        label = "Compiling kernels"
-        return list(tqdm(results, label, len(kernels), leave=False, delay=PROGRESS_AFTER_SECONDS, disable=None))
+        label, quiet = "Compiling kernels", True if find_launch().rank else None  # None asks the terminal
+        return list(tqdm(results, label, len(kernels), leave=False, delay=PROGRESS_AFTER_SECONDS, disable=quiet))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -56,15 +56,16 @@ class Kernel:
     name: str
     prelude: str
     operation: str
+    waits_itself: bool = False  # it calls `follow_previous_kernel` in every thread, after set-up that reads no buffer
 
     @cached_property
     def source(self) -> str:
+        wait = "" if self.waits_itself else "  follow_previous_kernel();\n"
         return (
             f"{self.prelude}\nusing Operation = {self.operation};\n"
             f'extern "C" __global__ void __launch_bounds__(Operation::THREADS, Operation::MIN_BLOCKS)\n'
             f"{self.name}(const __grid_constant__ Operation::Params params) {{\n"
-            "  follow_previous_kernel();\n"
-            "  Operation::run(params);\n"
+            f"{wait}  Operation::run(params);\n"
             "}\n"
         )
 

@@ -62,15 +62,6 @@ void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose,
   });
 }
 
-unsigned transpose_matrix(unsigned fragment) {
-  struct Operands { unsigned given; u16 taken[2]; } own{fragment};
-  across_warp(own, [](Operands** lanes) {
-    for (int r = 0; r < 8; ++r)
-      for (int c = 0; c < 8; ++c) lanes[4 * c + r / 2]->taken[r % 2] = lanes[4 * r + c / 2]->given >> 16 * (c % 2);
-  });
-  return own.taken[0] | unsigned(own.taken[1]) << 16;
-}
-
 void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b) {
   struct Operands { float* sum; const unsigned *a, *b; } own{sum, a, b};
   across_warp(own, [&](Operands** lanes) {

@@ -26,7 +26,6 @@ void commit_copies();
 void wait_for_copies(int pending);
 
 void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose, bool store);
-unsigned transpose_matrix(unsigned fragment);
 void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b);
 
 void barrier_init(unsigned barrier, int arrivals);

@@ -80,7 +80,6 @@ template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDIN
 
 template <bool TRANSPOSE, int COUNT> void load_matrices(u32 (&to)[COUNT], u32 row) { emulator::move_matrices(to, COUNT, row, TRANSPOSE, false); }
 template <bool TRANSPOSE> void store_matrices(u32 row, const u32 (&from)[4]) { emulator::move_matrices(const_cast<u32*>(from), 4, row, TRANSPOSE, true); }
-using emulator::transpose_matrix;
 template <class T> void mma(float (&sum)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
   const u32 b[] = {b_0, b_1};
   emulator::mma(ELEMENT<T>, 2, sum, a, b);

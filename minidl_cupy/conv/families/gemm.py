@@ -1,9 +1,9 @@
 """The general implicit GEMM, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minidl_cupy.conv.fold import folded
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import order_type, split_count, with_split_sum
@@ -15,6 +15,10 @@ _STEP_BYTES = 128
 _STAGES = 3
 _GATHER_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WEIGHT_GRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
+
+# The estimate's terms, fitted to measurements. A block alone on its multiprocessor cannot hide its own latency.
+_PRODUCT_CYCLES, _LINE_CYCLES, _GRADIENT_LINE_CYCLES, _SHORT_VECTOR_CYCLES = 0.0135, 2.5, 3.3, 1.4
+_CELL_CYCLES, _BLOCK_CYCLES, _LONE_BLOCK_OVERHEAD = 0.145, 400, 1.15
 
 
 class Cores(NamedTuple):
@@ -60,20 +64,21 @@ def _cores(problem: Problem, facts: DeviceFacts, walk: Walk) -> Iterator[Cores]:
         yield tensor_cores(128, 64, direct=False)
 
 
-def _estimate_us(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk, blocks: int, terms: float) -> float:
-    """In cycles, a step costs its products and its loads, whose addresses cost more in the gradients."""
-    itemsize = problem.dtype.itemsize
-    loads_per_chunk = 16 // itemsize // vector_length(problem, walk.source_channels)
-    addressing = {"forward": K[1], "input_grad": K[2], "weight_grad": K[3]}[problem.conv_pass]
-    loads = (cores.rows + cores.columns) * (addressing + K[4] * (loads_per_chunk - 1) + 3 * (not cores.direct))
-    products = cores.rows * cores.columns * (K[0] if cores.header == "tensor_cores" else max(2 / itemsize, 0.4))
-    block = math.ceil(terms * itemsize / _STEP_BYTES) * (products + loads) + K[5] * cores.rows * cores.columns + K[6]
-    # A block alone on its multiprocessor cannot hide its own latency.
-    cycles = (ceil_div(blocks, facts.sm_count) + K[7]) * block
-    return LAUNCH_US + K[8] + longest(cycles / CYCLES_PER_US, 1.1 * memory_us(problem.moved_bytes, facts))
-
-
-K = [0.035, 1.8, 2.6, 2.7, 1.1, 0.12, 700, 0.38, 0.1]
+def _estimate_us(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk, blocks: int, terms: int) -> float:
+    """`terms` is the longest sum of any block. A step costs its products, and the addresses of its loads."""
+    itemsize, area = problem.dtype.itemsize, cores.rows * cores.columns
+    source, result = (
+        16 // itemsize // vector_length(problem, count) for count in (walk.source_channels, walk.result_channels)
+    )
+    vectors = {"forward": (source, source), "input_grad": (source, result), "weight_grad": (result, source)}
+    line = (_LINE_CYCLES if problem.conv_pass == "forward" else _GRADIENT_LINE_CYCLES) * (1 if cores.direct else 2)
+    sides = zip((cores.rows, cores.columns), vectors[problem.conv_pass], strict=True)
+    loads = sum(lines * (line + _SHORT_VECTOR_CYCLES * (count - 1)) for lines, count in sides)
+    products = area * (_PRODUCT_CYCLES * itemsize if cores.header == "tensor_cores" else max(2 / itemsize, 0.4))
+    summing, ends = ceil_div(terms * itemsize, _STEP_BYTES) * (products + loads), _CELL_CYCLES * area + _BLOCK_CYCLES
+    average = summing * problem.geometry.window.taps / (walk.phase_count * walk.most_taps) + ends
+    cycles = longest(ceil_div(blocks, facts.sm_count) * average, _LONE_BLOCK_OVERHEAD * summing + ends)
+    return LAUNCH_US + longest(cycles / CYCLES_PER_US, 1.2 * memory_us(problem.moved_bytes, facts))
 
 
 def _gather_plan(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, cores: Cores, walk: Walk) -> Plan:
@@ -95,7 +100,7 @@ def _gather_plan(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, cores
     )
     kernel = Kernel(f"conv_{problem.conv_pass}_gemm", prelude, operation)
     launch = Launch(kernel, (blocks,), cores.threads, arguments, cores.shared_bytes)
-    estimate = _estimate_us(problem, facts, cores, walk, blocks, taps * walk.source_channels / walk.phase_count)
+    estimate = _estimate_us(problem, facts, cores, walk, blocks, walk.most_taps * walk.source_channels)
     return Plan(cores.algorithm, (launch,), estimate, statistics_slots=slots)
 
 
@@ -129,6 +134,7 @@ def _weight_grad_plan(problem: Problem, facts: DeviceFacts, cores: Cores, walk: 
 
 
 def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
+    problem, epilogue = folded(problem, epilogue)
     walk = walk_of(problem)
     for cores in _cores(problem, facts, walk):
         if problem.conv_pass == "weight_grad":

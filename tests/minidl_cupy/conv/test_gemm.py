@@ -81,7 +81,7 @@ def test_statistics_see_each_pixel_once(device, conv_pass):
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 def test_unchecked_loads_stay_in_bounds(device, conv_pass):
-    problem = make_problem(conv_pass, (3, 14, 10, 72), (72, 2, 2, 72), stride=2)
+    problem = make_problem(conv_pass, (6, 14, 10, 144), (288, 2, 2, 72), stride=2, groups=2)
     assert walk_of(problem).in_bounds
     check_family(device, problem, "mma:128x128")
 

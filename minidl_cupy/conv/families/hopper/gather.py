@@ -28,6 +28,12 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, includ
 _RINGS_AT = 19 << 10  # past the staging tiles, the pixel tables and the barriers
 _TAP, _TAP_RANGE = struct.Struct("H2B4H"), struct.Struct("6H")
 
+# The estimate's terms, fitted to measurements. L2 serves a filter's rows faster, since all blocks ask for them at once.
+_PRODUCT_OVERHEAD, _MEMORY_OVERHEAD = 1.04, 1.16
+_TAP_CYCLES, _RUN_CYCLES, _TILE_CYCLES = 210, 240, 900
+_ROW_CYCLES, _L2_RUN_ROW_CYCLES, _L2_FILTER_ROW_CYCLES = 1.96, 3.2, 1.1
+_STORED_BYTE_CYCLES = 0.04
+
 
 class Tile(NamedTuple):
     blocks: int  # of 64 channels, in each warpgroup
@@ -61,7 +67,6 @@ class TapTable(NamedTuple):
     taps: int
     runs: int
     phases: int
-    most_taps: int  # in one phase
     halo_rows: int
 
 
@@ -90,8 +95,7 @@ def tap_table(runs: Runs) -> TapTable | None:
         return None
     packed = b"".join(_TAP.pack(*tap) for tap in taps).ljust(MAX_TAPS * _TAP.size, b"\0")
     packed += b"".join(_TAP_RANGE.pack(*entry) for entry in ranges).ljust(MAX_PHASES * _TAP_RANGE.size, b"\0")
-    most_taps = max(end - first for first, end, *_ in ranges)
-    return TapTable(packed, len(taps), sum(entry[2] for entry in ranges), len(ranges), most_taps, halo_rows)
+    return TapTable(packed, len(taps), sum(entry[2] for entry in ranges), len(ranges), halo_rows)
 
 
 class Schedule(NamedTuple):
@@ -131,24 +135,25 @@ def _schedule(
 def _estimate_us(
     problem: Problem, facts: DeviceFacts, walk: Walk, table: TapTable, tile: Tile, plan: Schedule
 ) -> float:
-    """In cycles, a tile takes the longest of its products, its loads and its loop's latency, and then its stores."""
-    itemsize = problem.dtype.itemsize
-    blocks = plan.channel_tiles * problem.geometry.groups * plan.walkers
-    rounds = ceil_div(plan.items, plan.walkers) * ceil_div(blocks, facts.sm_count)
-    taps = table.most_taps if rounds == 1 else table.taps / table.phases
-    slices = taps * ceil_div(walk.source_channels * itemsize, 32)
-    products = slices * tile.channels / 64 * max(tile.cells / 2, 16 + tile.cells / 4) * K[0]
-    run_rows = table.runs / table.taps * plan.run_pixels * row_cost(problem, walk.source_channels)
-    rows = plan.chunks * taps * (run_rows + (0 if plan.resident else tile.channels))
-    latency = K[2] * taps * plan.chunks + K[3] * slices * tile.blocks
-    multiplying = longest(products, K[1] * rows, latency) + K[4]
-    stores = K[5] * min(tile.channels, walk.result_channels) * tile.cells * itemsize + K[6] * tile.cells * tile.blocks
-    each = multiplying + stores if tile.team == 2 else max(multiplying, (multiplying + stores) / 2)
-    cycles = (rounds - 1) * each + multiplying + stores
-    return LAUNCH_US + K[7] + longest(cycles / CYCLES_PER_US, K[8] * memory_us(problem.moved_bytes, facts))
-
-
-K = [1.0, 2.3, 330, 1, 1000, 0.04, 0.3, 0.5, 1.1]
+    """A tap takes the longest of its products, its loads and its loop's latency. L2 and memory bound the whole."""
+    itemsize, runs_per_tap = problem.dtype.itemsize, table.runs / table.taps
+    columns = plan.channel_tiles * problem.geometry.groups
+    rounds = ceil_div(plan.items, plan.walkers) * ceil_div(columns * plan.walkers, facts.sm_count)
+    slices = ceil_div(walk.source_channels * itemsize, 32)
+    products = slices * tile.channels / 64 * max(tile.cells / 2, 16 + tile.cells / 4) * _PRODUCT_OVERHEAD
+    run_rows = plan.chunks * runs_per_tap * plan.run_pixels * row_cost(problem, walk.source_channels)
+    filter_rows = 0 if plan.resident else plan.chunks * tile.channels
+    tap = max(
+        products, _ROW_CYCLES * (run_rows + filter_rows), plan.chunks * (_TAP_CYCLES + _RUN_CYCLES * runs_per_tap)
+    )
+    multiplying = tap * table.taps / table.phases + _TILE_CYCLES
+    stores = _STORED_BYTE_CYCLES * min(tile.channels, walk.result_channels) * tile.cells * itemsize
+    each_round = multiplying + stores if tile.team == 2 else max(multiplying, (multiplying + stores) / 2)
+    busy = (rounds - 1) * each_round + tap * walk.most_taps
+    l2 = (_L2_RUN_ROW_CYCLES * run_rows + _L2_FILTER_ROW_CYCLES * filter_rows) * table.taps / table.phases
+    l2 *= plan.items * columns / facts.sm_count
+    memory = _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, facts) * CYCLES_PER_US
+    return LAUNCH_US + (longest(busy, l2, memory) + stores) / CYCLES_PER_US
 
 
 def _transposing_launch(problem: Problem) -> Launch:
@@ -195,7 +200,7 @@ def _plan(
     )
     operation = instantiate("HopperGather", problem.dtype, len(runs.axes), transposed, *tile, epilogue.type)
     prelude = include("conv/hopper/gather.cuh") + epilogue.prelude
-    kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", prelude, operation)
+    kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", prelude, operation, waits_itself=True)
     grid = (schedule.channel_tiles * geometry.groups * schedule.walkers,)
     launch = Launch(kernel, grid, 384, arguments, filters_at + schedule.filter_stages * filter_bytes)
     name = f"wgmma:{tile.name}" + (f"-halo{runs.halo}" if runs.halo else "")

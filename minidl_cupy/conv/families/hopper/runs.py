@@ -123,8 +123,9 @@ def runs_of(problem: Problem, halo: int) -> Runs | None:
 
 
 def row_cost(problem: Problem, channels: int) -> float:
-    """What the copy engine takes for a row, in whole rows. Pixels that straddle 32-byte sectors take longer."""
-    return 2.4 if channels * problem.dtype.itemsize % 32 else 1.0
+    """What the copy engine takes for a row, in whole rows. Pixels that straddle sectors or lines take longer."""
+    pixel_bytes = channels * problem.dtype.itemsize
+    return 2.4 if pixel_bytes % 32 else 1.3 if pixel_bytes % 64 else 1.0
 
 
 def three(values: tuple[int, ...]) -> tuple[int, ...]:

@@ -25,6 +25,10 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, Pointer, ceil_div, diviso
 _RING_AT = 1024  # past the barriers
 _PATCH = struct.Struct("6H")
 
+# The estimate's terms, fitted to measurements.
+_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _STEP_CYCLES, _STORED_BLOCK_CYCLES = 0.9, 0.017, 620, 920
+_MEMORY_OVERHEAD, _OVERLAPPED_US = 1.06, 0.5
+
 
 class Tile(NamedTuple):
     warpgroups: int
@@ -77,18 +81,12 @@ def _patches(runs: Runs, tile: Tile) -> list[bytes]:
 
 
 def _estimate_us(problem: Problem, facts: DeviceFacts, tile: Tile, stage_bytes: int, blocks: int, steps: int) -> float:
-    """In cycles, a step takes the longest of its products, its loads and its latency. The partial is stored once."""
-    products = tile.warpgroups * tile.step_cells / 16 * max(32 * tile.blocks, 16 + 16 * tile.blocks) * K[0]
-    latency = K[2] + K[3] * (tile.gradient_runs + tile.input_runs)
-    stores = K[4] * tile.warpgroups * tile.blocks
-    cycles = ceil_div(blocks, facts.sm_count) * (
-        steps * longest(products, K[1] * stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7, latency)
-        + stores
-    )
-    return LAUNCH_US + K[5] + longest(cycles / CYCLES_PER_US, K[6] * memory_us(problem.moved_bytes, facts))
-
-
-K = [0.97, 0.016, 435, 67, 264, 0.7, 1.0]
+    """A step takes the longest of its products, its loads and its latency. The partial is stored once."""
+    products = tile.warpgroups * tile.step_cells / 16 * max(32 * tile.blocks, 16 + 16 * tile.blocks) * _PRODUCT_CYCLES
+    loads = _LOADED_BYTE_CYCLES * stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7
+    block = steps * longest(products, loads, _STEP_CYCLES) + _STORED_BLOCK_CYCLES * tile.warpgroups * tile.blocks
+    busy = ceil_div(blocks, facts.sm_count) * block / CYCLES_PER_US
+    return LAUNCH_US - _OVERLAPPED_US + longest(busy, _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, facts))
 
 
 def _plan(problem: Problem, facts: DeviceFacts, runs: Runs, tile: Tile) -> Plan | None:
@@ -129,7 +127,7 @@ def _plan(problem: Problem, facts: DeviceFacts, runs: Runs, tile: Tile) -> Plan 
     operation = instantiate(
         "HopperWeightGrad", problem.dtype, len(runs.axes), tile.warpgroups, tile.blocks, tile.step_cells, tile.halo == 2
     )
-    kernel = Kernel("conv_weight_grad_wgmma", include("conv/hopper/weight_grad.cuh"), operation)
+    kernel = Kernel("conv_weight_grad_wgmma", include("conv/hopper/weight_grad.cuh"), operation, waits_itself=True)
     launch = Launch(kernel, (tiles * splits,), 128 * tile.warpgroups + 32, arguments, _RING_AT + stages * stage_bytes)
     plan = Plan(
         tile.name, (launch,), _estimate_us(problem, facts, tile, stage_bytes, tiles * splits, ceil_div(steps, splits))

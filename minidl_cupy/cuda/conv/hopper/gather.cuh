@@ -68,6 +68,7 @@ template <class T, int RANK, bool FILTER_TRANSPOSED, int BLOCKS, int CELLS, int 
     worker.runs.init(threadIdx.x, 4 * TEAM), worker.filters.init(threadIdx.x, 4 * TEAM);
     fence_async_proxy();
     __syncthreads();
+    follow_previous_kernel();
 
     if (warp >= 8) {
       shrink_registers<40>();

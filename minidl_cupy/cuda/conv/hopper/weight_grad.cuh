@@ -42,6 +42,7 @@ template <class T, int RANK, int WARPGROUPS, int BLOCKS, int STEP_CELLS, bool BY
     ring.init(threadIdx.x, 4 * WARPGROUPS);
     fence_async_proxy();
     __syncthreads();
+    follow_previous_kernel();
     const int warpgroup = warp_index() / 4;
     if (warpgroup == WARPGROUPS) load(p, share, ring);
     else multiply(p, share, ring, warpgroup);
