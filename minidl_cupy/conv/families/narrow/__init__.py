@@ -8,7 +8,7 @@ from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
 
 _NARROW_CHANNELS = 64
-_PLANS = 4
+_PLANS = 5
 
 
 def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
@@ -20,3 +20,8 @@ def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[
     candidates = module.candidates(problem, facts, epilogue, facts.architecture == 90)
     for candidate in sorted(candidates, key=lambda candidate: candidate.schedule.cycles)[:_PLANS]:
         yield candidate.plan()
+    if facts.architecture == 90 and problem.nbytes < 12e6:
+        for candidate in sorted(module.candidates(problem, facts, epilogue, False), key=lambda c: c.schedule.cycles)[
+            :2
+        ]:
+            yield candidate.plan()

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from minidl_cupy.conv.families.narrow.ring import (
     CHUNK_BYTES,
-    EarlyKernel,
     STRIP,
     Operand,
     loader_type,
@@ -26,7 +25,7 @@ from minidl_cupy.conv.families.narrow.walk import MAX_PHASES, Share, Walk, share
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan
 from minidl_cupy.conv.problem import WEIGHT, Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
 
 # A warp's rows, and its tiles of 8 channels.
 _WARP_TILES = ((4, 1), (2, 2), (4, 2), (7, 2), (8, 2), (4, 3), (7, 3), (2, 4), (4, 4), (7, 4), (8, 4))
@@ -67,7 +66,7 @@ class Variant:
     def workload(self, sharers: int, uses_engine: bool) -> Workload:
         problem, walk, share, rows, tiles = self.problem, self.walk, self.share, self.rows, self.tiles
         pointer, itemsize = problem.operands[0], problem.dtype.itemsize
-        window = (share.block_sources, share.bundle_slices, odd_multiple(share.block_sources * itemsize))
+        window = (share.block_sources, share.bundle_slices, CHUNK_BYTES, uses_engine)
         source = Operand(pointer, problem.dtype, walk.source, problem.shape_of(pointer)[-1], *window)
         chunks, phases = len(walk.taps) * self.tap_chunks, len(walk.phases)
         steps = sum(ceil_div(len(phase.taps) * self.tap_chunks, 2) for phase in walk.phases)
@@ -82,7 +81,7 @@ class Variant:
             share.block_pieces,
             sharers,
             products,
-            pixel_cycles=4 * pixel_loads * math.gcd(walk.source.step[0], 8),
+            pixel_cycles=4 * pixel_loads * source.bank_conflicts,
             shared_cycles=4 * filter_loads + phases * rows * 16,
             instructions=products
             + 2 * (pixel_loads + filter_loads)
@@ -137,7 +136,9 @@ class Variant:
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.tiles, walk.reuse, width)
         operation = instantiate("NarrowConvolve", problem.dtype, loader, *shape, self.epilogue.type)
-        kernel = EarlyKernel("conv_narrow", include("conv/narrow/convolve.cuh") + self.epilogue.prelude, operation)
+        kernel = Kernel(
+            "conv_narrow", include("conv/narrow/convolve.cuh") + self.epilogue.prelude, operation, waits_itself=True
+        )
         shared_bytes = schedule.ring_bytes + work.resident_bytes
         return Plan(
             variant_name(work, schedule, f"{self.rows}x{share.piece_channels}"),

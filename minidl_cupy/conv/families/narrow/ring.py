@@ -4,13 +4,12 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl_cupy.conv.families.narrow.walk import MAX_TAPS, Place, Reach, Tap
-from minidl_cupy.runtime.kernel import Kernel, Pointer, TensorMap, ceil_div, divisor, instantiate, round_up
+from minidl_cupy.runtime.kernel import Pointer, TensorMap, ceil_div, divisor, instantiate, round_up
 
 STRIP = 16
 CHUNK_BYTES = 16
@@ -18,14 +17,9 @@ HEADER_BYTES = 384
 MAX_STAGES = 8
 MAX_BOX = 256
 BOX_ALIGNMENT = 128
-
-
-class EarlyKernel(Kernel):
-    """A kernel that calls follow_previous_kernel itself, once it has done what it can without."""
-
-    @cached_property
-    def source(self) -> str:
-        return Kernel(self.name, self.prelude, self.operation).source.replace("  follow_previous_kernel();\n", "")
+TINY_PIXEL_BYTES = (16, 32, 48)
+_BANKS_BYTES = 128
+_WORD_BYTES = 4
 
 
 def odd_multiple(nbytes: int, unit: int = CHUNK_BYTES) -> int:
@@ -42,7 +36,28 @@ class Operand(NamedTuple):
     channels: int
     window_channels: int
     slices_per_window: int
-    pixel_bytes: int  # in shared memory
+    bank_unit: int  # the bytes of a pixel that a warp reads at once
+    uses_engine: bool
+
+    @property
+    def by_rows(self) -> bool:
+        """The copy engine takes as long over a tiny pixel as over a large one, so those go unpadded, a row at a time."""
+        is_tiny = self.window_bytes in TINY_PIXEL_BYTES and self.dtype.itemsize == 2
+        return self.uses_engine and is_tiny and self.window_channels == self.channels
+
+    @property
+    def pixel_bytes(self) -> int:
+        """In shared memory."""
+        return self.window_bytes if self.by_rows else odd_multiple(self.window_bytes, self.bank_unit)
+
+    @property
+    def bank_conflicts(self) -> int:
+        """How many times longer it takes to read a strip than it might."""
+        return math.gcd(self.pixel_bytes * self.reach.step[0], _BANKS_BYTES) // self.bank_unit
+
+    @property
+    def widest_box(self) -> int:
+        return MAX_BOX * _WORD_BYTES // self.pixel_bytes if self.by_rows else MAX_BOX
 
     @property
     def window_bytes(self) -> int:
@@ -86,9 +101,12 @@ def _engine_loader(operand: Operand, tile: Place, is_flat: bool) -> tuple[Any, .
     if windows_as_depth:
         sizes[0], sizes[3], strides[2] = operand.window_channels, windows, operand.window_bytes
     box = (operand.pixel_bytes // itemsize, *operand.box(tile))
-    rounds = operand.dtype is dtypes.float32
-    tensor_map = TensorMap(operand.pointer, operand.dtype, tuple(sizes), tuple(strides), box, (1,) * 5, 0, None, rounds)
-    return tensor_map, windows_as_depth
+    dtype, rounds, pixel_words = operand.dtype, operand.dtype is dtypes.float32, 0
+    if operand.by_rows:  # counted in words, so that the row may be twice as long
+        dtype, pixel_words = dtypes.float32, operand.pixel_bytes // _WORD_BYTES
+        sizes[:2], strides[0], box = (sizes[1] * pixel_words, 1), strides[1], (box[1] * pixel_words, 1, *box[2:])
+    tensor_map = TensorMap(operand.pointer, dtype, tuple(sizes), tuple(strides), box, (1,) * 5, 0, None, rounds)
+    return tensor_map, pixel_words, windows_as_depth
 
 
 def _thread_loader(operand: Operand, tile: Place) -> tuple[Any, ...]:

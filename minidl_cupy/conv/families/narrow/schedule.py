@@ -95,7 +95,8 @@ def judge_tiles(work: Workload, facts: DeviceFacts) -> Schedule:
     stages = np.minimum(np.minimum(turns, room // one_stage), MAX_STAGES if work.uses_engine else 2)
     fits = (stages >= np.minimum(turns, 2)) & (work.scratch_bytes <= room)
     for operand in work.operands:
-        fits &= np.max(operand.box(tile), 0) <= MAX_BOX
+        box = operand.box(tile)
+        fits &= (np.max(box, 0) <= MAX_BOX) & (box[0] <= operand.widest_box)
     stages = np.maximum(stages, 1)
 
     tensor_cycles = work.products * _MMA_CYCLES
@@ -107,7 +108,10 @@ def judge_tiles(work: Workload, facts: DeviceFacts) -> Schedule:
     tile_rounds = ceil_div(strips, work.sharers)
     rounds = ceil_div(turns * strips, work.sharers) if work.uses_engine else turns * tile_rounds
     pixel_cost = _ENGINE_CYCLES_PER_PIXEL * _L2_BYTES_PER_CYCLE * work.uses_engine
-    loaded = sum(math.prod(operand.box(tile)) * max(operand.window_bytes, pixel_cost) for operand in work.operands)
+    loaded = sum(
+        math.prod(operand.box(tile)) * max(operand.window_bytes, pixel_cost * (not operand.by_rows))
+        for operand in work.operands
+    )
     compute = rounds * round_cycles + turns * (100 if work.uses_engine else loaded / 40)
     traffic = turns * np.maximum(loaded, 0.6 * loaded + strips * work.roles * work.stored_bytes) / _L2_BYTES_PER_CYCLE
     memory = memory_us(work.memory_bytes, facts) * CYCLES_PER_US

@@ -1,15 +1,12 @@
 """Plans for weight_grad.cuh."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from minidl_cupy.conv.families.narrow.ring import (
     CHUNK_BYTES,
-    EarlyKernel,
     Operand,
     loader_type,
-    odd_multiple,
     ring_arguments,
 )
 from minidl_cupy.conv.families.narrow.schedule import (
@@ -26,7 +23,7 @@ from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import partial_bytes, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
 
 # By the taps that share rows: a warp's pairs of input octets, and its tiles of 8 output channels.
 _WARP_TILES = {
@@ -47,6 +44,7 @@ class Variant:
     share: Share
     rows: int
     pairs: int
+    uses_engine: bool
 
     @property
     def tiles(self) -> int:
@@ -62,6 +60,7 @@ class Variant:
         registers = (
             4 * self.fragments + 2 * self.walk.reuse * self.tiles + 2 * self.pairs + 16 * self.problem.dtype.itemsize
         )
+        registers += 8 * (self.rows < 7 or not self.uses_engine)
         return 16 if registers <= 128 else 12 if registers <= 168 else 8
 
     @property
@@ -76,13 +75,12 @@ class Variant:
     def roles(self) -> int:
         return self.share.block_pieces * self.octet_sets
 
-    def workload(self, sharers: int, uses_engine: bool) -> Workload:
+    def workload(self, sharers: int) -> Workload:
+        uses_engine = self.uses_engine
         problem, walk, share, itemsize = self.problem, self.walk, self.share, self.problem.dtype.itemsize
         geometry = problem.geometry
         operands = tuple(
-            Operand(
-                pointer, problem.dtype, reach, channels, window, slices, odd_multiple(window * itemsize, 8 * itemsize)
-            )
+            Operand(pointer, problem.dtype, reach, channels, window, slices, 8 * itemsize, uses_engine)
             for pointer, reach, channels, window, slices in (
                 (INPUT, walk.source, geometry.in_channels, share.block_sources, share.bundle_slices),
                 (OUTPUT, Reach(walk.cells), geometry.out_channels, share.block_results, 1),
@@ -102,7 +100,7 @@ class Variant:
             self.roles,
             sharers,
             products,
-            pixel_cycles=4 * (input_loads * math.gcd(walk.source.step[0], 8) + gradient_loads),
+            pixel_cycles=4 * (input_loads * operands[0].bank_conflicts + gradient_loads * operands[1].bank_conflicts),
             shared_cycles=0,
             instructions=products + (2 if itemsize == 2 else 6) * (input_loads + gradient_loads) + 50,
             stored_bytes=0,
@@ -132,7 +130,7 @@ class Variant:
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.pairs, self.tiles, walk.reuse)
         operation = instantiate("NarrowWeightGrad", problem.dtype, loader, *shape)
-        kernel = EarlyKernel("conv_narrow_weight_grad", include("conv/narrow/weight_grad.cuh"), operation)
+        kernel = Kernel("conv_narrow_weight_grad", include("conv/narrow/weight_grad.cuh"), operation, waits_itself=True)
         plan = Plan(
             variant_name(work, schedule, f"{self.rows}x{16 * self.pairs}x{share.piece_channels}"),
             (Launch(kernel, (share.slices, schedule.workers), work.warps * WARP, arguments, schedule.ring_bytes),),
@@ -149,8 +147,8 @@ def candidates(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, uses_en
     for pairs, tiles in _WARP_TILES[walk.reuse]:
         for share in shares(geometry.groups, geometry.group_in_channels, geometry.group_out_channels, 8, 8 * tiles, 8):
             for rows in _ROWS:
-                variant = Variant(problem, facts, walk, share, rows, pairs)
+                variant = Variant(problem, facts, walk, share, rows, pairs, uses_engine)
                 for sharers in sharer_counts(variant.roles, variant.max_warps):
-                    work = variant.workload(sharers, uses_engine)
+                    work = variant.workload(sharers)
                     if schedule := best_schedule(work, facts):
                         yield Candidate(work, schedule, variant.plan)

@@ -154,6 +154,7 @@ struct NarrowConvolve {
     int sharer = warp_index();
     const int piece = p.block_pieces.peel(sharer), first_channel = (first_piece + piece) * Piece<TILES>::CHANNELS;
 
+    p.filter.load(source.window() * source.window_channels, first_piece * Piece<TILES>::CHANNELS);
     float bias[TILES][2] = {};
     if (p.epilogue.has_bias()) {
 #pragma unroll
@@ -163,7 +164,6 @@ struct NarrowConvolve {
     const int channel = first_channel + lane % 4 * RUN;
     const bool has_channels = lane % 4 * RUN < Piece<TILES>::CHANNELS && channel < p.result_channels;
     Column column(p.epilogue, has_channels ? channel : 0);
-    p.filter.load(source.window() * source.window_channels, first_piece * Piece<TILES>::CHANNELS);
     __syncthreads();
 
     const u32 filter = shared_address(p.filter.data()) + (piece * Piece<TILES>::CHANNELS + lane / 16 * 8 + lane % 8) * p.filter.row_bytes;

@@ -47,11 +47,12 @@ struct Tap {
 struct EngineLoader {
   static constexpr bool USES_ENGINE = true;
   TensorMap map;
-  // If set, the map's depth axis runs over the windows of channels, so that a pixel's padding is not read from memory.
-  int windows_as_depth;
+  int pixel_words;  // if not 0, the map's first axis runs over a whole row of pixels, which the engine copies sooner
+  int windows_as_depth;  // if set, its depth axis runs over the windows, so that a pixel's padding is not read from memory
 
   DEVICE void load(u32 target, const Place& at, int window, int channels, u32 barrier) const {
-    load_box(target, map, barrier, {windows_as_depth ? 0 : window * channels, at.x, at.y, windows_as_depth ? window : at.z, at.sample});
+    const int first = windows_as_depth ? 0 : window * channels + at.x * pixel_words;
+    load_box(target, map, barrier, {first, pixel_words ? 0 : at.x, at.y, windows_as_depth ? window : at.z, at.sample});
   }
 };
 
