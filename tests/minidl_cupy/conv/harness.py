@@ -1,6 +1,7 @@
 """Runs a plan on a card or the emulator, in poisoned memory between guard bands, and judges it against float64."""
 
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,9 @@ from minidl_cupy.conv.problem import BIAS, WORKSPACE, Epilogue, Problem, store_e
 from minidl_cupy.runtime.kernel import Pointer, include, instantiate
 from tests.emulator import EmulatedDevice
 
-GUARD_BYTES = 4096
+# Under compute-sanitizer each buffer is an allocation of its own with no guard band, so that a stray read shows too.
+SANITIZING = bool(os.environ.get("MINIDL_TEST_SANITIZER"))
+GUARD_BYTES = 0 if SANITIZING else 4096
 POISON = 0xFF  # NaN in every float type
 PRIMITIVES = {"forward": Conv, "input_grad": ConvInputGrad, "weight_grad": ConvWeightGrad}
 
@@ -102,6 +105,14 @@ def error_bound(problem, operands, expected):
     return summing + float(result.eps) / 2 * (np.abs(expected) + summing) + float(result.smallest_subnormal)
 
 
+def allocate(device, nbytes):
+    if not SANITIZING:
+        return device.allocate(nbytes)
+    import cupy
+
+    return cupy.cuda.Memory(nbytes)
+
+
 def run_plan(device, problem, plan, operands):
     """Returns the result and the published statistics."""
     shape = problem.shape_of(problem.result)
@@ -117,7 +128,7 @@ def run_plan(device, problem, plan, operands):
         images[name] = np.full(GUARD_BYTES + -(-array.nbytes // 16) * 16 + after, POISON, np.uint8)
         if name in operands:
             images[name][GUARD_BYTES:][: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        memory[name] = device.allocate(images[name].nbytes)
+        memory[name] = allocate(device, images[name].nbytes)
         device.upload(memory[name].ptr, images[name])
     for launch in plan.launches:
         device.launch(launch, {name: allocation.ptr + GUARD_BYTES for name, allocation in memory.items()})

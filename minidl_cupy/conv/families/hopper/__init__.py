@@ -1,13 +1,11 @@
 """The `wgmma` family: Hopper's copy engine and warpgroup products, for layers with tens of channels or more."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from minidl.core.geometry import Window
 from minidl_cupy.conv.families.hopper import gather, weight_grad
 from minidl_cupy.conv.fold import folded
 from minidl_cupy.conv.plan import Plan
-from minidl_cupy.conv.problem import Epilogue, Problem, store_epilogue
+from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
 
 

@@ -25,7 +25,8 @@ template <class T_, int ROWS_, int COLUMNS_, bool DIRECT_> struct TensorCores {
       load_matrices<true>(fragments, shared_address(tile) + Layout::offset(depth_of(lane / 8) + lane % 8, line_of(lane / 8)));
     } else {  // ldmatrix transposes 16-bit elements only
 #pragma unroll
-      for (int i = 0; i < 4; ++i) fragments[i] = bit_cast<u32>(*Layout::at(tile, depth_of(i) + lane % 4, line_of(i) + lane / 4));
+      for (int i = 0; i < 4; ++i)  // the swizzle repeats every four rows, so the depth is a constant offset
+        fragments[i] = reinterpret_cast<const u32*>(tile + Layout::offset(lane % 4, line_of(i) + lane / 4))[depth_of(i) * Layout::COLUMNS];
     }
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
