@@ -2,12 +2,35 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
-from minidl_cupy.conv.dispatch import plan_conv
-from minidl_cupy.conv.problem import PASSES
+from minidl_cupy.conv.dispatch import candidate_plans, plan_conv
+from minidl_cupy.conv.problem import PASSES, Epilogue, store_epilogue
 from minidl_cupy.runtime.device import DeviceFacts
+from minidl_cupy.runtime.kernel import Pointer, include
 from tests.minidl_cupy.conv.harness import check_family, make_operands, make_problem, plans_of, reference, run_plan
 
 H100 = DeviceFacts("H100", 90, 132, 227 << 10)
+
+RESIDUAL_EPILOGUE = """
+struct ResidualEpilogue {
+  StoreEpilogue<bfloat16> plain;
+  const bfloat16* residual;
+  static constexpr bool GATHERS_STATISTICS = false;
+  DEVICE bool has_bias() const { return false; }
+  DEVICE float bias(int) const { return 0; }
+  template <int COUNT> struct Column {
+    using Fetched = Vector<bfloat16, COUNT>;
+    int channel;
+    DEVICE Column(const ResidualEpilogue&, int channel) : channel(channel) {}
+    DEVICE Fetched fetch(const ResidualEpilogue& epilogue, i64 pixel) const {
+      return load_vector<COUNT>(epilogue.residual + pixel * epilogue.plain.channels + channel);
+    }
+    DEVICE void store(const ResidualEpilogue& epilogue, i64 pixel, Fetched values, const Fetched& residual) {
+      for (int i = 0; i < COUNT; ++i) values[i] = convert<bfloat16>(widen(values[i]) + widen(residual[i]));
+      store_vector(epilogue.plain.output + pixel * epilogue.plain.channels + channel, values);
+    }
+  };
+};
+"""
 
 every_pass = pytest.mark.parametrize("conv_pass", PASSES)
 
@@ -80,6 +103,20 @@ def test_direct_kernels_take_a_filter_too_large_for_shared_memory(device, conv_p
 def test_sums_are_rounded_once(device, conv_pass, kind):
     shape, kernel, padding = ((5, 19, 13, 72), (3, 3), 1) if kind == "sliding" else ((2, 37, 41, 24), (7, 7), 3)
     check(device, kind, depthwise(conv_pass, shape, kernel, padding=padding), fused=True, integers=False)
+
+
+@pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
+@pytest.mark.parametrize(("kind", "side", "stride"), [("sliding", 3, 2), ("toeplitz", 5, 1), ("direct", 3, 2)])
+def test_each_pixel_is_stored_with_what_was_fetched_for_it(device, conv_pass, kind, side, stride):
+    problem = depthwise(conv_pass, (9, 37, 21, 24), (side, side), padding=1, stride=stride)
+    arguments = (store_epilogue(problem).arguments, Pointer("residual"))
+    epilogue = Epilogue(include("epilogue.cuh") + RESIDUAL_EPILOGUE, "ResidualEpilogue", arguments)
+    plan = next(plan for plan in candidate_plans(problem, device.facts, epilogue) if kind in plan.algorithm)
+    operands = make_operands(problem)
+    expected = reference(problem, operands)
+    residual = np.random.default_rng(1).integers(-20, 20, expected.shape).astype(problem.dtype.numpy)
+    result, _ = run_plan(device, problem, plan, {**operands, "residual": residual})
+    np.testing.assert_array_equal(result.astype(np.float64), expected + residual.astype(np.float64))
 
 
 @pytest.mark.parametrize("kind", ["sliding", "direct"])

@@ -44,7 +44,7 @@ class Strip(NamedTuple):
         if self.flat.is_weight_grad:
             registers += words * self.columns + 36
         else:
-            registers += self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns + 4)
+            registers += self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns * self.flat.y.up + 4)
         return next((threads for limit, threads in _RESIDENT_THREADS.items() if registers <= limit), 0)
 
     def steps(self, rows: int) -> int:

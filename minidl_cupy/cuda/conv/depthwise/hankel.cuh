@@ -103,7 +103,7 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
     for (int item = blockIdx.y; item < p.patches.count; item += gridDim.y) {
       const Patches::Patch patch = p.patches[item];
       input.template finish_load<EARLY ? 1 : 2>(p.input, p.channels, input_view(p, patch));
-      gradient.template finish_load<EARLY > 1 ? 1 : 2>(p.gradient, p.channels, gradient_view(p, patch));
+      gradient.template finish_load<(EARLY > 1 ? 1 : 2)>(p.gradient, p.channels, gradient_view(p, patch));
       if (item + gridDim.y < p.patches.count) begin_loads(p.patches[item + gridDim.y]);
       __syncthreads();
 #pragma unroll

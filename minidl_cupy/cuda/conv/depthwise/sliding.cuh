@@ -173,20 +173,29 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
 #pragma unroll
     for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) open[cell / STRIP][cell % STRIP] = bias;
     const int rows = end - patch.row, first_pixel = (patch.sample * p.height + patch.row) * p.width + patch.column;
+    // The epilogue's operands are loaded a step ahead, like the source.
+    typename Column::Fetched fetched[Y::UP][STRIP];
+    const auto fetch = [&](int row, int in_patch) {
+      const i64 pixel = first_pixel + in_patch * p.width;
+      if (u32(in_patch) < u32(rows)) for_first<STRIP>(columns, [&](int i) { fetched[row][i] = results.fetch(p.epilogue, pixel + i); });
+    };
+#pragma unroll
+    for (int row = 0; row < Y::UP; ++row) fetch(row, walk.top - patch.row + row);
 #pragma unroll 1
     for (int top = walk.top - patch.row; top < rows; top += Y::UP) {
       const auto step = walk.step(p.source, me);
 #pragma unroll
       for (int row = 0; row < OPEN_ROWS; ++row) {
-        if (u32(top + row) >= u32(rows)) continue;
-        const i64 pixel = first_pixel + (top + row) * p.width;
-        typename Column::Fetched fetched[STRIP];
-        if (row < Y::UP) for_first<STRIP>(columns, [&](int i) { fetched[i] = results.fetch(p.epilogue, pixel + i); });
-        // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
+        if (u32(top + row) < u32(rows)) {
+          // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
 #pragma unroll
-        for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
-        step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(open[row][i], source, filter[tap]); });
-        if (row < Y::UP) for_first<STRIP>(columns, [&](int i) { results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[i]); });
+          for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
+          step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(open[row][i], source, filter[tap]); });
+          const i64 pixel = first_pixel + (top + row) * p.width;
+          const auto store = [&](int i) { results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[row][i]); };
+          if (row < Y::UP) for_first<STRIP>(columns, store);
+        }
+        if (row < Y::UP) fetch(row, top + row + Y::UP);
       }
     }
   }
