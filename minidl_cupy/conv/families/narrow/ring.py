@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 
     @property
     def by_rows(self) -> bool:
-        """The copy engine takes as long over a tiny pixel as over a large one, so those go unpadded, a row at a time."""
+        """The copy engine takes as long over a tiny pixel as over a large one, so those go unpadded, by rows."""
         is_tiny = self.window_bytes in TINY_PIXEL_BYTES and self.dtype.itemsize == 2
         return self.uses_engine and is_tiny and self.window_channels == self.channels
 
