@@ -20,8 +20,8 @@ class Tiling:
         self.steps = ceil_div(patches.slots.count * layer.itemsize, 32)
         self.slabs = ceil_div(layer.out_channels, 8 * tiles)
         fixed_bytes = 8 * tiles * (4 + 32 * self.steps + 16) + 8 * self.steps * 16
-        statistics_registers = 5 * tiles if layer.epilogue.gathers_statistics else 0
-        self.min_blocks = blocks_by_registers(warps, max(4 * strips * tiles + 64 + statistics_registers, 96))
+        statistics_registers = 8 * tiles if layer.epilogue.gathers_statistics else 0
+        self.min_blocks = blocks_by_registers(warps, max(4 * (strips + 1) * tiles + 48, 96) + statistics_registers)
         # Where every tile can have a block of its own, nothing needs a second patch.
         for stages in (1, 2):
             self.shared_bytes = max(fixed_bytes + stages * patches.nbytes, _STATISTICS_BYTES)
@@ -62,7 +62,8 @@ def tilings(layer: Layer) -> Iterator[Tiling]:
     # Unaligned channels are stored in many small columns, each with registers of its own.
     most_tiles = min(8, max(2, 2 * math.gcd(layer.out_channels, 4)))
     for patches in patch_choices(layer, Slots(layer)):
-        for strips, tiles in ((2, 2), (2, 4), (4, 4), (2, 8), (3, 8), (4, 8), (4, 2)):
-            if tiles == 2 or (tiles <= most_tiles and 4 * tiles < layer.out_channels):
+        for strips, tiles in ((2, 2), (2, 4), (4, 4), (2, 8), (4, 8)):
+            fits = strips * tiles <= 16 or not layer.epilogue.gathers_statistics
+            if fits and (tiles == 2 or (tiles <= most_tiles and 4 * tiles < layer.out_channels)):
                 for warps in (4, 8):
                     yield Tiling(layer, patches, warps, strips, tiles)

@@ -110,7 +110,7 @@ def _blocks(layer: Layer, weights: Filter) -> Iterator[Block]:
             for strips in (1, 2, 4, 8):
                 needed = strips == 1 or 8 * strips < layer.horizontal.output
                 if needed and slices * strips <= _MAX_WARPS:
-                    for rows, stages in ((2, 4), (2, 3), (4, 3), (4, 2)):
+                    for rows, stages in ((2, 4), (2, 3), (4, 2)):
                         yield Block(tiles, slices, strips, rows, stages)
 
 
