@@ -48,7 +48,7 @@ class Variant:
     def max_warps(self) -> int:
         """As many as the registers allow."""
         registers = (4 * self.rows + 2 * self.walk.reuse + 2) * self.tiles + 48
-        registers += 0 if self.epilogue.type.startswith("StoreEpilogue") else 32 + 2 * self.rows
+        registers += 0 if self.epilogue.type.startswith("StoreEpilogue") else 32 + 5 * self.rows
         return 16 if registers <= 128 else 12 if registers <= 168 else 8 if registers <= 255 else 0
 
     @property

@@ -104,25 +104,42 @@ struct NarrowConvolve {
     return bit_cast<Vector<T, RUN>>(pairs);
   }
 
-  // Lane l knows the top pixel of column l, and how many rows of the result lie from there down.
-  static DEVICE void store(const Params& p, Column& column, bool has_channels, const Sums& sums, int top_pixel, int rows_below) {
-    const int row_pixels = p.result_step.y * p.result_size.x;
+  // One of the two columns of the result that a lane has sums of.
+  struct Target {
+    int top_pixel, rows_below;  // rows of the result from the top pixel down
+    typename Column::Fetched fetched[ROWS];
+
+    DEVICE bool has(const Params& p, int row) const { return row * p.result_step.y < rows_below; }
+    DEVICE int pixel(const Params& p, int row) const { return top_pixel + row * (p.result_step.y * p.result_size.x); }
+    DEVICE void fetch(const Params& p, Column& column) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int top = shuffle(top_pixel, lane_index() / 4 + 8 * half);
-      const int rows = shuffle(rows_below, lane_index() / 4 + 8 * half) * has_channels;
-      typename Column::Fetched fetched[ROWS];
+      for (int row = 0; row < ROWS; ++row) fetched[row] = column.fetch(p.epilogue, has(p, row) ? pixel(p, row) : 0);
+    }
+    DEVICE void store(const Params& p, Column& column, const Sums& sums, int half) const {
       Vector<T, RUN> runs[ROWS];
 #pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        fetched[row] = column.fetch(p.epilogue, row * p.result_step.y < rows ? top + row * row_pixels : 0);
-        runs[row] = run_of(sums[row], half);
-      }
+      for (int row = 0; row < ROWS; ++row) runs[row] = run_of(sums[row], half);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        if (row * p.result_step.y >= rows) break;
-        column.store(p.epilogue, top + row * row_pixels, runs[row], fetched[row]);
+        if (!has(p, row)) break;
+        column.store(p.epilogue, pixel(p, row), runs[row], fetched[row]);
       }
+    }
+  };
+  // Where the registers allow, what the epilogue reads is on its way during the products.
+  static constexpr int SPARE_REGISTERS = 65536 / THREADS - (4 * ROWS + 2 * REUSE) * TILES - 80;
+  static constexpr bool FETCHES_EARLY = 2 * int(sizeof(Target::fetched) / 4) <= SPARE_REGISTERS;
+
+  // Lane l knows the cell of the strip's column l, and tells the lanes that have that column's sums.
+  static DEVICE void aim(const Params& p, Target (&targets)[2], const Place& cell, const Phase& phase, bool repeated, bool has_channels) {
+    const Place &size = p.result_size, &step = p.result_step;
+    const u32 x = cell.x * step.x + phase.x, y = cell.y * step.y + phase.y, z = cell.z * step.z + phase.z;
+    const bool exists = !repeated && x < size.x && z < size.z && cell.sample < size.sample;
+    const int pixel = ((cell.sample * size.z + z) * size.y + y) * size.x + x, rows = exists ? size.y - y : 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      targets[half].top_pixel = shuffle(pixel, lane_index() / 4 + 8 * half);
+      targets[half].rows_below = shuffle(rows, lane_index() / 4 + 8 * half) * has_channels;
     }
   }
 
@@ -172,21 +189,24 @@ struct NarrowConvolve {
       const int index = strip * STRIP + lane % STRIP;
       const Place cell = p.ring.tiling.template top_of<ROWS>(index);
       const u32 pixels = stage + source.offset_of(cell) + bundle_offset;
+      const Place in_result = {corner.x + cell.x, corner.y + cell.y, corner.z + cell.z, corner.sample + cell.sample};
 #pragma unroll 1
       for (int phase_index = 0; phase_index < p.phase_count; ++phase_index) {
         const Phase& phase = p.phases[phase_index];
+        Target targets[2];
+        aim(p, targets, in_result, phase, index >= p.ring.tiling.columns, has_channels);
+        if constexpr (FETCHES_EARLY) targets[0].fetch(p, column), targets[1].fetch(p, column);
         Sums sums = {};
         sum_phase(p, phase, sums, pixels, filter);
         if (p.epilogue.has_bias()) {
 #pragma unroll
           for (int i = 0; i < ROWS * TILES * 4; ++i) sums[i / 4 / TILES][i / 4 % TILES][i % 4] += bias[i / 4 % TILES][i % 2];
         }
-
-        const Place &size = p.result_size, &step = p.result_step;
-        const u32 x = (corner.x + cell.x) * step.x + phase.x, y = (corner.y + cell.y) * step.y + phase.y;
-        const u32 z = (corner.z + cell.z) * step.z + phase.z, sample = corner.sample + cell.sample;
-        const bool exists = index < p.ring.tiling.columns && x < size.x && z < size.z && sample < size.sample;
-        store(p, column, has_channels, sums, ((sample * size.z + z) * size.y + y) * size.x + x, exists ? size.y - y : 0);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (!FETCHES_EARLY) targets[half].fetch(p, column);
+          targets[half].store(p, column, sums, half);
+        }
       }
     });
     if constexpr (Epilogue::GATHERS_STATISTICS) publish(p, column, has_channels);
