@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, overlapped
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import WEIGHT
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
 
@@ -34,15 +34,15 @@ class Tiling:
     def estimate_us(self) -> float:
         layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
         turns = ceil_div(patches.pixels, 16 * self.strips)
-        reads = self.strips * (4 if patches.slots.whole_words else 8) + 2 * self.tiles + 3
-        turn = self.steps * overlapped(reads, 1.5 * self.strips * self.tiles) + 4 * self.strips * self.tiles
-        busiest = ceil_div(patches.tiles * self.slabs, sm_count)
-        throughput = busiest * (turns * turn + 6 * patches.copies + 20 * self.warps)
-        chain = ceil_div(turns, self.warps) * (200 + 60 * self.steps + 2 * turn) + 400
+        reads = self.strips * (4 if patches.slots.whole_words else 8)
+        step = 1.1 * reads + 1.9 * self.tiles + 1.2 * self.strips * self.tiles
+        turn = self.steps * step + 2.8 * self.strips * self.tiles * layer.itemsize + 15
+        copies = 15 * patches.copies + 38 * self.warps
+        throughput = ceil_div(patches.tiles * self.slabs, sm_count) * (turns * turn + copies)
+        chain = ceil_div(turns, self.warps) * (4 * turn + 170) + 5.7 * copies / self.warps + 77
         latency = ceil_div(patches.tiles, self.workers) * chain
-        filters = ceil_div(self.workers * self.slabs, sm_count) * 12 * self.steps * self.tiles
-        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
-        return LAUNCH_US + (1200 + filters + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+        filters = self.steps * self.tiles * (12 * ceil_div(self.workers * self.slabs, sm_count) + 94 / self.warps)
+        return layer.kernel_us(1500 + filters, throughput, latency)
 
     def plan(self) -> Plan:
         layer, epilogue = self.layer, self.layer.epilogue

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts, overlapped
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts
+from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import OUTPUT, WEIGHT
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
 
@@ -71,15 +71,15 @@ class Tiling:
         layer, weights, block, sm_count = self.layer, self.weights, self.block, self.layer.facts.sm_count
         trips = ceil_div(self.band_rows + weights.depth - 1, block.rows)
         products = weights.depth * block.tiles * weights.steps
-        row = overlapped(1.5 * products, 4 * weights.steps + 4 * block.tiles) * self.warps
-        row += self.targets / WARP * (3 + weights.taps) + 5 * block.strips * weights.steps * 16 / layer.gradient_unit
-        trip = block.rows * row + 20 * self.warps
+        multiplying = self.warps * (1 * products + 7.1 * weights.steps + 1.9 * block.tiles)
+        writing = self.targets / WARP * (5 + 0.7 * weights.taps)
+        copying = 160 * block.strips * weights.steps / layer.gradient_unit
+        trip = block.rows * (multiplying + writing + copying) + 24 * self.warps
         throughput = ceil_div(self.tiles, sm_count) * trips * trip
-        chain = 200 + 600 / (block.stages - 1) + 4 * trip / self.warps
+        chain = 1.7 * trip / self.warps + 170 / (block.stages - 1) + 71
         latency = ceil_div(self.tiles, self.blocks) * (trips + 1) * chain
-        filters = ceil_div(self.blocks, sm_count) * self.warps * 12 * products
-        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
-        return LAUNCH_US + (1200 + filters + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+        filters = products * (14 * ceil_div(self.blocks, sm_count) * self.warps + 27)
+        return layer.kernel_us(720 + filters + 0.42 * chain, throughput, latency)
 
     def plan(self) -> Plan:
         layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue

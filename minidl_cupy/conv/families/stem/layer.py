@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from minidl.core.geometry import Axis
+from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, longest, memory_us
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import ceil_div, round_up
@@ -61,6 +62,15 @@ class Layer:
         """The widest copy that every pixel of the output is aligned to."""
         return math.gcd(self.out_channels * self.itemsize, 16)
 
+    def kernel_us(self, serial: float, throughput: float, latency: float) -> float:
+        """A launch's time, from counts of cycles whose weights were fitted to an H200's timings.
+
+        Nothing overlaps the `serial` ones, half a launch's usual cost among them. Memory's time overlaps the busiest
+        multiprocessor's `throughput` and one block's `latency`.
+        """
+        memory = memory_us(self.problem.nbytes, self.facts) * CYCLES_PER_US
+        return LAUNCH_US / 2 + (serial + longest(throughput, latency, memory)) / CYCLES_PER_US
+
     def resident_blocks(self, by_registers: int, shared_bytes: int) -> int:
         """On one multiprocessor."""
         by_shared = (self.facts.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
@@ -75,8 +85,3 @@ def blocks_by_registers(warps: int, registers: int) -> int:
 def even_parts(length: int, largest: int, multiple: int = 1) -> int:
     """The size of the fewest parts, as equal as `multiple` allows, that cover `length` and are at most `largest`."""
     return ceil_div(length, ceil_div(length, largest) * multiple) * multiple
-
-
-def overlapped(*times: float) -> float:
-    """The time of activities that run side by side, and get in each other's way when they are about as long."""
-    return math.sqrt(math.hypot(*(time * time for time in times)))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts, overlapped
+from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import Plan, memory_us
 from minidl_cupy.conv.problem import OUTPUT, WORKSPACE
 from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate, round_up
@@ -33,16 +33,20 @@ class Tiling:
     def kernel_us(self) -> float:
         layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
         steps = self.tile_pixels * layer.itemsize // 32
-        reads = self.groups * (4 if patches.slots.whole_words else 8) + 4 * self.tiles + 2
-        step = overlapped(reads, 3 * self.groups * self.tiles)
-        copies = patches.copies + steps * self.tiles * 16 / layer.gradient_unit
-        busiest = ceil_div(patches.tiles * self.slabs, sm_count)
-        throughput = busiest * (steps * self.slices * step + 5 * copies + 30 * self.warps)
-        chain = ceil_div(steps, self.sharers) * (100 + 3 * step) + 300 + 600 / (self.stages - 1)
-        latency = ceil_div(patches.tiles, self.splits) * chain
-        finish = ceil_div(self.splits * self.slabs, sm_count) * self.warps * 20 * self.groups * self.tiles
-        memory = memory_us(layer.problem.nbytes, layer.facts) * CYCLES_PER_US
-        return LAUNCH_US + (1200 + finish + overlapped(throughput, latency, memory)) / CYCLES_PER_US
+        reads = self.groups * (4 if patches.slots.whole_words else 8)
+        step = 1.8 * reads + 2.3 * self.tiles + 2.2 * self.groups * self.tiles + 6.6
+        copies = 11 * patches.copies + 48 * steps * self.tiles / layer.gradient_unit + 39 * self.warps
+        throughput = ceil_div(patches.tiles * self.slabs, sm_count) * (steps * self.slices * step + copies)
+        chain = ceil_div(steps, self.sharers) * (2.2 * step + 66) + 12 * copies / self.warps
+        latency = ceil_div(patches.tiles, self.splits) * (chain + 690 / (self.stages - 1))
+        # Nothing overlaps the first tile's arrival, the work on the last one, or the adding up.
+        blocks = ceil_div(self.splits * self.slabs, sm_count)
+        finish = (
+            0.096 * chain
+            + 22 * steps * self.tiles * blocks
+            + self.groups * self.tiles * (23 * self.warps * blocks + 60)
+        )
+        return layer.kernel_us(940 + finish, throughput, latency)
 
     @property
     def estimate_us(self) -> float:
