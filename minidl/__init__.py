@@ -31,6 +31,7 @@ from minidl.core.switches import (
 from minidl.namespaces import missing as _missing
 from minidl.ops import *  # noqa: F403
 from minidl.tensor import Size, Tensor, device, get_default_dtype, set_default_dtype
+from minidl.tensor.defaults import get_default_device, set_default_device
 from minidl.tensor.dlpack import from_dlpack
 from minidl.tensor.formats import (
     channels_last,
@@ -42,10 +43,11 @@ from minidl.tensor.formats import (
     strided,
 )
 from minidl.tensor.printing import set_printoptions
+from minidl.threads import get_num_threads, set_num_threads
 from minidl.tracing import compile
 
 if TYPE_CHECKING:
-    from minidl import backends, cuda, distributed, distributions, jit, linalg, nn, optim, random, utils
+    from minidl import accelerator, backends, cuda, distributed, distributions, jit, linalg, nn, optim, random, utils
     from minidl import testing as testing  # not in __all__: it needs the test extra
     from minidl.serialization import CheckpointError, load, save
 
@@ -56,22 +58,23 @@ long, int, short = int64, int32, int16
 
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (
-    "backends", "cuda", "distributed", "distributions", "jit", "linalg", "nn", "optim", "random", "testing", "utils",
+    "accelerator", "backends", "cuda", "distributed", "distributions", "jit", "linalg", "nn", "optim", "random",
+    "testing", "utils",
 )  # fmt: skip
 _SERIALIZATION = ("CheckpointError", "load", "save")
 
 __all__ = [
-    "BackendUnavailableError", "CheckpointError", "Size", "Tensor",
-    "amp", "are_deterministic_algorithms_enabled", "autocast", "autograd",
-    "available_backends", "backends", "bfloat16", "bool", "channels_last", "channels_last_3d", "compile",
-    "contiguous_format", "cuda", "current_backend", "device", "distributed", "distributions", "double", "dtype", "e",
-    "enable_grad", "float", "float16", "float32", "float64", "from_dlpack", "get_autocast_dtype", "get_default_dtype",
-    "get_float32_conv_precision", "get_float32_matmul_precision", "half", "inf", "inference_mode", "int", "int8",
-    "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor",
-    "jit", "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi",
-    "preserve_format", "random", "register_backend", "save", "set_backend", "set_default_dtype",
-    "set_float32_conv_precision", "set_float32_matmul_precision", "set_grad_enabled", "set_printoptions", "short",
-    "strided", "tracing", "uint8", "use_backend", "use_deterministic_algorithms", "utils",
+    "BackendUnavailableError", "CheckpointError", "Size", "Tensor", "accelerator", "amp",
+    "are_deterministic_algorithms_enabled", "autocast", "autograd", "available_backends", "backends", "bfloat16",
+    "bool", "channels_last", "channels_last_3d", "compile", "contiguous_format", "cuda", "current_backend", "device",
+    "distributed", "distributions", "double", "dtype", "e", "enable_grad", "float", "float16", "float32", "float64",
+    "from_dlpack", "get_autocast_dtype", "get_default_device", "get_default_dtype", "get_float32_conv_precision",
+    "get_float32_matmul_precision", "get_num_threads", "half", "inf", "inference_mode", "int", "int8", "int16", "int32",
+    "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "jit", "layout",
+    "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi", "preserve_format", "random",
+    "register_backend", "save", "set_backend", "set_default_device", "set_default_dtype", "set_float32_conv_precision",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "set_printoptions", "short", "strided",
+    "tracing", "uint8", "use_backend", "use_deterministic_algorithms", "utils",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

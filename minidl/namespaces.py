@@ -5,11 +5,9 @@ from typing import Any
 
 _INSTEAD = {
     "script": "minidl.compile",
-    "Variable": "a tensor with requires_grad=True",
-    "DataParallel": "minidl.nn.parallel.DistributedDataParallel",
-    "set_default_device": "minidl.set_backend",
+    "Event": "time.perf_counter after minidl.cuda.synchronize, or minidl.tracing.profile",
+    "get_device_properties": "get_device_name and get_device_capability",
     "set_default_tensor_type": "minidl.set_default_dtype and minidl.set_backend",
-    "set_num_threads": "the OMP_NUM_THREADS environment variable",
 }
 
 
@@ -19,7 +17,8 @@ def missing(owner: str, name: str, known: Iterable[str] = ()) -> AttributeError:
         return AttributeError(message)
     from difflib import get_close_matches  # slow to import, and only failures need it
 
-    instead = [_INSTEAD[name]] if name in _INSTEAD else get_close_matches(name, list(known), n=1, cutoff=0.8)
+    public = [other for other in known if not other.startswith("_")]
+    instead = [_INSTEAD[name]] if name in _INSTEAD else get_close_matches(name, public, n=1, cutoff=0.8)
     advice = f"; try {instead[0]}" if instead else ""
     return AttributeError(f"{message}. If PyTorch has it, minidl does not implement it{advice}")
 

@@ -5,6 +5,7 @@ from minidl.autograd.function import Function, FunctionCtx, once_differentiable
 from minidl.autograd.functional import backward, grad
 from minidl.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from minidl.autograd.tape import RemovableHandle
+from minidl.autograd.variable import Variable
 from minidl.namespaces import missing_names
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "FunctionCtx",
     "GradcheckError",
     "RemovableHandle",
+    "Variable",
     "backward",
     "enable_grad",
     "grad",

@@ -4,6 +4,7 @@ import sys
 from types import ModuleType
 
 from minidl.backends.flags import Flags, flag
+from minidl.namespaces import missing_names
 
 benchmark: bool
 deterministic: bool
@@ -27,4 +28,5 @@ class Cudnn(Flags, ModuleType):
     enabled = True  # either way the same kernels run
 
 
+__getattr__ = missing_names(globals())
 sys.modules[__name__].__class__ = Cudnn  # a module's attributes can be properties only on its class

@@ -9,6 +9,7 @@ from minidl.core.errors import ShapeError
 Shape = tuple[int, ...]
 
 MAX_RANK = 16
+MAX_ELEMENTS = 1 << 59  # so that a count of bytes fits a signed 64-bit integer
 
 
 class Spec(NamedTuple):
@@ -29,6 +30,8 @@ def check_shape(name: str, shape: Shape) -> Shape:
         raise ShapeError(f"{name}: a tensor has at most {MAX_RANK} axes, got {len(shape)}")
     if any(size < 0 for size in shape):
         raise ShapeError(f"{name}: sizes must not be negative, got {shape}")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ShapeError(f"{name}: a tensor has at most 2^59 elements, got shape {shape}")
     return shape
 
 

@@ -1,6 +1,6 @@
 """PyTorch's `cuda` namespace, answered by whichever backend goes by that name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -30,6 +30,7 @@ __all__ = [
     "get_device_capability",
     "get_device_name",
     "get_rng_state",
+    "get_rng_state_all",
     "is_available",
     "is_bf16_supported",
     "manual_seed",
@@ -40,6 +41,7 @@ __all__ = [
     "reset_peak_memory_stats",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
     "stream",
     "synchronize",
 ]
@@ -157,6 +159,16 @@ def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
 
 def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
     ops.set_rng_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    """One state, since a process has one card."""
+    return [ops.get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    for state in new_states:
+        ops.set_rng_state(state)
 
 
 __getattr__ = missing_names(globals())

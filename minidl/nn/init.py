@@ -8,6 +8,7 @@ import numpy as np
 from minidl import ops
 from minidl.autograd import no_grad
 from minidl.core import dtypes
+from minidl.namespaces import missing_names
 from minidl.nn.functional.arguments import require_choice
 from minidl.tensor import Tensor, from_host
 
@@ -164,3 +165,6 @@ def default_uniform_(weight: Tensor, bias: Tensor | None) -> None:
     uniform_(weight, -bound, bound)
     if bias is not None:
         uniform_(bias, -bound, bound)
+
+
+__getattr__ = missing_names(globals())

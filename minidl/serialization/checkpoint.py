@@ -11,7 +11,7 @@ import numpy as np
 
 from minidl.core.errors import BackendUnavailableError
 from minidl.core.registry import EMBEDDED, current_backend, get_backend
-from minidl.core.spec import MAX_RANK
+from minidl.core.spec import MAX_ELEMENTS, MAX_RANK
 from minidl.serialization.files import MAX_HEADER_BYTES, check_signature, header_length, write_atomically
 from minidl.serialization.structure import CheckpointError, Decoder, Encoder
 from minidl.tensor import DeviceLike, Tensor, backend_for, device, from_host
@@ -126,7 +126,7 @@ class _Reader:
         if dtype not in allowed:
             raise CheckpointError(f"tensor {name[:80]!r} has dtype {dtype}; minidl reads {', '.join(allowed)}")
         # The file's length bounds every shape but an empty one.
-        if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 2**59:
+        if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
             raise CheckpointError(f"tensor {name[:80]!r} has more than {MAX_RANK} axes, or an impossible size")
         array = self.file.get_tensor(name)
         return np.asarray(array.view(np.uint8) != 0) if dtype == "BOOL" else array

@@ -24,6 +24,7 @@ from minidl.tensor.devices import DeviceLike, backend_for
 from minidl.tensor.dispatch import apply, from_host
 from minidl.tensor.gradients import Differentiable
 from minidl.tensor.printing import format_tensor
+from minidl.tensor.size import Size
 from minidl.tensor.storage import Storage
 
 if TYPE_CHECKING:
@@ -33,24 +34,6 @@ else:
 
 _OWN_ATTRIBUTES = {"_storage", "_view", "_spec", "_counter", "_edge", "_base", "_base_edge", "_untracked", "_viewed"}
 _OWN_ATTRIBUTES |= {"_leaf", "_grad"}
-
-
-class Size(tuple[int, ...]):
-    """A shape."""
-
-    __slots__ = ()
-
-    def numel(self) -> int:
-        return math.prod(self)
-
-    if not TYPE_CHECKING:  # a type checker does better with tuple's own signatures
-
-        def __getitem__(self, index: Any) -> Any:
-            item = tuple.__getitem__(self, index)
-            return Size(item) if type(index) is slice else item
-
-        def __add__(self, other: Any) -> Any:
-            return Size(tuple.__add__(self, other))
 
 
 class Tensor(Differentiable, TensorMethods):

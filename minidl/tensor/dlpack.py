@@ -4,6 +4,7 @@ from typing import Any
 
 from minidl.autograd.modes import modes
 from minidl.core.capabilities import SharesMemory
+from minidl.core.capsules import tensor_head
 from minidl.core.registry import current_backend, get_backend
 from minidl.core.spec import check_shape
 from minidl.tensor.base import Tensor
@@ -13,14 +14,31 @@ from minidl.tensor.storage import Storage
 _DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
 
 
+class _Capsule:
+    """A bare capsule, as an object of the protocol."""
+
+    def __init__(self, capsule: Any) -> None:
+        head = tensor_head(capsule)
+        if head is None:
+            raise TypeError(
+                "from_dlpack: takes an array with __dlpack__ and __dlpack_device__, or a capsule not used before, "
+                f"got {type(capsule).__name__}"
+            )
+        self.capsule, self.device = capsule, (head.device_type, head.device_number)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor that shares the memory of a NumPy, CuPy or PyTorch array, or of anything else with `__dlpack__`."""
     if isinstance(ext_tensor, Tensor):
         return ext_tensor.detach()
     if not hasattr(ext_tensor, "__dlpack_device__"):
-        raise TypeError(
-            f"from_dlpack: takes an array with __dlpack__ and __dlpack_device__, got {type(ext_tensor).__name__}"
-        )
+        ext_tensor = _Capsule(ext_tensor)
     if modes.tracer is not None:
         raise modes.tracer.refusal("from_dlpack()")
     code, _ = ext_tensor.__dlpack_device__()

@@ -25,3 +25,11 @@ def test_bfloat16_crosses_in_an_unversioned_capsule():
 def test_a_true_uint16_is_not_taken_for_bfloat16():
     with pytest.raises(TypeError, match="uint16"):
         minidl.from_dlpack(np.zeros(2, np.uint16))
+
+
+def test_memory_that_its_owner_marks_read_only_is_never_written():
+    array = np.zeros(3)
+    array.flags.writeable = False
+    with pytest.raises((BufferError, RuntimeError, ValueError), match=r"read-?only"):
+        minidl.from_dlpack(array).fill_(1)
+    assert not array.any()

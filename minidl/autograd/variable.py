@@ -1,0 +1,19 @@
+"""The wrapper that scripts written for early PyTorch put around their tensors."""
+
+from typing import Any
+
+from minidl.autograd.tape import is_tensor
+
+
+class _AnyTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return is_tensor(instance)
+
+
+class Variable(metaclass=_AnyTensor):
+    """`Variable(x)` is `x.detach()`, and every tensor counts as an instance."""
+
+    def __new__(cls, data: Any, requires_grad: bool = False) -> Any:
+        if not is_tensor(data):
+            raise TypeError(f"Variable: data must be a tensor, got {type(data).__name__}")
+        return data.detach().requires_grad_(requires_grad)
