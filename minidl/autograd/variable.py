@@ -3,6 +3,7 @@
 from typing import Any
 
 from minidl.autograd.tape import is_tensor
+from minidl.core.errors import type_name
 
 
 class _AnyTensor(type):
@@ -15,5 +16,5 @@ class Variable(metaclass=_AnyTensor):
 
     def __new__(cls, data: Any, requires_grad: bool = False) -> Any:
         if not is_tensor(data):
-            raise TypeError(f"Variable: data must be a tensor, got {type(data).__name__}")
+            raise TypeError(f"Variable: data must be a tensor, got {type_name(data)}")
         return data.detach().requires_grad_(requires_grad)

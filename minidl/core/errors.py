@@ -19,3 +19,12 @@ class BackendUnavailableError(RuntimeError):
 
 class DistError(RuntimeError):
     """The processes of a job cannot meet, or disagree about what to do."""
+
+
+def type_name(value: object) -> str:
+    """For a message that asks for a tensor, where another library's "Tensor" must not read like ours."""
+    kind = type(value)
+    library = kind.__module__.partition(".")[0]
+    if kind.__name__ in ("Tensor", "Parameter") and library != "minidl":
+        return f"{library}.{kind.__name__} (convert it with minidl.as_tensor)"
+    return kind.__name__

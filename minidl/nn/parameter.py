@@ -1,6 +1,7 @@
 """The tensors that a module owns and an optimizer updates."""
 
 from minidl import ops
+from minidl.core.errors import type_name
 from minidl.tensor import Tensor
 
 
@@ -9,7 +10,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         if data is not None and not isinstance(data, Tensor):
-            raise TypeError(f"Parameter: data must be a Tensor, got {type(data).__name__}")
+            raise TypeError(f"Parameter: data must be a Tensor, got {type_name(data)}")
         super().__init__(ops.empty(0) if data is None else data)
         self.requires_grad = requires_grad
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core.dtypes import DType, Number
-from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.core.spec import Shape
 from minidl.tensor import Tensor
 
@@ -66,7 +66,7 @@ def as_operand(name: str, value: Any) -> Operand:
         return value.item()
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
-    raise TypeError(f"{name}: expected a Tensor or a real number, got {type(value).__name__}")
+    raise TypeError(f"{name}: expected a Tensor or a real number, got {type_name(value)}")
 
 
 def as_number(name: str, value: Any) -> Number:
@@ -82,7 +82,7 @@ def tensor_list(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
         raise ShapeError(f"{name}: expected a non-empty list of Tensors")
     for position, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}: expected a Tensor as element {position}, got {type(tensor).__name__}")
+            raise TypeError(f"{name}: expected a Tensor as element {position}, got {type_name(tensor)}")
     return list(tensors)
 
 

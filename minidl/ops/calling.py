@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.autograd.modes import modes
 from minidl.core.dtypes import KIND_ORDER
-from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor import Tensor, from_host
 
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ def operation(function: Callable[..., Result]) -> Callable[..., Result]:
 
 def require_tensor(name: str, label: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: argument '{label}' must be a Tensor, got {type(value).__name__}")
+        raise TypeError(f"{name}: argument '{label}' must be a Tensor, got {type_name(value)}")
 
 
 def _deliver(name: str, result: Any, out: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from minidl.autograd.functional import backward
 from minidl.autograd.modes import modes, no_grad
 from minidl.autograd.tape import Edge, Leaf, Node, RemovableHandle, is_tensor
-from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor.aliasing import Aliasing
 from minidl.tensor.storage import Storage, VersionCounter
 
@@ -67,7 +67,7 @@ class Differentiable(Aliasing):
     def grad(self: Any, grad: Tensor | None) -> None:
         if grad is not None:
             if not is_tensor(grad):
-                raise TypeError(f"grad must be a tensor or None, got {type(grad).__name__}")
+                raise TypeError(f"grad must be a tensor or None, got {type_name(grad)}")
             if grad._spec != self._spec or grad._storage.backend is not self._storage.backend:
                 raise ShapeError(
                     f"the grad of a {self.dtype.name} tensor of shape {self.shape} on {self.device} must be like it, "
@@ -89,7 +89,7 @@ class Differentiable(Aliasing):
     @data.setter
     def data(self: Any, source: Tensor) -> None:
         if not is_tensor(source):
-            raise TypeError(f"data must be a tensor, got {type(source).__name__}")
+            raise TypeError(f"data must be a tensor, got {type_name(source)}")
         if self.requires_grad and not source.dtype.is_floating_point:
             raise DTypeError(f"a tensor that requires grad needs floating point data, got {source.dtype.name}")
         if source._storage is self._storage and source._view is self._view:

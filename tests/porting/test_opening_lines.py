@@ -89,3 +89,11 @@ def test_bare_capsules_cross_both_ways_and_only_once(backend, dtype):
 def test_a_shape_past_the_limits_is_refused(make):
     with pytest.raises(ShapeError, match=r"at most (2\^59 elements|16 axes)"):
         make()
+
+
+@pytest.mark.parametrize("call", [minidl.nn.Conv1d(1, 1, 1), minidl.nn.ReLU(), minidl.sum, minidl.nn.Parameter])
+def test_a_pytorch_tensor_is_told_apart_from_ours(call):
+    theirs = torch.ones(1, 1, 1)
+    with pytest.raises(TypeError, match=r"got torch.Tensor \(convert it with minidl.as_tensor\)"):
+        call(theirs)
+    assert call(minidl.as_tensor(theirs)).numel() == 1

@@ -214,3 +214,28 @@ def test_a_loader_goes_on_from_any_saved_place(options, num_workers):
 def test_conflicting_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         DataLoader(range(4), **options)
+
+
+FOREIGN_DATA = """
+import torch, minidl
+
+class Images(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.full((3, 224, 224), float(index)).div(2), torch.tensor(index)
+
+torch.set_num_threads(2)
+Images()[0]  # starts OpenMP's threads, which a fork then lacks
+for workers in (0, 2):
+    images, labels = list(minidl.utils.data.DataLoader(Images(), 2, num_workers=workers, timeout=10 * workers))[1]
+    print(images.shape, images.dtype, images[:, 0, 0, 0].tolist(), labels.dtype, labels.tolist())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs forked workers")
+def test_a_pytorch_data_set_gives_our_tensors_even_if_its_transforms_use_threads():
+    script = f"import multiprocessing; multiprocessing.set_start_method('fork'){FOREIGN_DATA}"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.splitlines() == [f"(2, 3, 224, 224) {minidl.float32} [1.0, 1.5] {minidl.int64} [2, 3]"] * 2

@@ -124,7 +124,7 @@ def _activate(name: str, input: Tensor, *constants: float, inplace: bool = False
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    return input.relu_() if inplace else input.relu()
+    return ops.relu_(input) if inplace else ops.relu(input)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from minidl.amp import is_autocast_enabled
 from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, float32
-from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor import Tensor, from_host
 from minidl.tracing import untraced
 
@@ -44,7 +44,7 @@ def frozen(value: Any) -> Any:
 def with_batch(name: str, input: Tensor, rank: int) -> tuple[Tensor, bool]:
     """The input as [N, C, *spatial], and whether it came without N."""
     if not isinstance(input, Tensor):
-        raise TypeError(f"{name}: input must be a Tensor, got {type(input).__name__}")
+        raise TypeError(f"{name}: input must be a Tensor, got {type_name(input)}")
     axes = len(input.shape)
     if axes == rank + 2:
         return input, False

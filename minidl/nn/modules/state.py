@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from minidl.autograd import no_grad
+from minidl.core.errors import type_name
 from minidl.nn.modules.tree import ModuleTree
 from minidl.nn.parameter import Parameter
 from minidl.tensor import Tensor
@@ -46,7 +47,7 @@ def read_state(root: ModuleTree, prefix: str, keep_vars: bool) -> "OrderedDict[s
 
 def _mismatch(key: str, own: Tensor, given: Any) -> str | None:
     if not isinstance(given, Tensor):
-        return f"{key} must be a Tensor, got {type(given).__name__}."
+        return f"{key} must be a Tensor, got {type_name(given)}."
     if given.shape != own.shape and (own.ndim, given.shape) != (0, (1,)):
         return f"size mismatch for {key}: the checkpoint has shape {tuple(given.shape)}, the model {tuple(own.shape)}."
     return None

@@ -22,7 +22,10 @@ def _sequence_like(model: Sequence[Any], items: list[Any]) -> Any:
 
 
 def _is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSU"
+    # Another library's tensors, as torchvision's data sets and transforms give them.
+    return hasattr(value, "__dlpack__") and hasattr(value, "__array__") and not isinstance(value, Tensor)
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -33,10 +36,11 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, str | bytes):
         return batch
     if _is_numeric(first) or isinstance(first, int | float):
-        shapes = {np.shape(sample) for sample in batch}
+        arrays = [np.asarray(sample) for sample in batch]
+        shapes = {array.shape for array in arrays}
         if len(shapes) > 1:
             raise RuntimeError(f"default_collate: the arrays of a batch must have one shape, got {sorted(shapes)}")
-        return from_host(np.array(batch))
+        return from_host(np.array(arrays))
     if isinstance(first, Mapping):
         return _mapping_like(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
     if isinstance(first, Sequence):
@@ -51,7 +55,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 def default_convert(data: Any) -> Any:
-    """Turns the NumPy arrays in one sample into tensors."""
+    """Turns the arrays in one sample into tensors."""
     if _is_numeric(data):
         return from_host(np.asarray(data))
     if isinstance(data, Mapping):

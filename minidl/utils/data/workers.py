@@ -78,10 +78,13 @@ def _exit_with_parent() -> None:
 
 
 def _serve(connection: Any, info: WorkerInfo, answer: Callable[..., Any], start: Callable[[int], None] | None) -> None:
+    from threadpoolctl import threadpool_limits
+
     global _info
     _info = info
     gc.freeze()  # what a fork inherits may hold GPU memory, which only the parent can free
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops its workers
+    threadpool_limits(1)  # workers share the cores, and OpenMP would wait for ever on threads that a fork lacks
     set_backend(EMBEDDED)
     seed_everything(info.seed)
     # Sending from another thread lets the next batch start while a large one waits to be read.
