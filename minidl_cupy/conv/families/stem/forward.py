@@ -35,14 +35,17 @@ class Tiling:
         layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
         turns = ceil_div(patches.pixels, 16 * self.strips)
         reads = self.strips * (4 if patches.slots.whole_words else 8)
-        step = 1.1 * reads + 1.9 * self.tiles + 1.2 * self.strips * self.tiles
-        turn = self.steps * step + 2.8 * self.strips * self.tiles * layer.itemsize + 15
-        copies = 15 * patches.copies + 38 * self.warps
+        step = 1 * reads + 0.75 * self.tiles + 1.5 * self.strips * self.tiles
+        turn = self.steps * step + 2.9 * self.strips * self.tiles * layer.itemsize + 17
+        copies = 15 * patches.copies + 31 * self.warps
         throughput = ceil_div(patches.tiles * self.slabs, sm_count) * (turns * turn + copies)
-        chain = ceil_div(turns, self.warps) * (4 * turn + 170) + 5.7 * copies / self.warps + 77
+        chain = ceil_div(turns, self.warps) * (3.5 * turn + 110) + 7.2 * copies / self.warps + 100
         latency = ceil_div(patches.tiles, self.workers) * chain
-        filters = self.steps * self.tiles * (12 * ceil_div(self.workers * self.slabs, sm_count) + 94 / self.warps)
-        return layer.kernel_us(1500 + filters, throughput, latency)
+        blocks = ceil_div(self.workers * self.slabs, sm_count)
+        filters = self.steps * self.tiles * (15 * blocks + 37 / self.warps)
+        # While a block waits for its patch, only other blocks keep the multiprocessor busy.
+        waiting = ceil_div(patches.tiles, self.workers) * 87 / blocks**2 + 0.62 * patches.copies * blocks
+        return layer.kernel_us(1600 + filters + waiting, throughput, latency)
 
     def plan(self) -> Plan:
         layer, epilogue = self.layer, self.layer.epilogue

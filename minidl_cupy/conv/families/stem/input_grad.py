@@ -10,7 +10,8 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, includ
 
 _MAX_WARPS = 8
 _MAX_STEPS = 16
-_MAX_WIDTH = 16  # of the filter and of its stride
+_MAX_EXTENT = 16  # of the filter's width and of the strides, over which the kernel is unrolled
+_MAX_OWN_RESULTS = 64  # that a thread writes for one group of rows
 _MAX_HELD_REGISTERS = 168  # of weights and sums
 _OTHER_REGISTERS = 56
 
@@ -43,11 +44,8 @@ class Tiling:
         self.layer, self.weights, self.block = layer, weights, block
         self.warps, pixels = block.slices * block.strips, 16 * block.strips
         # A segment that is not the whole row may start anywhere within a stride.
-        widest = (
-            pixels * horizontal.stride
-            if horizontal.output <= pixels
-            else (pixels - weights.taps) * horizontal.stride + 1
-        )
+        whole_row = horizontal.output <= pixels
+        widest = pixels * horizontal.stride if whole_row else (pixels - weights.taps) * horizontal.stride + 1
         self.segment_width = even_parts(horizontal.input, widest)
         self.segments = ceil_div(horizontal.input, self.segment_width)
         self.targets = vertical.stride * self.segment_width * layer.in_channels
@@ -55,6 +53,7 @@ class Tiling:
         sums_bytes = 2 * 4 * 8 * block.tiles * block.slices * (pixels + 12)
         self.shared_bytes = block.rows * (gradient_bytes + sums_bytes)
         own_targets = ceil_div(pixels * horizontal.stride, self.warps * WARP // layer.in_channels)
+        self.own_results = own_targets * block.rows * vertical.stride
         registers = block.tiles * weights.tile_registers + 4 * own_targets + 2 * block.rows * vertical.stride
         self.min_blocks = blocks_by_registers(self.warps, registers + _OTHER_REGISTERS)
         self.resident = min(blocks_per_sm, layer.resident_blocks(self.min_blocks, self.shared_bytes))
@@ -71,15 +70,18 @@ class Tiling:
         layer, weights, block, sm_count = self.layer, self.weights, self.block, self.layer.facts.sm_count
         trips = ceil_div(self.band_rows + weights.depth - 1, block.rows)
         products = weights.depth * block.tiles * weights.steps
-        multiplying = self.warps * (1 * products + 7.1 * weights.steps + 1.9 * block.tiles)
-        writing = self.targets / WARP * (5 + 0.7 * weights.taps)
-        copying = 160 * block.strips * weights.steps / layer.gradient_unit
-        trip = block.rows * (multiplying + writing + copying) + 24 * self.warps
+        multiplying = self.warps * (0.66 * products + 1.2 * weights.steps + 1.3 * block.tiles)
+        writing = self.targets / WARP * (5.5 + 0.72 * weights.taps)
+        copying = 26 * block.strips * weights.steps / layer.gradient_unit
+        trip = block.rows * (multiplying + writing + copying) + 20 * self.warps
         throughput = ceil_div(self.tiles, sm_count) * trips * trip
-        chain = 1.7 * trip / self.warps + 170 / (block.stages - 1) + 71
+        chain = 2.4 * trip / self.warps + 67 / (block.stages - 1) + 52
         latency = ceil_div(self.tiles, self.blocks) * (trips + 1) * chain
-        filters = products * (14 * ceil_div(self.blocks, sm_count) * self.warps + 27)
-        return layer.kernel_us(720 + filters + 0.42 * chain, throughput, latency)
+        blocks = ceil_div(self.blocks, sm_count)
+        filters = products * (13 * blocks * self.warps + 7.2)
+        # Memory idles at each barrier, unless other rows are on their way.
+        idle = trips * 5.2 * block.rows * block.strips * weights.steps / (block.stages - 1) ** 2
+        return layer.kernel_us(720 + filters + idle + 1.7 * latency, throughput, latency)
 
     def plan(self) -> Plan:
         layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue
@@ -116,12 +118,10 @@ def _blocks(layer: Layer, weights: Filter) -> Iterator[Block]:
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     weights = Filter(layer)
-    dilated = layer.vertical.dilation > 1 or layer.horizontal.dilation > 1
-    if (
-        not dilated
-        and weights.steps <= _MAX_STEPS
-        and max(layer.horizontal.kernel, layer.horizontal.stride) <= _MAX_WIDTH
-    ):
+    vertical, horizontal = layer.vertical, layer.horizontal
+    extent = max(horizontal.kernel, horizontal.stride, vertical.stride)
+    if vertical.dilation == horizontal.dilation == 1 and weights.steps <= _MAX_STEPS and extent <= _MAX_EXTENT:
         for block in _blocks(layer, weights):
-            choices = (Tiling(layer, weights, block, blocks_per_sm) for blocks_per_sm in (16, 8, 4, 2, 1))
-            yield from {tiling.band_rows: tiling for tiling in reversed(list(choices))}.values()
+            choices = (Tiling(layer, weights, block, blocks_per_sm) for blocks_per_sm in (1, 2, 4, 8, 16))
+            distinct = {tiling.band_rows: tiling for tiling in choices}.values()
+            yield from (tiling for tiling in distinct if tiling.own_results <= _MAX_OWN_RESULTS)

@@ -34,19 +34,19 @@ class Tiling:
         layer, patches, sm_count = self.layer, self.patches, self.layer.facts.sm_count
         steps = self.tile_pixels * layer.itemsize // 32
         reads = self.groups * (4 if patches.slots.whole_words else 8)
-        step = 1.8 * reads + 2.3 * self.tiles + 2.2 * self.groups * self.tiles + 6.6
-        copies = 11 * patches.copies + 48 * steps * self.tiles / layer.gradient_unit + 39 * self.warps
+        step = 2 * reads + 4 * self.tiles + 0.64 * self.groups * self.tiles + 1.9
+        copies = 9.2 * patches.copies + 16 * steps * self.tiles / layer.gradient_unit + 38 * self.warps
         throughput = ceil_div(patches.tiles * self.slabs, sm_count) * (steps * self.slices * step + copies)
-        chain = ceil_div(steps, self.sharers) * (2.2 * step + 66) + 12 * copies / self.warps
-        latency = ceil_div(patches.tiles, self.splits) * (chain + 690 / (self.stages - 1))
+        chain = ceil_div(steps, self.sharers) * (3.2 * step + 33) + 11 * copies / self.warps
+        latency = ceil_div(patches.tiles, self.splits) * (chain + 39 / (self.stages - 1))
         # Nothing overlaps the first tile's arrival, the work on the last one, or the adding up.
         blocks = ceil_div(self.splits * self.slabs, sm_count)
         finish = (
-            0.096 * chain
-            + 22 * steps * self.tiles * blocks
-            + self.groups * self.tiles * (23 * self.warps * blocks + 60)
+            0.13 * chain + 21 * steps * self.tiles * blocks + self.groups * self.tiles * (27 * self.warps * blocks + 26)
         )
-        return layer.kernel_us(940 + finish, throughput, latency)
+        # Memory idles at each barrier, unless other tiles are on their way.
+        idle = ceil_div(patches.tiles, self.splits) * 220 / (blocks * (self.stages - 1)) ** 2
+        return layer.kernel_us(810 + finish + idle + 0.4 * latency, throughput, latency)
 
     @property
     def estimate_us(self) -> float:
