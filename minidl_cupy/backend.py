@@ -77,7 +77,7 @@ class CupyBackend(backend.Backend):
 
     def synchronize(self) -> None:
         streams = set(self.engine.unchecked_streams)
-        self.engine.synchronize()
+        self.engine.device.synchronize()
         self.engine.raise_fault(streams)
 
     def connect(self, ranks: Ranks, transport: str | None) -> str:

@@ -197,5 +197,4 @@ def conv_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | No
         instantiate("FusedEpilogue", result.spec.dtype, "EpilogueBody", bias is not None, reduces),
         (body.arguments, bias or Pointer(None), (partials if reduces else Pointer(None), np.int64(channels))),
         gathers_statistics=reduces,
-        has_bias=bias is not None,
     )

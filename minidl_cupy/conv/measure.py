@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import cupy
 import numpy as np
 
-from minidl_cupy.conv.plan import Plan
+from minidl_cupy.conv.plan import WORKSPACE_LIMIT, Plan
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
+from minidl_cupy.runtime.cupy_device import capturing
 from minidl_cupy.runtime.device import Device
 from minidl_cupy.runtime.kernel import ceil_div
 
@@ -22,12 +23,13 @@ def _noise(problem: Problem, size: int) -> cupy.ndarray:
 
 
 def _replay_us(call: Callable[[int], None], stream: cupy.cuda.Stream) -> float:
-    stream.begin_capture()
-    try:
-        for index in range(_CALLS):
-            call(index)
-    finally:
-        graph = stream.end_capture()
+    with capturing:
+        stream.begin_capture()
+        try:
+            for index in range(_CALLS):
+                call(index)
+        finally:
+            graph = stream.end_capture()
     marks = []
     for _ in range(1 + _REPLAYS):  # the first warms up
         graph.launch(stream)
@@ -40,6 +42,8 @@ def measure_plans(problem: Problem, plans: Sequence[Plan], device: Device) -> li
     """Microseconds for each plan. Buffers rotate, so that they don't stay in L2."""
     device.prepare(launch.kernel for plan in plans for launch in plan.launches)
     copies = min(_CALLS, ceil_div(3 * cupy.cuda.Device().attributes["L2CacheSize"], problem.nbytes))
+    if cupy.cuda.runtime.memGetInfo()[0] < copies * problem.nbytes + WORKSPACE_LIMIT:
+        cupy.get_default_memory_pool().free_all_blocks()  # the pool below cannot reach what that one has cached
     # A stream and a pool of its own keep this out of any graph that the caller is capturing.
     with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
         workspace = cupy.empty(max(plan.workspace_bytes for plan in plans), np.uint8)

@@ -10,7 +10,6 @@ from minidl_cupy.lowering.tasks import Call, Task
 from minidl_cupy.runtime.kernel import round_up
 
 ALIGNMENT = 256
-OPEN_BRANCHES = 1
 
 
 class Branch(NamedTuple):
@@ -40,14 +39,10 @@ def find_branches(lowered: Lowered) -> list[Branch]:
             while end < len(tasks) and tasks[end].units[0] is tasks[at].units[0]:
                 end += 1
             touched, results = set().union(*(task.slots for task in tasks[at:end])), written(tasks[at])
-            join, later = end, set()
+            join = end
             while join < len(tasks):
                 task = tasks[join]
-                if task.aside:
-                    later.add(id(task.units[0]))
-                if len(later) >= OPEN_BRANCHES or isinstance(task.work, Call):
-                    break
-                if results & task.slots or touched & written(task):
+                if task.aside or isinstance(task.work, Call) or results & task.slots or touched & written(task):
                     break
                 join += 1
             if join > end:

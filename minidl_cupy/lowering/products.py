@@ -8,6 +8,7 @@ from minidl.core.geometry import ConvGeometry, Window
 from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul
 from minidl.core.program import Value
 from minidl.fusion import Access, Group, Step
+from minidl.fusion.cut import COSTLY_OPS
 from minidl.fusion.ir import Unit
 from minidl_cupy.codegen.launches import launch_alone
 from minidl_cupy.codegen.sweeps import conv_epilogue, merging_sweep, partials_bytes
@@ -18,6 +19,7 @@ from minidl_cupy.runtime.layout import Array, Order, channels_last
 
 _PASSES: dict[type, Pass] = {Conv: "forward", ConvInputGrad: "input_grad", ConvWeightGrad: "weight_grad"}
 _POINT = Window((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
+_MOST_COSTLY_OPS = 1
 _PARTIALS = Pointer("partials")
 
 
@@ -87,7 +89,9 @@ def lower_plain(builder: Builder, step: Step, product: Product) -> None:
 
 
 def takes_epilogue(group: Group, product: Product) -> bool:
-    has_work = bool(group.body.nodes or group.reductions)
+    # An epilogue has few warps to hide long arithmetic behind. GELU's slope is quicker in a pass of its own.
+    costly = sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
+    has_work = bool(group.body.nodes or group.reductions) and costly <= _MOST_COSTLY_OPS
     return has_work and product.problem.conv_pass != "weight_grad" and not product.problem.is_empty
 
 

@@ -5,6 +5,7 @@ from importlib import import_module
 from minidl.core.errors import BackendUnavailableError
 
 OLDEST_ARCHITECTURE = 75
+OLDEST_DRIVER = 12010  # the first to take more than 4 KB of kernel parameters
 _INSTALL = 'run pip install "minidl[cuda13]", or "minidl[cuda12]" with a CUDA 12 driver'
 
 
@@ -28,6 +29,17 @@ def require_card() -> None:
             f'{properties["major"]}.{properties["minor"]}; use a newer card, or the "numpy" backend'
         )
     try:
-        nvrtc.nvrtcVersion()
+        _, compiler, _ = nvrtc.nvrtcVersion()
     except RuntimeError as error:
         raise BackendUnavailableError(f"the cupy backend cannot load the NVRTC compiler; {_INSTALL}") from error
+    driver = cupy.cuda.runtime.driverGetVersion()
+    needed = max(OLDEST_DRIVER, 1000 * compiler)
+    if driver < needed:
+        raise BackendUnavailableError(
+            f"the cupy backend found NVRTC {compiler} and so needs a driver for CUDA {_version(needed)}, but this one "
+            f"is for {_version(driver)}; update the driver, or keep only the NVRTC of the driver's major version"
+        )
+
+
+def _version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"

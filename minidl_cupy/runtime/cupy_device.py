@@ -2,6 +2,7 @@
 
 import ctypes
 import tempfile
+import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -18,6 +19,9 @@ from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorM
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
+
+# Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
+capturing = threading.RLock()
 
 
 class CupyDevice(Device):
@@ -41,8 +45,11 @@ class CupyDevice(Device):
         return cupy.cuda.alloc(nbytes)
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        # A copy from pageable memory has read its source by the time that it returns.
-        self._copy(address, array.ctypes.data, array.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+        runtime, source = cupy.cuda.runtime, array.ctypes.data
+        self._copy(address, source, array.nbytes, runtime.memcpyHostToDevice)
+        # A copy from pageable memory has read its source by the time that it returns. One from pinned memory has not.
+        if array.nbytes and runtime.pointerGetAttributes(source).type == runtime.memoryTypeHost:
+            cupy.cuda.get_current_stream().synchronize()
 
     def download(self, array: np.ndarray, address: int) -> None:
         self._copy(array.ctypes.data, address, array.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
@@ -53,7 +60,8 @@ class CupyDevice(Device):
             cupy.cuda.runtime.memcpyAsync(target, source, nbytes, direction, cupy.cuda.get_current_stream().ptr)
 
     def synchronize(self) -> None:
-        cupy.cuda.Device(self.index).synchronize()
+        with capturing:
+            cupy.cuda.Device(self.index).synchronize()
 
     def build(self, kernels: Sequence[Kernel]) -> list[Any]:
         compiled = build_in_parallel(lambda kernel: compile_kernel(kernel, self.architecture), kernels)

@@ -73,9 +73,6 @@ class Engine:
     def expect_fault(self) -> None:
         self.unchecked_streams.add(self.stream_key())
 
-    def synchronize(self) -> None:
-        self.device.synchronize()
-
     def raise_fault(self, streams: Set[Hashable]) -> None:
         """Raises what the kernels that check indices have found, if any ran on these streams, which must be done."""
         if self.unchecked_streams.isdisjoint(streams):
@@ -115,6 +112,6 @@ class Engine:
         for task in tasks:
             start = time.perf_counter()
             self.run([task], addresses)
-            self.synchronize()
+            self.device.synchronize()
             seconds.append(time.perf_counter() - start)
         return seconds

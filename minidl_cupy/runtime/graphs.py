@@ -1,7 +1,6 @@
 """Records tasks as CUDA graphs."""
 
 import contextlib
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -14,18 +13,16 @@ from cuda.bindings import driver
 from minidl_cupy.lowering.arena import Branch
 from minidl_cupy.lowering.tasks import Call, Task
 from minidl_cupy.runtime.compiler import checked
+from minidl_cupy.runtime.cupy_device import capturing
 from minidl_cupy.runtime.engine import Engine
 
 _TIMED_RUNS = 5
 _RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 
-# Waiting for the whole card is an error while any thread captures, and breaks that capture.
-_capturing = threading.RLock()
-
 
 def _capture(work: Callable[[Any], None]) -> Any:
     stream = cupy.cuda.Stream(non_blocking=True)
-    with _capturing, stream:
+    with capturing, stream:
         stream.begin_capture()
         try:
             work(stream)
@@ -44,10 +41,6 @@ def _mark(stream: Any) -> Any:
 class CardEngine(Engine):
     def stream_key(self) -> Hashable:
         return cupy.cuda.get_current_stream().ptr
-
-    def synchronize(self) -> None:
-        with _capturing:
-            super().synchronize()
 
     def _segments(self, tasks: Sequence[Task]) -> Iterator[tuple[bool, list[int]]]:
         """Runs of positions, each with whether a graph can hold its tasks."""
@@ -107,6 +100,6 @@ class CardEngine(Engine):
         graph, runs = _capture(queue), []
         for _ in range(_TIMED_RUNS):
             graph.launch()
-            self.synchronize()
+            self.device.synchronize()
             runs.append([cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in pairwise(events)])
         return [sorted(times)[_TIMED_RUNS // 2] for times in zip(*runs, strict=True)]

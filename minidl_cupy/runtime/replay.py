@@ -163,7 +163,7 @@ class ReplayedExecutable:
             stream = self.engine.stream_key()
             if stream != self.stream:
                 if self.stream is not self:
-                    self.engine.synchronize()  # the mirrors may still be in use on the other stream
+                    self.engine.device.synchronize()  # the mirrors may still be in use on the other stream
                 self.arena, self.stream = self.engine.arenas.setdefault(stream, Arena()), stream
             with self.arena.lock:
                 return self.recording(inputs, self.arena)

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,16 @@ from tests.minidl_cupy.test_backend import batch, network, training_step
 def test_without_cupy_the_error_names_the_cure(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(BackendUnavailableError, match=r"cannot import cupy; run pip install"):
+        create_backend()
+
+
+@pytest.mark.parametrize(("compiler", "driver", "needed"), [(13, 12080, "13.0"), (12, 12000, "12.1")])
+def test_a_driver_too_old_for_our_kernels_is_refused(monkeypatch, compiler, driver, needed):
+    properties = {"major": 9, "minor": 0}
+    runtime = SimpleNamespace(getDevice=int, getDeviceProperties=lambda _: properties, driverGetVersion=lambda: driver)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=lambda: (0, compiler, 0)))
+    with pytest.raises(BackendUnavailableError, match=f"needs a driver for CUDA {needed}, but this one is for 12"):
         create_backend()
 
 
@@ -52,6 +63,18 @@ def test_dlpack_makes_the_consumers_stream_wait(card, torch):
         x = x + 1
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.from_dlpack(x)[-1].item() == 50
+
+
+@pytest.mark.gpu
+def test_a_pinned_array_may_change_as_soon_as_it_is_uploaded(card):
+    import cupyx
+
+    pinned, busy = cupyx.zeros_pinned(1 << 20, np.float32), minidl.zeros(1 << 26)
+    for _ in range(50):
+        busy = busy + 1
+    buffer = card.from_host(pinned)
+    pinned[:] = 1
+    assert not card.to_host(buffer).any()
 
 
 @pytest.mark.gpu
