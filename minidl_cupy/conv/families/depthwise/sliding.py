@@ -44,7 +44,9 @@ class Strip(NamedTuple):
         if self.flat.is_weight_grad:
             registers += words * self.columns + 36
         else:
-            registers += self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns * self.flat.y.up + 4)
+            registers += (
+                self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns * self.flat.y.up + 4)
+            )
         return next((threads for limit, threads in _RESIDENT_THREADS.items() if registers <= limit), 0)
 
     def steps(self, rows: int) -> int:
@@ -73,6 +75,8 @@ class Schedule(NamedTuple):
         imbalance = blocks * turns * team.workers * facts.sm_count / (patches.total * team.slabs)
         instructions, cells = strip.instructions(patches.rows), strip.width * strip.flat.taps
         memory = 1.1 * memory_us(strip.flat.problem.nbytes, facts) * imbalance**0.6
+        if strip.flat.y.up > 1:  # it mostly writes, which is faster when the SMs work near each other
+            memory *= 0.9 + 0.002 * patches.rows
         issue = 1.5 * ceil_div(blocks * team.threads, 4 * WARP) * (turns * instructions + 11 * cells)
         latency = max(blocks / self.resident, 1) * turns * (280 * strip.steps(patches.rows) + 770 + 1.5 * instructions)
         return 0.7 + (memory**3 + (issue**3 + latency**3) / CYCLES_PER_US**3) ** (1 / 3)

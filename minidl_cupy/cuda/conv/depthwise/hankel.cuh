@@ -22,7 +22,7 @@ template <int ROWS, int BLOCKS, int PERIOD> struct RowLayout {
 
 // The filter has up to 8 TALL rows and 8 WIDE columns. If WIDE is 1 it fills half of M, so the other half takes the
 // next input row, which uses up one row of N. Each half then writes a partial of its own.
-template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int WARPS, int BLOCKS_PER_SM, int EARLY> struct HankelWeightGrad {
+template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int WARPS, int BLOCKS_PER_SM, bool EARLY> struct HankelWeightGrad {
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS_PER_SM;
   static constexpr int STACKED = WIDE == 1 ? 2 : 1;
   static constexpr int M_TILES = (WIDE + 1) / 2;  // a thread has two adjacent filter columns in each
@@ -30,8 +30,8 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
   static constexpr int OWN_CHANNELS = CHANNELS / WARPS;
   using InputLayout = RowLayout<ROWS, RUN + WIDE, STACKED>;
   using GradientLayout = RowLayout<ROWS + 8 * TALL - STACKED, RUN, TALL>;
-  using InputTile = Planes<InputLayout, CHANNELS, THREADS, (EARLY > 0)>;
-  using GradientTile = Planes<GradientLayout, CHANNELS, THREADS, (EARLY > 1)>;
+  using InputTile = Planes<InputLayout, CHANNELS, THREADS, EARLY>;
+  using GradientTile = Planes<GradientLayout, CHANNELS, THREADS, EARLY>;
   using Sums = float[M_TILES][TALL][4];
 
   struct Params {
@@ -102,8 +102,8 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
     begin_loads(p.patches[blockIdx.y]);
     for (int item = blockIdx.y; item < p.patches.count; item += gridDim.y) {
       const Patches::Patch patch = p.patches[item];
-      input.template finish_load<EARLY ? 1 : 2>(p.input, p.channels, input_view(p, patch));
-      gradient.template finish_load<(EARLY > 1 ? 1 : 2)>(p.gradient, p.channels, gradient_view(p, patch));
+      input.template finish_load<2>(p.input, p.channels, input_view(p, patch));
+      gradient.template finish_load<2>(p.gradient, p.channels, gradient_view(p, patch));
       if (item + gridDim.y < p.patches.count) begin_loads(p.patches[item + gridDim.y]);
       __syncthreads();
 #pragma unroll

@@ -146,7 +146,7 @@ struct ToeplitzConv {
   static DEVICE void run(const Params& p) {
     constexpr int IN_FLIGHT = Epilogue::GATHERS_STATISTICS || THREADS * MIN_BLOCKS > 512 ? 1 : 2;
     Tile tile{reinterpret_cast<Unit*>(shared_memory())};
-    u32* filters = reinterpret_cast<u32*>(tile.start + Tile::SIZE);
+    u32* filters = reinterpret_cast<u32*>(tile.start + max(Tile::SIZE, CHANNELS / 8 * R * S));  // the planes, or the scratch
     const int first_channel = blockIdx.x * CHANNELS, channels = min(CHANNELS, p.channels - first_channel);
     const bool has_channel = Tile::my_channel() < p.channels;
     tile.begin_load(p.source, p.channels, view_of(p, p.patches[blockIdx.y]));
