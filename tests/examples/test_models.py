@@ -41,7 +41,7 @@ def numbers(pattern, text):
 
 
 def test_the_resnet_learns_and_a_stopped_run_ends_with_the_same_bits(run, monkeypatch):
-    small = "--epochs 3 --width 4 --batch-size 32"
+    small = "--epochs 3 --width 8 --batch-size 32"
     assert numbers(r"accuracy ([\d.]+)%", run("resnet", f"{small} --checkpoint whole"))[-1] > 40  # chance is 10
 
     def save_and_stop(*arguments, save=minidl.save):

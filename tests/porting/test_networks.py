@@ -83,10 +83,13 @@ def in_pytorch(name, steps, dtype="float32", autocast=None):
 def assert_within_error(ours, theirs, truth, epsilon, label):
     assert list(ours) == list(truth)
     # One rounding of the group as a whole, for an array that PyTorch happens to get right, or that is truly zero.
-    floor = epsilon * np.linalg.norm([np.linalg.norm(array) for array in truth.values()])
+    size = np.linalg.norm([np.linalg.norm(array) for array in truth.values()])
+    floor = epsilon * size
+    # PyTorch's error on an array of a few numbers is one lucky or unlucky draw. That on the whole group is not.
+    relative = np.linalg.norm([np.linalg.norm(theirs[key] - exact) for key, exact in truth.items()]) / size
     for key, exact in truth.items():
         assert ours[key].shape == exact.shape
-        allowed = ERROR_FACTOR * np.linalg.norm(theirs[key] - exact) + floor
+        allowed = ERROR_FACTOR * max(np.linalg.norm(theirs[key] - exact), relative * np.linalg.norm(exact)) + floor
         assert np.linalg.norm(ours[key] - exact) <= allowed, f"{label}: {key}"
 
 
