@@ -83,10 +83,9 @@ class Epilogue(NamedTuple):
     type: str
     arguments: tuple[Any, ...]  # the functor's members, packed like a launch's
     gathers_statistics: bool = False
-    has_bias: bool = False
 
 
 def store_epilogue(problem: Problem, bias: bool = False) -> Epilogue:
     """Adds the bias, if there is one, and writes the result."""
     arguments = (problem.result, BIAS if bias else Pointer(None), problem.shape_of(problem.result)[-1])
-    return Epilogue(include("epilogue.cuh"), instantiate("StoreEpilogue", problem.dtype), arguments, has_bias=bias)
+    return Epilogue(include("epilogue.cuh"), instantiate("StoreEpilogue", problem.dtype), arguments)

@@ -17,8 +17,8 @@ _GATHER_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WEIGHT_GRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
 
 # The estimate's terms, fitted to measurements. A block alone on its multiprocessor cannot hide its own latency.
-_PRODUCT_CYCLES, _LINE_CYCLES, _GRADIENT_LINE_CYCLES, _SHORT_VECTOR_CYCLES = 0.0135, 2.5, 3.3, 1.4
-_CELL_CYCLES, _BLOCK_CYCLES, _LONE_BLOCK_OVERHEAD = 0.145, 400, 1.15
+_PRODUCT_CYCLES, _LINE_CYCLES, _GRADIENT_LINE_CYCLES, _SHORT_VECTOR_CYCLES = 0.009, 3.2, 4.0, 1.35
+_CELL_CYCLES, _BLOCK_CYCLES, _LONE_BLOCK_OVERHEAD = 0.15, 200, 1.05
 
 
 class Cores(NamedTuple):
@@ -56,11 +56,12 @@ def _cores(problem: Problem, facts: DeviceFacts, walk: Walk) -> Iterator[Cores]:
         )
 
     aligned = all(channels * dtype.itemsize % 16 == 0 for channels in (walk.source_channels, walk.result_channels))
+    # Larger tiles leave no registers for a third axis or short vectors, nor then for 2-byte loads.
+    most_lines = 256 if aligned and len(walk.axes) == 2 else 160 if walk.source_channels * dtype.itemsize % 4 else 192
     for rows, columns in _WEIGHT_GRAD_TILES if problem.conv_pass == "weight_grad" else _GATHER_TILES:
-        # The largest tile leaves no registers for a third axis or for short vectors.
-        if rows + columns < 256 or (aligned and len(walk.axes) == 2):
+        if rows + columns <= most_lines:
             yield tensor_cores(rows, columns)
-    if problem.conv_pass == "input_grad":  # never the fastest: it is the yardstick for the direct load
+    if problem.conv_pass == "input_grad" and aligned:  # never the fastest: it is the yardstick for the direct load
         yield tensor_cores(128, 64, direct=False)
 
 
@@ -110,7 +111,7 @@ def _weight_grad_plan(problem: Problem, facts: DeviceFacts, cores: Cores, walk: 
     column_tiles = ceil_div(taps * walk.source_channels, cores.columns)
     row_tiles = ceil_div(walk.result_channels, cores.rows)
     tiles = column_tiles * row_tiles * geometry.groups
-    blocks_per_sm = min(facts.shared_bytes // cores.shared_bytes, 2)  # registers allow no more
+    blocks_per_sm = min(facts.shared_bytes // cores.shared_bytes, 2)
     # One wave of blocks fills the card; a split of only a few steps would cost more to add than it saves.
     splits = split_count(problem, min(facts.sm_count * blocks_per_sm // tiles, pixels // (4 * depth)))
     pixels_per_split = round_up(ceil_div(pixels, splits), depth)
@@ -128,7 +129,9 @@ def _weight_grad_plan(problem: Problem, facts: DeviceFacts, cores: Cores, walk: 
         (taps, walk.source_channels),
     )
     kernel = Kernel("conv_weight_grad_gemm", prelude, operation)
-    launch = Launch(kernel, (tiles * splits,), cores.threads, arguments, cores.shared_bytes)
+    # Asking for more shared memory keeps a third block off a multiprocessor while another has only one.
+    shared_bytes = max(cores.shared_bytes, facts.shared_bytes // 3 + 1024)
+    launch = Launch(kernel, (tiles * splits,), cores.threads, arguments, shared_bytes)
     plan = Plan(cores.algorithm, (launch,), _estimate_us(problem, facts, cores, walk, tiles * splits, pixels_per_split))
     return plan if whole else with_split_sum(problem, facts, plan, splits)
 

@@ -66,7 +66,7 @@ def make_problem(conv_pass, input_shape, weight_shape, dtype=dtypes.bfloat16, **
 def summing_epilogue(problem, bias=False):
     arguments = (store_epilogue(problem, bias).arguments, Pointer("statistics"))
     prelude = include("epilogue.cuh") + SUMMING_EPILOGUE
-    return Epilogue(prelude, instantiate("SummingEpilogue", problem.dtype), arguments, True, bias)
+    return Epilogue(prelude, instantiate("SummingEpilogue", problem.dtype), arguments, True)
 
 
 def make_operands(problem, seed=0, bias=False, integers=True):

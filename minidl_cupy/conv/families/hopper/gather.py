@@ -224,6 +224,7 @@ def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[
     tiles = [
         t for t in _TILES if t.channels < max(2 * walk.result_channels, 65) and t.blocks * t.cells // 2 <= most_sums
     ]
+    tiles = [tile for tile in tiles if itemsize == 2 or tile != Tile(2, 192, 2)]  # it would spill
     fewest_runs = MAX_TAPS + 1
     for halo in range(problem.geometry.window.rank + 1):
         runs = runs_of(problem, halo)

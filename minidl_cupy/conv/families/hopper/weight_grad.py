@@ -26,7 +26,7 @@ _RING_AT = 1024  # past the barriers
 _PATCH = struct.Struct("6H")
 
 # The estimate's terms, fitted to measurements.
-_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _STEP_CYCLES, _STORED_BLOCK_CYCLES = 0.9, 0.017, 620, 920
+_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _STEP_CYCLES, _STORED_BLOCK_CYCLES = 0.9, 0.0185, 620, 920
 _MEMORY_OVERHEAD, _OVERLAPPED_US = 1.06, 0.5
 
 
@@ -59,7 +59,6 @@ class Tile(NamedTuple):
 
 _TILES = (
     *(Tile(warpgroups, blocks, 0, 64) for warpgroups in (1, 2) for blocks in (1, 2, 3, 4)),
-    Tile(3, 2, 0, 64),
     Tile(1, 3, 1, 128),
     Tile(3, 3, 2, 128),
 )
