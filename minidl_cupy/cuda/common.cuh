@@ -4,12 +4,11 @@
 
 constexpr int WARP = 32;
 
+// For values in registers: one in memory would be read a byte at a time.
 template <class To, class From> DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
-  struct Whole { From value; };
-  const Whole whole = reinterpret_cast<const Whole&>(from);  // memcpy would read memory a byte at a time
   To to;
-  memcpy(&to, &whole, sizeof(To));
+  memcpy(&to, &from, sizeof(To));
   return to;
 }
 
