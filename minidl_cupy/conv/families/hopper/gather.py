@@ -52,9 +52,7 @@ class Tile(NamedTuple):
 _TILES = (
     *(Tile(1, cells, 1) for cells in (64, 128, 192, 256)),
     *(Tile(2, cells, 1) for cells in (128, 160, 192)),
-    Tile(1, 64, 2),
-    Tile(1, 128, 2),
-    Tile(1, 256, 2),
+    *(Tile(1, cells, 2) for cells in (64, 128, 192, 256)),
     Tile(2, 128, 2),
     Tile(2, 192, 2),
 )
