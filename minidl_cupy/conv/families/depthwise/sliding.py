@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut, even_share, is_fused
-from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS, WARP, Team, form_team
+from minidl_cupy.conv.families.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, WARP, Team, form_team
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue
 from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
@@ -75,8 +75,14 @@ class Schedule(NamedTuple):
         imbalance = blocks * turns * team.workers * facts.sm_count / (patches.total * team.slabs)
         instructions, cells = strip.instructions(patches.rows), strip.width * strip.flat.taps
         memory = 1.1 * memory_us(strip.flat.problem.nbytes, facts) * imbalance**0.6
-        if strip.flat.y.up > 1:  # it mostly writes, which is faster when the SMs work near each other
+        if strip.flat.y.up > 1 and turns == 1:  # it mostly writes, which is faster when the SMs work near each other
             memory *= 0.9 + 0.002 * patches.rows
+        else:
+            memory *= 0.98 + (0.5 if turns == 1 else 1) / patches.rows  # each patch starts with nothing in flight
+        itemsize = strip.flat.problem.dtype.itemsize
+        pixel_bytes = team.channels * itemsize
+        if strip.width * itemsize < 8 and pixel_bytes > LINE_BYTES and pixel_bytes % LINE_BYTES:
+            memory *= 1.15  # each warp's short run straddles two cache lines
         issue = 1.5 * ceil_div(blocks * team.threads, 4 * WARP) * (turns * instructions + 11 * cells)
         latency = max(blocks / self.resident, 1) * turns * (280 * strip.steps(patches.rows) + 770 + 1.5 * instructions)
         return 0.7 + (memory**3 + (issue**3 + latency**3) / CYCLES_PER_US**3) ** (1 / 3)

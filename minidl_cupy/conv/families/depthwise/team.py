@@ -9,7 +9,7 @@ from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
 
 WARP = 32
 MAX_GRID_ROWS = 65535
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 
 class Team(NamedTuple):
@@ -44,8 +44,8 @@ def form_team(channels: int, width: int, itemsize: int, threads: int) -> Team:
 
     def merit(team: Team) -> float:
         run_bytes = team.columns * width * itemsize
-        alignment = math.gcd(run_bytes, channels * itemsize, _LINE_BYTES)
-        line_use = run_bytes / (run_bytes + _LINE_BYTES - alignment) if team.slabs > 1 else 1
+        alignment = math.gcd(run_bytes, channels * itemsize, LINE_BYTES)
+        line_use = run_bytes / (run_bytes + LINE_BYTES - alignment) if team.slabs > 1 else 1
         return vectors / team.slabs * team.workers * math.sqrt(line_use)
 
     teams = (Team(channels, width, columns, threads // columns) for columns in range(1, min(vectors, threads) + 1))
