@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from minidl_cupy.conv.families.narrow import convolve, weight_grad
+from minidl_cupy.conv.families.narrow.schedule import best_plans
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
 
 _NARROW_CHANNELS = 64
-_PLANS = 5
 
 
 def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
@@ -17,11 +17,4 @@ def plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[
     if facts.architecture < 80 or not problem.allows_tensor_cores or not 2 <= narrower <= _NARROW_CHANNELS:
         return
     module = weight_grad if problem.conv_pass == "weight_grad" else convolve
-    candidates = module.candidates(problem, facts, epilogue, facts.architecture == 90)
-    for candidate in sorted(candidates, key=lambda candidate: candidate.schedule.cycles)[:_PLANS]:
-        yield candidate.plan()
-    if facts.architecture == 90 and problem.nbytes < 12e6:
-        for candidate in sorted(module.candidates(problem, facts, epilogue, False), key=lambda c: c.schedule.cycles)[
-            :2
-        ]:
-            yield candidate.plan()
+    yield from best_plans(module.candidates(problem, facts, epilogue, facts.architecture == 90), facts)

@@ -17,12 +17,11 @@ from minidl_cupy.conv.families.narrow.schedule import (
     Candidate,
     Schedule,
     Workload,
-    best_schedule,
     sharer_counts,
     variant_name,
 )
 from minidl_cupy.conv.families.narrow.walk import MAX_PHASES, Share, Walk, shares, walk_of
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan
+from minidl_cupy.conv.plan import CYCLES_PER_US, Plan
 from minidl_cupy.conv.problem import WEIGHT, Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
@@ -143,7 +142,7 @@ class Variant:
         return Plan(
             variant_name(work, schedule, f"{self.rows}x{share.piece_channels}"),
             (Launch(kernel, (share.slices, schedule.workers), work.warps * WARP, arguments, shared_bytes),),
-            LAUNCH_US + schedule.cycles / CYCLES_PER_US,
+            schedule.cycles / CYCLES_PER_US,
             statistics_slots=schedule.workers * self.epilogue.gathers_statistics,
         )
 
@@ -159,6 +158,4 @@ def candidates(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, uses_en
         for share in shares(groups, sources, results, CHUNK_BYTES // problem.dtype.itemsize, 8 * tiles, 8):
             variant = Variant(problem, epilogue, walk, share, rows)
             for sharers in sharer_counts(share.block_pieces, variant.max_warps):
-                work = variant.workload(sharers, uses_engine)
-                if schedule := best_schedule(work, facts):
-                    yield Candidate(work, schedule, variant.plan)
+                yield Candidate(variant.workload(sharers, uses_engine), variant.plan)

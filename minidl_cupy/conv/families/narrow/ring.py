@@ -46,6 +46,10 @@ class Operand(NamedTuple):
         return self.uses_engine and is_tiny and self.window_channels == self.channels
 
     @property
+    def by_pixels(self) -> bool:
+        return self.uses_engine and not self.by_rows
+
+    @property
     def pixel_bytes(self) -> int:
         """In shared memory."""
         return self.window_bytes if self.by_rows else odd_multiple(self.window_bytes, self.bank_unit)

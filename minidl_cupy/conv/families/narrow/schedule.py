@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,16 +10,38 @@ import numpy as np
 
 from minidl_cupy.conv.families.narrow.ring import HEADER_BYTES, MAX_BOX, MAX_STAGES, STRIP, Operand, stage_bytes
 from minidl_cupy.conv.families.narrow.walk import Place
-from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
+from minidl_cupy.conv.plan import Plan, longest
 from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import ceil_div
 
+Tiles = tuple[Any, ...]  # for each axis, an array of sizes
+
 WARP = 32
 _SCHEDULERS = 4
-_MMA_CYCLES = 7.0
-_ENGINE_CYCLES_PER_PIXEL = 4
-_LOAD_LATENCY = 1400
-_L2_BYTES_PER_CYCLE = 32
+_JUDGED, _OFFERED = 16, 4
+# Loads that run further ahead than this only delay the first tiles and the stores.
+_BYTES_IN_FLIGHT = 48 << 10
+_BYTES_IN_FLIGHT_WITHOUT_STORES = 80 << 10
+
+# Cycles for each of these, or factors on a Workload's cycles, fitted to timings on an H200.
+_PRODUCT = 6.25
+_INSTRUCTION = 2.17
+_LONE_INSTRUCTION = 3.38
+_SHARED_ACCESS = 0.85
+_TILE = 200.0
+_ENGINE_PIXEL = 2.58
+_ENGINE_BORDER_PIXEL = 5.43
+_LOADED_BYTE = 0.0361
+_STORED_BYTE = 0.0461
+_LOAD_LATENCY = 700.0
+_MEMORY_BYTE = 0.058
+_SLICED_PIXEL_BYTES = 28.5  # what memory wastes on each pixel when blocks read it in parts
+_FIRST_LOAD = 1.6
+_LAST_TILE = 0.6
+_FILTER_LOAD = 1.33
+_PARTIAL_WRITE = 1.04
+_START = 3200.0
+_WEIGHT_GRAD_START = 2990.0
 
 
 class Workload(NamedTuple):
@@ -50,6 +72,9 @@ class Workload(NamedTuple):
     def warps(self) -> int:
         return self.roles * self.sharers
 
+    def strips_in(self, tile: Tiles) -> Any:
+        return ceil_div(math.prod(tile) // self.rows, STRIP)
+
 
 class Schedule(NamedTuple):
     cycles: float
@@ -60,14 +85,10 @@ class Schedule(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A plan that has been judged, but whose arguments are not yet worked out."""
+    """A way to deal out the work, whose tile is not chosen yet."""
 
     workload: Workload
-    schedule: Schedule
     build: Callable[[Workload, Schedule], Plan]
-
-    def plan(self) -> Plan:
-        return self.build(self.workload, self.schedule)
 
 
 def _even_parts(size: int, limits: tuple[int, ...]) -> set[int]:
@@ -75,7 +96,7 @@ def _even_parts(size: int, limits: tuple[int, ...]) -> set[int]:
 
 
 @lru_cache(maxsize=64)
-def _tile_shapes(cells: Place, rows: int) -> tuple[Any, ...]:
+def _tile_shapes(cells: Place, rows: int) -> Tiles:
     width, height, depth, samples = cells
     widths = _even_parts(width, (8, 16, 32, 64, 128)) | {size for size in (8, 16, 32, 64) if size < 2 * width}
     heights = {rows * bands for bands in _even_parts(ceil_div(height, rows), (1, 2, 3, 4, 6, 8, 16))}
@@ -83,61 +104,105 @@ def _tile_shapes(cells: Place, rows: int) -> tuple[Any, ...]:
     return tuple(np.array(list(itertools.product(*map(sorted, sizes)))).T)
 
 
-def judge_tiles(work: Workload, facts: DeviceFacts) -> Schedule:
-    """A Schedule of arrays, with an entry for each shape. Those that do not fit take for ever."""
+def _border_pixels(operand: Operand, cells: Place, tile: Tiles) -> Any:
+    """How many pixels of an average box lie outside the tensor. The copy engine is slow to write their zeros."""
+    reach, box, inside = operand.reach, operand.box(tile), 1
+    for count, size, span, step, origin, limit in zip(
+        cells, tile, box, reach.step, reach.origin, reach.size, strict=True
+    ):
+        tiles = ceil_div(count, size)
+        outside = max(-origin, 0) + np.maximum((tiles - 1) * size * step + origin + span - limit, 0)
+        inside = inside * np.maximum(span - outside / tiles, 0)
+    return math.prod(box) - inside
+
+
+def _pixel_cycles(operand: Operand) -> float:
+    return max(operand.window_bytes * _LOADED_BYTE, _ENGINE_PIXEL * operand.by_pixels)
+
+
+def _load_cycles(work: Workload, operand: Operand, tile: Tiles) -> Any:
+    border = _border_pixels(operand, work.cells, tile) if operand.by_pixels else 0
+    return math.prod(operand.box(tile)) * _pixel_cycles(operand) + border * _ENGINE_BORDER_PIXEL
+
+
+def _memory_cycles(work: Workload, facts: DeviceFacts) -> float:
+    sliced = [operand.window_bytes for operand in work.operands if operand.window_channels < operand.channels]
+    return work.memory_bytes * _MEMORY_BYTE / facts.sm_count * (1 + _SLICED_PIXEL_BYTES / min(sliced, default=math.inf))
+
+
+def _once_cycles(work: Workload) -> float:
+    return work.block_cycles * (_FILTER_LOAD if work.stored_bytes else _PARTIAL_WRITE)
+
+
+def _round_cycles(work: Workload, width: Any) -> Any:
+    """The time in which every warp does one strip."""
+    tensor_cores = work.products * _PRODUCT
+    issuing = ceil_div(work.warps, _SCHEDULERS) * longest(tensor_cores, work.instructions * _INSTRUCTION)
+    conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
+    shared = work.warps * (work.pixel_cycles * conflicts + work.shared_cycles) * _SHARED_ACCESS
+    return np.hypot(longest(issuing, shared), work.instructions * _LONE_INSTRUCTION)
+
+
+def _cycles(work: Workload, facts: DeviceFacts, tile: Tiles, turns: Any, workers: Any, stages: Any) -> Any:
+    """The time of the launch, if each block takes `turns` tiles."""
+    strips, one_round = work.strips_in(tile), _round_cycles(work, tile[0])
+    tile_rounds = ceil_div(strips, work.sharers)
+    rounds = ceil_div(turns * strips, work.sharers) if work.uses_engine else turns * tile_rounds
+    load = sum(_load_cycles(work, operand, tile) for operand in work.operands)
+    compute = rounds * one_round + turns * (_TILE if work.uses_engine else load) + load * _FIRST_LOAD
+    traffic = turns * (load + strips * work.roles * work.stored_bytes * _STORED_BYTE)
+    stage_lives = ceil_div(turns, stages) * (_LOAD_LATENCY + load + tile_rounds * one_round)
+    memory = _memory_cycles(work, facts)
+    waves, last_tile = ceil_div(work.slices * workers, facts.sm_count), tile_rounds * one_round * _LAST_TILE
+    streaming = longest(
+        waves * compute, waves * traffic + last_tile, waves * stage_lives, memory + last_tile + load / 2
+    )
+    return streaming + waves * _once_cycles(work) + (_START if work.stored_bytes else _WEIGHT_GRAD_START)
+
+
+def _rough_cycles(work: Workload, facts: DeviceFacts) -> float:
+    """The time if tiles had no borders and wasted nothing, which is quick to tell."""
+    width, height, depth, samples = work.cells
+    strips = ceil_div(width * ceil_div(height, work.rows) * depth * samples, STRIP)
+    workers = work.workers or min(max(facts.sm_count // work.slices, 1), strips)
+    block_strips = ceil_div(strips, workers) * ceil_div(work.slices, facts.sm_count)
+    load = sum(math.prod(operand.reach.step) * _pixel_cycles(operand) for operand in work.operands) * STRIP * work.rows
+    traffic = block_strips * (load + work.roles * work.stored_bytes * _STORED_BYTE)
+    compute = ceil_div(block_strips, work.sharers) * _round_cycles(work, STRIP)
+    return longest(compute, traffic, _memory_cycles(work, facts)) + _once_cycles(work) + workers * work.worker_cycles
+
+
+def _best_schedule(work: Workload, facts: DeviceFacts) -> Schedule | None:
+    """None if no tile fits."""
+    room = facts.shared_bytes - HEADER_BYTES - work.resident_bytes
+    if work.scratch_bytes > room or any(item.pixel_bytes > MAX_BOX * item.dtype.itemsize for item in work.operands):
+        return None
     tile = _tile_shapes(work.cells, work.rows)
-    tiles = math.prod(map(ceil_div, work.cells, tile))
-    strips = ceil_div(math.prod(tile) // work.rows, STRIP)
+    tiles, one_stage = math.prod(map(ceil_div, work.cells, tile)), stage_bytes(work.operands, tile)
     turns = ceil_div(tiles, work.workers or max(facts.sm_count // work.slices, 1))
     workers = np.full_like(tiles, work.workers) if work.workers else ceil_div(tiles, turns)
-    one_stage = stage_bytes(work.operands, tile)
-    room = facts.shared_bytes - HEADER_BYTES - work.resident_bytes
-    stages = np.minimum(np.minimum(turns, room // one_stage), MAX_STAGES if work.uses_engine else 2)
-    fits = (stages >= np.minimum(turns, 2)) & (work.scratch_bytes <= room)
+    in_flight = _BYTES_IN_FLIGHT if work.stored_bytes else _BYTES_IN_FLIGHT_WITHOUT_STORES
+    wanted = ceil_div(work.sharers, work.strips_in(tile)) + ceil_div(in_flight, one_stage)
+    stages = np.minimum(np.min([wanted, turns, room // one_stage], 0), MAX_STAGES if work.uses_engine else 2)
+    fits = stages >= np.minimum(turns, 2)
     for operand in work.operands:
         box = operand.box(tile)
         fits &= (np.max(box, 0) <= MAX_BOX) & (box[0] <= operand.widest_box)
-    stages = np.maximum(stages, 1)
-
-    tensor_cycles = work.products * _MMA_CYCLES
-    together = ceil_div(work.warps, _SCHEDULERS) * max(tensor_cycles, 1.3 * work.instructions)
-    alone = tensor_cycles + 3 * work.instructions
-    conflicts = 1 + np.minimum(1, (8 - np.gcd(tile[0], 8)) / tile[0])  # where ldmatrix's 8 rows run into the next band
-    shared = 1.1 * work.warps * (work.pixel_cycles * conflicts + work.shared_cycles)
-    round_cycles = np.hypot(np.maximum(together, shared), 0.6 * alone)
-    tile_rounds = ceil_div(strips, work.sharers)
-    rounds = ceil_div(turns * strips, work.sharers) if work.uses_engine else turns * tile_rounds
-    pixel_cost = _ENGINE_CYCLES_PER_PIXEL * _L2_BYTES_PER_CYCLE * work.uses_engine
-    loaded = sum(
-        math.prod(operand.box(tile)) * max(operand.window_bytes, pixel_cost * (not operand.by_rows))
-        for operand in work.operands
-    )
-    compute = rounds * round_cycles + turns * (100 if work.uses_engine else loaded / 40)
-    traffic = turns * np.maximum(loaded, 0.6 * loaded + strips * work.roles * work.stored_bytes) / _L2_BYTES_PER_CYCLE
-    memory = memory_us(work.memory_bytes, facts) * CYCLES_PER_US
-    memory *= 1 + max(
-        24 / operand.window_bytes * (operand.window_channels < operand.channels) for operand in work.operands
-    )
-    first_load = np.maximum(loaded / _L2_BYTES_PER_CYCLE, 0.5 * memory / turns)
-    stage_lives = turns / stages * (_LOAD_LATENCY + first_load + tile_rounds * round_cycles) - _LOAD_LATENCY
-    waves = ceil_div(work.slices * workers, facts.sm_count)
-    limits = (waves * (compute + first_load), waves * traffic, waves * stage_lives, memory + tile_rounds * round_cycles)
-    cycles = sum(limit**6.0 for limit in limits) ** (1 / 6) + waves * work.block_cycles + workers * work.worker_cycles
-    ring_bytes = HEADER_BYTES + np.maximum(stages * one_stage, work.scratch_bytes)
-    return Schedule(np.where(fits, cycles, np.inf), tile, stages, workers, ring_bytes)  # type: ignore[arg-type]
-
-
-def pick(judged: Any, index: int) -> Schedule:
-    cycles, tile, *counts = judged
-    return Schedule(float(cycles[index]), tuple(int(size[index]) for size in tile), *(int(n[index]) for n in counts))
-
-
-def best_schedule(work: Workload, facts: DeviceFacts) -> Schedule | None:
-    if any(operand.pixel_bytes > MAX_BOX * operand.dtype.itemsize for operand in work.operands):
+    if not fits.any():
         return None
-    judged = judge_tiles(work, facts)
-    best = pick(judged, int(np.argmin(judged.cycles)))
-    return best if math.isfinite(best.cycles) else None
+    cycles = _cycles(work, facts, tile, turns, workers, np.maximum(stages, 1)) + workers * work.worker_cycles
+    best = np.argmin(np.where(fits, cycles, np.inf))
+    ring_bytes = HEADER_BYTES + max(int(stages[best] * one_stage[best]), work.scratch_bytes)
+    shape = tuple(int(sizes[best]) for sizes in tile)
+    return Schedule(float(cycles[best]), shape, int(stages[best]), int(workers[best]), ring_bytes)
+
+
+def best_plans(candidates: Iterable[Candidate], facts: DeviceFacts) -> list[Plan]:
+    """Looks for tiles only for the candidates that promise most, since that is the slow part of planning."""
+    ranked = sorted(candidates, key=lambda candidate: _rough_cycles(candidate.workload, facts))
+    fitting = ((schedule, work, build) for work, build in ranked if (schedule := _best_schedule(work, facts)))
+    judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0].cycles)
+    return [build(work, schedule) for schedule, work, build in judged[:_OFFERED]]
 
 
 def sharer_counts(roles: int, max_warps: int) -> set[int]:
@@ -146,6 +211,4 @@ def sharer_counts(roles: int, max_warps: int) -> set[int]:
 
 def variant_name(work: Workload, schedule: Schedule, warp_tile: str) -> str:
     tile = "x".join(map(str, schedule.tile[::-1]))
-    return (
-        f"narrow:{warp_tile}-{work.slices}s{work.roles}r{work.sharers}-{tile}{'' if work.uses_engine else '-threads'}"
-    )
+    return f"narrow:{warp_tile}-{work.slices}s{work.roles}r{work.sharers}-{tile}"

@@ -14,12 +14,11 @@ from minidl_cupy.conv.families.narrow.schedule import (
     Candidate,
     Schedule,
     Workload,
-    best_schedule,
     sharer_counts,
     variant_name,
 )
 from minidl_cupy.conv.families.narrow.walk import Reach, Share, Walk, shares, walk_of
-from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
+from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import partial_bytes, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
@@ -134,7 +133,7 @@ class Variant:
         plan = Plan(
             variant_name(work, schedule, f"{self.rows}x{16 * self.pairs}x{share.piece_channels}"),
             (Launch(kernel, (share.slices, schedule.workers), work.warps * WARP, arguments, schedule.ring_bytes),),
-            LAUNCH_US + (schedule.cycles - schedule.workers * work.worker_cycles) / CYCLES_PER_US,
+            (schedule.cycles - schedule.workers * work.worker_cycles) / CYCLES_PER_US,
         )
         return with_split_sum(problem, self.facts, plan, schedule.workers)
 
@@ -149,6 +148,4 @@ def candidates(problem: Problem, facts: DeviceFacts, epilogue: Epilogue, uses_en
             for rows in _ROWS:
                 variant = Variant(problem, facts, walk, share, rows, pairs, uses_engine)
                 for sharers in sharer_counts(variant.roles, variant.max_warps):
-                    work = variant.workload(sharers)
-                    if schedule := best_schedule(work, facts):
-                        yield Candidate(work, schedule, variant.plan)
+                    yield Candidate(variant.workload(sharers), variant.plan)
