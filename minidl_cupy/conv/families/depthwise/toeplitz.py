@@ -115,7 +115,7 @@ def _hankel_plan(flat: Flat, facts: DeviceFacts, rows: int, channels: int) -> Pl
     run, tiles = columns // 8, ceil_div(wide, 2) * tall
     planes = (_plane_units(rows, run + wide, stacked), _plane_units(rows + 8 * tall - stacked, run, tall))
     block = _block(channels, channels * sum(planes) + 16, facts)
-    if block is None or channels // block.warps * tiles > 8:  # the sums would not leave registers enough
+    if block is None or (channels > block.warps and channels // block.warps * tiles > 4):  # too many sums for a warp
         return None
     patches = cut(flat.batch, y.source, x.result, even_share(y.source, rows), even_share(x.result, columns))
     grid = block.grid(flat, facts, patches)
