@@ -101,6 +101,8 @@ def test_declines_what_it_cannot_serve():
     assert not plans_of(layer("dense", "forward"), TURING, "narrow")
     assert not plans_of(layer("dense", "forward", dtype=dtypes.float32, precision="highest"), HOPPER, "narrow")
     assert not plans_of(make_problem("forward", (1, 8, 8, 19), (16, 3, 3, 19)), HOPPER, "narrow")
+    assert not plans_of(make_problem("forward", (1, 1 << 28, 24), (24, 3, 24)), HOPPER, "narrow")
+    assert not plans_of(make_problem("forward", (1, 8, 8, 16), (16, 3, 3, 16), stride=(1, 1 << 30)), HOPPER, "narrow")
 
 
 @given(

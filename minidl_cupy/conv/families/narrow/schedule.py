@@ -178,9 +178,10 @@ def _best_schedule(work: Workload, facts: DeviceFacts) -> Schedule | None:
     if work.scratch_bytes > room or any(item.pixel_bytes > MAX_BOX * item.dtype.itemsize for item in work.operands):
         return None
     tile = _tile_shapes(work.cells, work.rows)
-    tiles, one_stage = math.prod(map(ceil_div, work.cells, tile)), stage_bytes(work.operands, tile)
+    tiles: Any = math.prod(map(ceil_div, work.cells, tile))
+    one_stage = stage_bytes(work.operands, tile)
     turns = ceil_div(tiles, work.workers or max(facts.sm_count // work.slices, 1))
-    workers = np.full_like(tiles, work.workers) if work.workers else ceil_div(tiles, turns)
+    workers: Any = np.full_like(tiles, work.workers) if work.workers else ceil_div(tiles, turns)
     in_flight = _BYTES_IN_FLIGHT if work.stored_bytes else _BYTES_IN_FLIGHT_WITHOUT_STORES
     wanted = ceil_div(work.sharers, work.strips_in(tile)) + ceil_div(in_flight, one_stage)
     stages = np.minimum(np.min([wanted, turns, room // one_stage], 0), MAX_STAGES if work.uses_engine else 2)

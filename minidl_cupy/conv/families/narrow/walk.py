@@ -14,6 +14,8 @@ MAX_TAPS = 64
 MAX_PHASES = 16
 _REUSED_HEIGHTS = (2, 3, 5)
 _MAX_MERGED_GROUPS = 16
+_MAX_STRIDE = 64
+_MAX_WIDTH = 1 << 26  # the copy engine counts a row's words in 32 bits
 
 Place = tuple[int, ...]
 
@@ -70,12 +72,14 @@ def _reads(axis: Axis, transposed: bool) -> list[list[tuple[int, int]]]:
 
 
 def walk_of(problem: Problem) -> Walk | None:
-    """None if the kernels' tables cannot hold it."""
+    """None if the kernels' tables or coordinates cannot hold it."""
     axes, transposed = _four_axes(problem.geometry), problem.conv_pass == "input_grad"
     across, down = axes[:2]
     reuse = down.kernel if down.stride == down.dilation == 1 and down.kernel in _REUSED_HEIGHTS else 1
     strides, ones = tuple(axis.stride for axis in axes), (1, 1, 1, 1)
     if problem.geometry.window.taps > MAX_TAPS * reuse or (transposed and math.prod(strides) > MAX_PHASES):
+        return None
+    if max(strides) > _MAX_STRIDE or across.input + across.before + abs(across.after) > _MAX_WIDTH:
         return None
 
     reads = [_reads(axis, transposed) for axis in axes]
