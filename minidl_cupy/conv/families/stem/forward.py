@@ -21,7 +21,8 @@ class Tiling:
         self.slabs = ceil_div(layer.out_channels, 8 * tiles)
         fixed_bytes = 8 * tiles * (4 + 32 * self.steps + 16) + 8 * self.steps * 16
         statistics_registers = 8 * tiles if layer.epilogue.gathers_statistics else 0
-        self.min_blocks = blocks_by_registers(warps, max(4 * (strips + 1) * tiles + 48, 96) + statistics_registers)
+        spare = 48 if layer.facts.architecture < 120 else 64  # the compiler needs more for sm_120
+        self.min_blocks = blocks_by_registers(warps, max(4 * (strips + 1) * tiles + spare, 96) + statistics_registers)
         # Where every tile can have a block of its own, nothing needs a second patch.
         for stages in (1, 2):
             self.shared_bytes = max(fixed_bytes + stages * patches.nbytes, _STATISTICS_BYTES)
