@@ -77,7 +77,8 @@ def measure(layer: Layer, dtype: str, options: argparse.Namespace) -> list[Row]:
     ]
     ours = [[cupy.from_dlpack(tensor) for tensor in copy] for copy in tensors]
     layouts = [[[channels_first(tensor) for tensor in copy] for copy in tensors]]
-    layouts.append([[tensor.contiguous() for tensor in copy] for copy in layouts[0]])
+    # Not `contiguous()`: with an axis of size 1 it keeps strides that PyTorch still takes for channels-last.
+    layouts.append([[tensor.clone(memory_format=torch.contiguous_format) for tensor in copy] for copy in layouts[0]])
     bandwidth = BANDWIDTH["H200" if "H200" in torch.cuda.get_device_name() else "H100"]
     rows = []
     for problem in problems:
