@@ -84,7 +84,8 @@ def _toeplitz_plan(flat: Flat, facts: DeviceFacts, epilogue: Epilogue, rows: int
         return None
     patches = cut(flat.batch, y.result, x.result, even_share(y.result, rows), even_share(x.result, columns))
     # Early loads need registers, and pay where they cover much of a patch. Otherwise a second wave evens the SMs out.
-    early = not is_fused(epilogue) and block.turns(units) <= (3 if whole_rows else 2)
+    has_registers = facts.architecture >= 90 and not is_fused(epilogue)
+    early = has_registers and block.turns(units) <= (3 if whole_rows else 2)
     grid = block.grid(flat, facts, patches, waves=1 if early or epilogue.gathers_statistics else 2)
     shape = (y.taps, x.taps, depth, across, instantiate("Band", blocks, low, high), channels, block.warps)
     operation = instantiate("ToeplitzConv", flat.problem.dtype, *shape, block.resident, early, epilogue.type)
