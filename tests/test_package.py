@@ -1,4 +1,5 @@
 import ast
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -73,7 +74,8 @@ def test_import_loads_nothing_heavy_and_takes_at_most_twice_numpys_time(monkeypa
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     runs = [python("-c", script).split() for _ in range(5)]
     assert not {"cupy", "minidl_cupy", "scipy", "tqdm", "safetensors", "mpi4py", "hypothesis", "torch"} & {*runs[0]}
-    assert min(float(run[1]) for run in runs) <= 2 * min(float(run[0]) for run in runs)
+    # Within a run the load on the machine sways both times alike.
+    assert statistics.median(float(run[1]) / float(run[0]) for run in runs) <= 2
 
 
 def test_python_m_minidl_reports_the_version_and_every_backend():
