@@ -62,12 +62,12 @@ def model_layers(model_name: str, batches: list[int]) -> list[Layer]:
         options = (conv.stride, conv.padding, conv.dilation, conv.groups)
         seen.setdefault((tuple(inputs[0].shape[1:]), tuple(conv.weight.shape), options), names[conv])
 
-    with torch.device("meta"):
-        model = timm.create_model(model_name).eval()
-        names = {module: name for name, module in model.named_modules() if isinstance(module, torch.nn.Conv2d)}
-        for conv in names:
-            conv.register_forward_pre_hook(record)
-        model(torch.empty(1, 3, 224, 224))
+    model = timm.create_model(model_name).eval()
+    names = {module: name for name, module in model.named_modules() if isinstance(module, torch.nn.Conv2d)}
+    for conv in names:
+        conv.register_forward_pre_hook(record)
+    with torch.no_grad():
+        model(torch.zeros(1, 3, 224, 224))
     return [
         Layer(f"{model_name} at {batch}", name, conv_geometry(name, (batch, *image), weight, *options))
         for batch in batches
