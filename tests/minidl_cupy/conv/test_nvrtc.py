@@ -9,7 +9,7 @@ from benchmarks.shapes import table_layers
 from minidl.core import dtypes
 from minidl_cupy.conv.dispatch import candidate_plans
 from minidl_cupy.conv.problem import PASSES, Problem
-from minidl_cupy.runtime.compiler import build_in_parallel, compile_kernel
+from minidl_cupy.runtime.compiler import build_in_parallel, compile_kernel, run_nvrtc
 from minidl_cupy.runtime.device import DeviceFacts
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
@@ -39,7 +39,12 @@ def kernels_for(architecture):
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture):
     kernels = kernels_for(architecture)
-    compiled = build_in_parallel(lambda kernel: compile_kernel(kernel, architecture), kernels)
+
+    def with_report(kernel):
+        cached = compile_kernel(kernel, architecture)
+        return cached if cached.log else run_nvrtc(kernel, architecture)
+
+    compiled = build_in_parallel(with_report, kernels)
     faults = {
         kernel.operation: found
         for kernel, result in zip(kernels, compiled, strict=True)
