@@ -84,6 +84,11 @@ class Epilogue(NamedTuple):
     arguments: tuple[Any, ...]  # the functor's members, packed like a launch's
     gathers_statistics: bool = False
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether it does more than add a bias, and so needs registers of its own."""
+        return not self.type.startswith("StoreEpilogue<")
+
 
 def store_epilogue(problem: Problem, bias: bool = False) -> Epilogue:
     """Adds the bias, if there is one, and writes the result."""

@@ -13,6 +13,7 @@ from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorM
 # Where each buffer that a launch's pointers name begins: by name, or by position.
 Addresses = Mapping[Any, int] | Sequence[int]
 
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _store_address = struct.Struct("Q").pack_into
 
 
@@ -24,6 +25,10 @@ class DeviceFacts:
     architecture: int  # 90 for compute capability 9.0
     sm_count: int
     shared_bytes: int  # the most that one block may have
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks with this much shared memory one multiprocessor holds."""
+        return (self.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
 
 
 class Allocation(Protocol):

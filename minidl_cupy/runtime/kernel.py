@@ -9,6 +9,7 @@ import numpy as np
 
 from minidl.core.dtypes import DType
 
+WARP = 32
 TENSOR_MAP_BYTES = 128
 
 _C_TYPES = {

@@ -6,12 +6,12 @@ from typing import Any
 
 from minidl.core.dtypes import compute_dtype
 from minidl.core.geometry import Axis
-from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS, WARP, form_team
+from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS, form_team
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import split_count, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
 
 _HEADER = include("conv/depthwise/direct.cuh")
 _THREADS, _BLOCKS_PER_SM = 256, 4

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from minidl.core.geometry import Axis
-from minidl_cupy.conv.problem import INPUT, OUTPUT, Epilogue, Problem
+from minidl_cupy.conv.problem import INPUT, OUTPUT, Problem
 from minidl_cupy.runtime.kernel import ceil_div, divisor
 
 # Rows, and a pixel's bytes, are multiplied by small numbers in 32 bits.
@@ -67,11 +67,6 @@ class Patches(NamedTuple):
     @property
     def arguments(self) -> tuple[Any, ...]:
         return (divisor(self.across), divisor(self.down), self.rows, self.columns, self.total)
-
-
-def is_fused(epilogue: Epilogue) -> bool:
-    """Whether it does more than add a bias, and so needs registers of its own."""
-    return not epilogue.type.startswith("StoreEpilogue<")
 
 
 def even_share(size: int, limit: int) -> int:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut, even_share, is_fused
-from minidl_cupy.conv.families.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, WARP, Team, form_team
+from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut, even_share
+from minidl_cupy.conv.families.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, Team, form_team
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue
 from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate
 
 _HEADER = include("conv/depthwise/sliding.cuh")
 _MAX_FILTER_SIDE = 32
@@ -45,7 +45,7 @@ class Strip(NamedTuple):
             registers += words * self.columns + 36
         else:
             registers += (
-                self.width + 30 + is_fused(epilogue) * (5 * self.width + words * self.columns * self.flat.y.up + 4)
+                self.width + 30 + epilogue.is_fused * (5 * self.width + words * self.columns * self.flat.y.up + 4)
             )
         return next((threads for limit, threads in _RESIDENT_THREADS.items() if registers <= limit), 0)
 

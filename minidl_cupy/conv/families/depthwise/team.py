@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from minidl_cupy.conv.problem import Epilogue
-from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
+from minidl_cupy.runtime.kernel import WARP, ceil_div, divisor, round_up
 
-WARP = 32
 MAX_GRID_ROWS = 65535
 LINE_BYTES = 128
 

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, cut, even_share, is_fused
-from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS, WARP
+from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, cut, even_share
+from minidl_cupy.conv.families.depthwise.team import MAX_GRID_ROWS
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue
 from minidl_cupy.conv.split_sum import with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate
 
 _MIN_TAPS, _MAX_FILTER_SIDE = 25, 31
 _PLAN_COUNT = 2
 _SLAB_CHANNELS = (32, 16, 8)
 _UNIT_BYTES = 16
-_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 _MMA_CYCLES = 1.7  # of a whole SM
 
 
@@ -62,7 +61,7 @@ def plans(flat: Flat, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:
 
 def _block(channels: int, units: int, facts: DeviceFacts) -> Block | None:
     shared_bytes = units * _UNIT_BYTES
-    resident = min(2, (facts.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES))
+    resident = min(2, facts.blocks_that_fit(shared_bytes))
     return Block(channels, shared_bytes, resident) if resident else None
 
 
@@ -84,7 +83,7 @@ def _toeplitz_plan(flat: Flat, facts: DeviceFacts, epilogue: Epilogue, rows: int
         return None
     patches = cut(flat.batch, y.result, x.result, even_share(y.result, rows), even_share(x.result, columns))
     # Early loads need registers, and pay where they cover much of a patch. Otherwise a second wave evens the SMs out.
-    has_registers = facts.architecture >= 90 and not is_fused(epilogue)
+    has_registers = facts.architecture >= 90 and not epilogue.is_fused
     early = has_registers and block.turns(units) <= (3 if whole_rows else 2)
     grid = block.grid(flat, facts, patches, waves=1 if early or epilogue.gathers_statistics else 2)
     shape = (y.taps, x.taps, depth, across, instantiate("Band", blocks, low, high), channels, block.warps)

@@ -13,7 +13,6 @@ from minidl_cupy.conv.families.narrow.ring import (
     ring_arguments,
 )
 from minidl_cupy.conv.families.narrow.schedule import (
-    WARP,
     Candidate,
     Schedule,
     Workload,
@@ -24,7 +23,7 @@ from minidl_cupy.conv.families.narrow.walk import MAX_PHASES, Share, Walk, share
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan
 from minidl_cupy.conv.problem import WEIGHT, Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
 
 # A warp's rows, and its tiles of 8 channels.
 _WARP_TILES = ((4, 1), (2, 2), (4, 2), (7, 2), (8, 2), (4, 3), (7, 3), (2, 4), (4, 4), (7, 4), (8, 4))
@@ -47,7 +46,7 @@ class Variant:
     def max_warps(self) -> int:
         """As many as the registers allow."""
         registers = (4 * self.rows + 2 * self.walk.reuse + 2) * self.tiles + 48
-        registers += 0 if self.epilogue.type.startswith("StoreEpilogue") else 32 + 5 * self.rows
+        registers += 32 + 5 * self.rows if self.epilogue.is_fused else 0
         return 16 if registers <= 128 else 12 if registers <= 168 else 8 if registers <= 255 else 0
 
     @property

@@ -16,7 +16,6 @@ from minidl_cupy.runtime.kernel import ceil_div
 
 Tiles = tuple[Any, ...]  # for each axis, an array of sizes
 
-WARP = 32
 _SCHEDULERS = 4
 _JUDGED, _OFFERED = 16, 4
 # Loads that run further ahead than this only delay the first tiles and the stores.

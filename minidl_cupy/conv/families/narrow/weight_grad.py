@@ -10,7 +10,6 @@ from minidl_cupy.conv.families.narrow.ring import (
     ring_arguments,
 )
 from minidl_cupy.conv.families.narrow.schedule import (
-    WARP,
     Candidate,
     Schedule,
     Workload,
@@ -22,7 +21,7 @@ from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WORKSPACE, Epilogue, Problem
 from minidl_cupy.conv.split_sum import partial_bytes, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
 
 # By the taps that share rows: a warp's pairs of input octets, and its tiles of 8 output channels.
 _WARP_TILES = {

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers
+from minidl_cupy.conv.families.stem.layer import Layer, blocks_by_registers
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import WEIGHT
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
 
 _STATISTICS_BYTES = 4096  # enough for publish_statistics
 

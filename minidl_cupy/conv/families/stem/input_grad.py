@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts
+from minidl_cupy.conv.families.stem.layer import Layer, blocks_by_registers, even_parts
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import OUTPUT, WEIGHT
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
 
 _MAX_WARPS = 8
 _MAX_STEPS = 16

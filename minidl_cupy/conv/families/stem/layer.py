@@ -7,15 +7,13 @@ from minidl.core.geometry import Axis
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, longest, memory_us
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import ceil_div, round_up
+from minidl_cupy.runtime.kernel import WARP, ceil_div, round_up
 
 MAX_IN_CHANNELS = 8
 MAX_OUT_CHANNELS = 4096
 MAX_ROW_BYTES = 1 << 28  # offsets within a row are 32-bit
-WARP = 32
 
 _REGISTERS_PER_FILE = 1 << 14
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,7 @@ class Layer:
 
     def resident_blocks(self, by_registers: int, shared_bytes: int) -> int:
         """On one multiprocessor."""
-        by_shared = (self.facts.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
-        return max(1, min(by_shared, by_registers))
+        return max(1, min(self.facts.blocks_that_fit(shared_bytes), by_registers))
 
 
 def blocks_by_registers(warps: int, registers: int) -> int:

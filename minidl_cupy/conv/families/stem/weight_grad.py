@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from minidl_cupy.conv.families.stem.layer import WARP, Layer, blocks_by_registers, even_parts
+from minidl_cupy.conv.families.stem.layer import Layer, blocks_by_registers, even_parts
 from minidl_cupy.conv.families.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.conv.plan import Plan, memory_us
 from minidl_cupy.conv.problem import OUTPUT, WORKSPACE
 from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
-from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, include, instantiate, round_up
+from minidl_cupy.runtime.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate, round_up
 
 _MAX_GROUPS = 5
 
