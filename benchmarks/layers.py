@@ -94,7 +94,7 @@ def measure(layer: Layer, dtype: str, options: argparse.Namespace) -> list[Row]:
             if not error <= TOLERANCE[dtype]:
                 sys.exit(f"{layer.name} {conv_pass} in {dtype}: {name} is off by {error:.2e} of the result's norm")
         times = time_us(calls, copies)
-        floor = layer.floor_us(conv_pass, problem.dtype.itemsize, bandwidth, PEAK_FLOPS[dtype])
+        floor = 1e6 * max(problem.moved_bytes / bandwidth, layer.geometry.flops / PEAK_FLOPS[dtype])
         for choice, name in chosen.items():
             ours_us = times[len(layouts) + distinct.index(name)]
             rows.append(

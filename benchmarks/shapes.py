@@ -1,7 +1,6 @@
 """Convolution layers to time: from a table, or traced out of a timm model."""
 
 import csv
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,16 +24,6 @@ class Layer(NamedTuple):
             "dilation": window.dilation,
             "groups": self.geometry.groups,
         }
-
-    def floor_us(self, conv_pass: str, itemsize: int, bytes_per_second: float, flops_per_second: float) -> float:
-        geometry = self.geometry
-        # A stride can skip pixels: they need not be read, but their gradient must be written.
-        sizes = (
-            a.input if conv_pass == "input_grad" else min(a.input, a.output * a.kernel) for a in geometry.window.axes
-        )
-        elements = geometry.batch * geometry.in_channels * math.prod(sizes)
-        elements += math.prod(geometry.weight_shape) + math.prod(geometry.output_shape)
-        return 1e6 * max(elements * itemsize / bytes_per_second, geometry.flops / flops_per_second)
 
 
 def table_layers(path: Path = TABLE) -> list[Layer]:
