@@ -18,7 +18,7 @@ from minidl_cupy.runtime.buffer import Buffer
 from minidl_cupy.runtime.device import Device
 from minidl_cupy.runtime.engine import Engine
 from minidl_cupy.runtime.executable import Executable, Routine, remember
-from minidl_cupy.runtime.layout import Order, default_order, dense_layout, row_major, view_layout
+from minidl_cupy.runtime.layout import Layout, Order, default_order, dense_layout, row_major, view_layout
 from minidl_cupy.runtime.replay import ReplayedExecutable
 
 MAX_ROUTINES = 8192
@@ -47,22 +47,28 @@ class CupyBackend(backend.Backend):
         buffer = self._dense(buffer, row_major(len(shape)))
         array = np.empty(shape, dtype.numpy)
         self.engine.device.download(array, buffer.address)
-        self.engine.raise_fault({self.engine.stream_key()})
+        self.engine.raise_fault({self.engine.device.stream()})
         return array
 
     def run(self, primitive: Primitive, *operands: Any) -> tuple[Buffer, ...]:
         if isinstance(primitive, View):
             return (self._view(primitive, operands[0]),)
-        key = (primitive, switches.autotune, *[item.layout if type(item) is Buffer else None for item in operands])
+        layouts: list[Layout | None] = []
+        addresses, words = [], []
+        for at, operand in enumerate(operands):
+            if isinstance(operand, Buffer):
+                layouts.append(operand.layout)
+                addresses.append(operand.address)
+            else:
+                assert isinstance(primitive, Pointwise)
+                layouts.append(None)
+                words.append(scalar_word(operand, operand_dtype(primitive, at)))
+        key = (primitive, switches.autotune, *layouts)
         routine = self._routines.get(key) or remember(
             self._routines, key, self._lower(primitive, operands), MAX_ROUTINES
         )
-        addresses = [item.address for item in operands if type(item) is Buffer]
-        if len(addresses) < len(operands):
-            assert isinstance(primitive, Pointwise)
-            numbers = [(at, item) for at, item in enumerate(operands) if type(item) is not Buffer]
-            addresses += [scalar_word(number, operand_dtype(primitive, at)) for at, number in numbers]
-        return routine(addresses)
+        addresses += words
+        return routine.run(addresses, routine.allocate(addresses))
 
     def write(self, target: Buffer, source: Buffer, region: Slice | None = None) -> None:
         spec = source.layout.spec
@@ -95,7 +101,7 @@ class CupyBackend(backend.Backend):
         found = view_layout(primitive, buffer.layout)
         if found is None:
             return self._view(primitive, self._dense(buffer, row_major(len(buffer.layout.strides))))
-        return Buffer(buffer.owner, buffer.address + found[1], found[0])
+        return buffer.view(found[1], found[0])
 
     def _dense(self, buffer: Buffer, order: Order) -> Buffer:
         if buffer.layout.is_dense(order):

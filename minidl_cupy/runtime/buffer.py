@@ -3,8 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from minidl.core.dtypes import uint8
+from minidl.core.spec import Spec
 from minidl_cupy.runtime.device import Device
-from minidl_cupy.runtime.layout import Layout
+from minidl_cupy.runtime.layout import Layout, dense_layout
+
+NO_ARRAY = dense_layout(Spec((0,), uint8), (0,))  # the layout of a block that is only room for others
 
 
 class OutOfMemoryError(MemoryError, RuntimeError):
@@ -19,14 +23,18 @@ class Buffer:
     def __init__(self, owner: Any, address: int, layout: Layout) -> None:
         self.owner, self.address, self.layout = owner, address, layout
 
+    def view(self, offset: int, layout: Layout) -> "Buffer":
+        return Buffer(self if type(self) is Block else self.owner, self.address + offset, layout)
 
-class Block:
-    """One allocation, counted while it lives."""
 
-    __slots__ = ("__weakref__", "address", "allocation", "memory", "nbytes")
+class Block(Buffer):
+    """A buffer with an allocation to itself, which is counted while the block lives."""
 
-    def __init__(self, memory: "Memory", allocation: Any, nbytes: int) -> None:
-        self.memory, self.allocation, self.address, self.nbytes = memory, allocation, allocation.ptr, nbytes
+    __slots__ = ("memory", "nbytes")
+
+    def __init__(self, memory: "Memory", allocation: Any, nbytes: int, layout: Layout) -> None:
+        self.memory, self.nbytes = memory, nbytes
+        self.owner, self.address, self.layout = allocation, allocation.ptr, layout
 
     def __del__(self) -> None:
         self.memory.allocated -= self.nbytes
@@ -37,7 +45,7 @@ class Memory:
         self.device = device
         self.allocated = self.peak = 0
 
-    def allocate(self, nbytes: int) -> Block:
+    def allocate(self, nbytes: int, layout: Layout = NO_ARRAY) -> Block:
         try:
             allocation = self.device.allocate(nbytes or 1)
         except (MemoryError, OverflowError):
@@ -48,15 +56,16 @@ class Memory:
         self.allocated += nbytes
         if self.allocated > self.peak:
             self.peak = self.allocated
-        return Block(self, allocation, nbytes)
+        return Block(self, allocation, nbytes, layout)
 
     def new_buffer(self, layout: Layout) -> Buffer:
-        block = self.allocate(layout.extent[1])
-        return Buffer(block, block.address, layout)
+        return self.allocate(layout.extent[1], layout)
 
 
 def any_overlaps(buffers: Sequence[Buffer], written: Collection[int]) -> bool:
     """Whether a buffer at one of the `written` positions may share memory with another."""
+    if set(map(type, buffers)) == {Block} and len(set(buffers)) == len(buffers):
+        return False
     spans = []
     for position, buffer in enumerate(buffers):
         low, high = buffer.layout.extent

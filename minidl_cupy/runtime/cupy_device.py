@@ -3,8 +3,8 @@
 import ctypes
 import tempfile
 import threading
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,19 @@ from minidl_cupy.runtime.device import Allocation, Device, DeviceFacts
 from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
+_STREAMS_KEPT = 4
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+_allocate, _current_index, _current_stream = cupy.cuda.alloc, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
 # Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
 capturing = threading.RLock()
 
 
 class CupyDevice(Device):
-    """One card. It must be CuPy's current device whenever it is used."""
+    """One card. Each call makes it the thread's current one, since a new thread starts on the first."""
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -41,8 +45,17 @@ class CupyDevice(Device):
         # From Hopper on a kernel is started while the one before it drains; `follow_previous_kernel` then waits.
         self.overlap_launches = self.architecture >= 90
 
+    def _select(self) -> None:
+        if _current_index() != self.index:
+            cupy.cuda.runtime.setDevice(self.index)
+
+    def stream(self) -> int:
+        self._select()
+        return _current_stream().ptr
+
     def allocate(self, nbytes: int) -> Allocation:
-        return cupy.cuda.alloc(nbytes)
+        self._select()
+        return _allocate(nbytes)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         runtime, source = cupy.cuda.runtime, array.ctypes.data
@@ -56,15 +69,18 @@ class CupyDevice(Device):
         cupy.cuda.get_current_stream().synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        stream = self.stream()
         if nbytes:
-            cupy.cuda.runtime.memcpyAsync(target, source, nbytes, direction, cupy.cuda.get_current_stream().ptr)
+            cupy.cuda.runtime.memcpyAsync(target, source, nbytes, direction, stream)
 
     def synchronize(self) -> None:
+        self._select()
         with capturing:
             cupy.cuda.Device(self.index).synchronize()
 
     def build(self, kernels: Sequence[Kernel]) -> list[Any]:
         compiled = build_in_parallel(lambda kernel: compile_kernel(kernel, self.architecture), kernels)
+        self._select()
         return [self._load(kernel, result.cubin) for kernel, result in zip(kernels, compiled, strict=True)]
 
     def _load(self, kernel: Kernel, cubin: bytes) -> tuple[Any, Any]:
@@ -76,22 +92,26 @@ class CupyDevice(Device):
         return raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        return _encode_tensor_map(tensor_map, address)
+        return _encoder(tensor_map)(address)
 
-    def start(self, function: Any, launch: Launch, params: bytearray) -> None:
-        raw_kernel, handle = function
+    def start(self, function: Any, launch: Launch, params: bytes) -> None:
+        by_value = np.frombuffer(params, _struct_of(len(params)))
+        function[0](launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
+
+    def starter(self, function: Any, launch: Launch) -> Callable[[bytes, int], None]:
         if not self.overlap_launches:
-            by_value = np.frombuffer(params, _struct_of(len(params)))
-            raw_kernel(launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
-            return
+            return super().starter(function, launch)
         # RawKernel's call has no way to ask for the overlap, so the driver launches its function.
-        config = _launch_config(launch.grid, launch.threads, launch.shared_bytes, cupy.cuda.get_current_stream().ptr)
-        params_address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(params)))
-        status = driver.cuLaunchKernelEx(config, handle, ctypes.addressof(params_address), 0)
-        if status[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:  # this thread's first call to CUDA
-            cupy.cuda.runtime.free(0)
-            status = driver.cuLaunchKernelEx(config, handle, ctypes.addressof(params_address), 0)
-        checked(status)
+        handle, launch_kernel, pointer_to = function[1], driver.cuLaunchKernelEx, ctypes.c_char_p
+        config_for = lru_cache(_STREAMS_KEPT)(partial(_launch_config, launch.grid, launch.threads, launch.shared_bytes))
+
+        def start(params: bytes, stream: int) -> None:
+            # The memory of a ctypes pointer is the array of one address that the driver wants.
+            status = launch_kernel(config_for(stream), handle, pointer_to(params), 0)
+            if status[0] is not _SUCCESS:
+                _checked_in_context(status, launch_kernel, config_for(stream), handle, pointer_to(params), 0)
+
+        return start
 
 
 @cache
@@ -101,6 +121,14 @@ def device_at(index: int) -> CupyDevice:
 
 def current_device() -> CupyDevice:
     return device_at(cupy.cuda.runtime.getDevice())
+
+
+def _checked_in_context(status: tuple[Any, ...], function: Callable[..., Any], *arguments: Any) -> Any:
+    """A thread has no context until it first needs the runtime, so a driver call that lacked one is made again."""
+    if status[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+        cupy.cuda.runtime.free(0)
+        status = function(*arguments)
+    return checked(status)
 
 
 @cache
@@ -121,16 +149,12 @@ def _launch_config(grid: tuple[int, ...], threads: int, shared_bytes: int, strea
     return config
 
 
-@lru_cache(maxsize=8192)
-def _encode_tensor_map(spec: TensorMap, address: int) -> bytes:
+@lru_cache(maxsize=4096)
+def _encoder(spec: TensorMap) -> Callable[[int], bytes]:
+    """Converting the arguments takes far longer than encoding, so it is done once for all addresses."""
     element = "TFLOAT32" if spec.round_to_tf32 else _ELEMENT_TYPES[spec.dtype.name]
-    array = (
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(spec.sizes),
-        address,
-        [driver.cuuint64_t(size) for size in spec.sizes],
-        [driver.cuuint64_t(stride) for stride in spec.byte_strides],
-    )
+    kind = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"), len(spec.sizes)
+    array = [driver.cuuint64_t(size) for size in spec.sizes], [driver.cuuint64_t(step) for step in spec.byte_strides]
     traversal = (
         [driver.cuuint32_t(step) for step in spec.steps],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -138,14 +162,21 @@ def _encode_tensor_map(spec: TensorMap, address: int) -> bytes:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
+    box: tuple[Any, ...]
     if spec.corners is None:
-        result = driver.cuTensorMapEncodeTiled(*array, [driver.cuuint32_t(size) for size in spec.box], *traversal)
+        function, box = driver.cuTensorMapEncodeTiled, ([driver.cuuint32_t(size) for size in spec.box],)
     else:
-        result = driver.cuTensorMapEncodeIm2col(*array, *map(list, spec.corners), *spec.box, *traversal)
-    tensor_map = checked(result)
-    encoded = bytearray(ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
+        function, box = driver.cuTensorMapEncodeIm2col, (*map(list, spec.corners), *spec.box)
     strides = (spec.dtype.itemsize, *spec.byte_strides)
     extent = strides[0] + sum((size - 1) * stride for size, stride in zip(spec.sizes, strides, strict=True))
-    if extent < _SMALL_TENSOR_BYTES and cupy.cuda.runtime.driverGetVersion() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT:
-        encoded[10] &= ~0x20  # these drivers set bit 21 of the second word, which is unsafe on a small tensor
-    return bytes(encoded)
+    mend = extent < _SMALL_TENSOR_BYTES and cupy.cuda.runtime.driverGetVersion() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT
+
+    def encode(address: int) -> bytes:
+        arguments = (*kind, address, *array, *box, *traversal)
+        tensor_map = _checked_in_context(function(*arguments), function, *arguments)
+        encoded = bytearray(ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
+        if mend:
+            encoded[10] &= ~0x20  # these drivers set bit 21 of the second word, which is unsafe on a small tensor
+        return bytes(encoded)
+
+    return encode

@@ -1,20 +1,22 @@
 """What the backend asks of a card. Tests put a CPU emulator behind the same interface."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
+from minidl_cupy.runtime.kernel import Kernel, Launch, TensorMap
 
 # Where each buffer that a launch's pointers name begins: by name, or by position.
 Addresses = Mapping[Any, int] | Sequence[int]
+Launcher = Callable[[Addresses, int], None]  # the second argument is `Device.stream()`
 
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
-_store_address = struct.Struct("Q").pack_into
+_LAUNCHERS_KEPT = 1024
+_ADDRESSES_KEPT = 64  # for each tensor map; a memory pool hands out the same few again and again
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.functions: dict[Kernel, Any] = {}
+        self._kept_launcher = lru_cache(_LAUNCHERS_KEPT)(self.launcher)
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Allocation:
@@ -69,23 +72,43 @@ class Device(ABC):
     def encode(self, tensor_map: TensorMap, address: int) -> bytes: ...
 
     @abstractmethod
-    def start(self, function: Any, launch: Launch, params: bytearray) -> None: ...
+    def start(self, function: Any, launch: Launch, params: bytes) -> None: ...
+
+    def stream(self) -> int:
+        """Makes this the calling thread's card, and returns the handle of its current stream."""
+        return 0
+
+    def starter(self, function: Any, launch: Launch) -> Callable[[bytes, int], None]:
+        """`start` as a function of the parameters and the stream, for a launch that will be repeated."""
+        return lambda params, stream: self.start(function, launch, params)
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         """Compiles, side by side, those kernels that are not loaded yet."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
         self.functions.update(zip(missing, self.build(missing), strict=True))
 
-    def launch(self, launch: Launch, addresses: Addresses) -> None:
-        function = self.functions.get(launch.kernel)
-        if function is None:
+    def launcher(self, launch: Launch) -> Launcher:
+        """Does once all the work of a launch that does not depend on addresses."""
+        if launch.kernel not in self.functions:
             self.prepare([launch.kernel])
-            function = self.functions[launch.kernel]
-        template, pointers, tensor_maps = launch.packed
-        params = bytearray(template)
-        for at, (buffer, offset) in pointers:
-            _store_address(params, at, addresses[buffer] + offset)
-        for at, tensor_map in tensor_maps:
-            buffer, offset = tensor_map.pointer
-            params[at : at + TENSOR_MAP_BYTES] = self.encode(tensor_map, addresses[buffer] + offset)
-        self.start(function, launch, params)
+        start = self.starter(self.functions[launch.kernel], launch)
+        pack, constants, holes = launch.packed.fields()
+        places = [(at, *(hole.pointer if isinstance(hole, TensorMap) else hole)) for at, hole in holes]
+        encoders = [
+            (at, lru_cache(_ADDRESSES_KEPT)(partial(self.encode, hole)))
+            for at, hole in holes
+            if isinstance(hole, TensorMap)
+        ]
+
+        def run(addresses: Addresses, stream: int) -> None:
+            fields = constants.copy()
+            for at, buffer, offset in places:
+                fields[at] = addresses[buffer] + offset
+            for at, encode in encoders:
+                fields[at] = encode(fields[at])
+            start(pack(*fields), stream)
+
+        return run
+
+    def launch(self, launch: Launch, addresses: Addresses) -> None:
+        self._kept_launcher(launch)(addresses, self.stream())

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from minidl_cupy.lowering.arena import Branch
 from minidl_cupy.lowering.program import Lowered, lower
 from minidl_cupy.lowering.tasks import Call, Task
 from minidl_cupy.runtime.buffer import Block, Buffer, Memory
-from minidl_cupy.runtime.device import Device
+from minidl_cupy.runtime.device import Addresses, Device, Launcher
 from minidl_cupy.runtime.kernel import Launch
 from minidl_cupy.runtime.layout import Layout
 
@@ -49,9 +49,9 @@ class Engine:
         self.device = device
         self.memory = Memory(device)
         self.handlers: dict[type[Primitive], Handler] = {}
-        self.arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
+        self.arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
         self.fault = device.allocate(24)
-        self.unchecked_streams: set[Hashable] = set()  # those that have checked indices since `fault` was read
+        self.unchecked_streams: set[int] = set()  # those that have checked indices since `fault` was read
         device.upload(self.fault.ptr, np.zeros(3, np.int64))
 
     def plan(self, problem: Problem, epilogue: Epilogue) -> Plan:
@@ -71,9 +71,9 @@ class Engine:
         return any(FAULT.buffer in task.slots for task in tasks)
 
     def expect_fault(self) -> None:
-        self.unchecked_streams.add(self.stream_key())
+        self.unchecked_streams.add(self.device.stream())
 
-    def raise_fault(self, streams: Set[Hashable]) -> None:
+    def raise_fault(self, streams: Set[int]) -> None:
         """Raises what the kernels that check indices have found, if any ran on these streams, which must be done."""
         if self.unchecked_streams.isdisjoint(streams):
             return
@@ -86,21 +86,22 @@ class Engine:
                 f"index {report[1]} is out of range for an axis of size {report[2]}, in an earlier gather or scatter"
             )
 
+    def launcher(self, task: Task) -> Launcher:
+        return self.device.launcher(task.work) if isinstance(task.work, Launch) else partial(self._call, task.work)
+
+    def _call(self, call: Call, addresses: Addresses, stream: int) -> None:
+        operands, results = (
+            [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout, _ in arrays]
+            for arrays in (call.operands, call.results)
+        )
+        self.handlers[type(call.primitive)].run(call.primitive, operands, results)
+
     def run(self, tasks: Sequence[Task], addresses: Sequence[int]) -> None:
         for task in tasks:
-            work = task.work
-            if isinstance(work, Launch):
-                self.device.launch(work, addresses)
-                continue
-            operands, results = (
-                [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout, _ in arrays]
-                for arrays in (work.operands, work.results)
-            )
-            self.handlers[type(work.primitive)].run(work.primitive, operands, results)
-
-    def stream_key(self) -> Hashable:
-        """Tells apart the queues whose work may run at the same time."""
-        return None
+            if isinstance(task.work, Launch):
+                self.device.launch(task.work, addresses)
+            else:
+                self._call(task.work, addresses, self.device.stream())
 
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
         """Returns a function that runs the tasks, and runs nothing itself."""

@@ -1,6 +1,8 @@
 """Programs that launch their kernels one by one, on memory that each call allocates."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 from minidl.core.capabilities import KernelTime
@@ -11,11 +13,13 @@ from minidl.fusion.printing import Printer, title
 from minidl_cupy.lowering.arena import plan_arena
 from minidl_cupy.lowering.program import Lowered
 from minidl_cupy.lowering.tasks import FOLLOW_UP, Task
-from minidl_cupy.runtime.buffer import Buffer, any_overlaps
+from minidl_cupy.runtime.buffer import NO_ARRAY, Block, Buffer, any_overlaps
 from minidl_cupy.runtime.engine import Engine
 from minidl_cupy.runtime.layout import VECTOR_BYTES, default_order, dense_layout
 
 MAX_VARIANTS = 16  # of one program, for inputs in different layouts
+
+_address, _layout = attrgetter("address"), attrgetter("layout")
 
 
 def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
@@ -32,36 +36,31 @@ class Routine:
     def __init__(self, engine: Engine, lowered: Lowered) -> None:
         self.engine, self.lowered = engine, lowered
         self.checks_indices = engine.checks_indices(lowered.tasks)
-        owned = {array.pointer.buffer for array in lowered.outputs}
+        self.launchers = list(map(engine.launcher, lowered.tasks))
+        owned = {array.pointer.buffer: number for number, array in enumerate(lowered.outputs)}
         shared = {slot: size for slot, size in lowered.sizes.items() if slot not in owned}
-        offsets, self.scratch_bytes = plan_arena(lowered.tasks, shared)
-        self.slots = [(slot, size, offsets.get(slot)) for slot, size in lowered.sizes.items()]
+        offsets, scratch_bytes = plan_arena(lowered.tasks, shared)
+        self.blocks = [(lowered.sizes[array.pointer.buffer], array.layout) for array in lowered.outputs]
+        if scratch_bytes or (shared and not owned):  # an empty slot may point at any block, but needs one
+            self.blocks.append((scratch_bytes, NO_ARRAY))
+        self.slots = [(owned.get(slot, -1), offsets.get(slot, 0)) for slot in lowered.sizes]  # a block and an offset
+        self.output_count, self.fault_address = len(owned), engine.fault.ptr
 
-    def allocate(self, addresses: list[int]) -> dict[int, Any]:
+    def allocate(self, addresses: list[int]) -> list[Block]:
         """Completes the caller's addresses, and returns the blocks behind them."""
-        allocate = self.engine.memory.allocate
-        blocks, base = {}, 0
-        if self.scratch_bytes:
-            blocks[-1] = allocate(self.scratch_bytes)
-            base = blocks[-1].address
-        for slot, size, offset in self.slots:
-            if offset is None:
-                block = blocks[slot] = allocate(size)
-                addresses.append(block.address)
-            else:
-                addresses.append(base + offset)
-        addresses.append(self.engine.fault.ptr)
+        blocks = list(starmap(self.engine.memory.allocate, self.blocks))
+        for number, offset in self.slots:
+            addresses.append(blocks[number].address + offset)
+        addresses.append(self.fault_address)
         return blocks
 
-    def __call__(self, addresses: list[int]) -> tuple[Buffer, ...]:
-        return self.run(addresses, self.allocate(addresses))
-
-    def run(self, addresses: list[int], blocks: dict[int, Any]) -> tuple[Buffer, ...]:
-        self.engine.run(self.lowered.tasks, addresses)
+    def run(self, addresses: list[int], blocks: list[Block]) -> tuple[Buffer, ...]:
+        stream = self.engine.device.stream()
+        for launcher in self.launchers:
+            launcher(addresses, stream)
         if self.checks_indices:
             self.engine.expect_fault()
-        outputs = self.lowered.outputs
-        return tuple([Buffer(blocks[slot], addresses[slot] + offset, layout) for (slot, offset), layout, _ in outputs])
+        return tuple(blocks[: self.output_count])
 
     def profile(self, inputs: Sequence[Buffer]) -> list[KernelTime]:
         addresses = [buffer.address for buffer in inputs]
@@ -105,7 +104,7 @@ def copy_some(engine: Engine, buffers: Sequence[Buffer], positions: Collection[i
     for at in positions:
         layout, (low, high) = buffers[at].layout, buffers[at].layout.extent
         block = engine.memory.allocate(high - low + VECTOR_BYTES)
-        found[at] = Buffer(block, block.address + (layout.misalignment + low) % VECTOR_BYTES - low, layout)
+        found[at] = block.view((layout.misalignment + low) % VECTOR_BYTES - low, layout)
     sources, targets = ([Value(buffers[at].layout.spec) for at in positions] for _ in range(2))
     program = Program((*sources, *targets), (), (), tuple(map(Write, targets, sources)))
     Executable(engine, program)(*[buffers[at] for at in positions], *[found[at] for at in positions])
@@ -120,15 +119,15 @@ class Executable:
         self.routines: dict[tuple[Any, ...], Routine] = {}
 
     def routine(self, inputs: Sequence[Buffer]) -> Routine:
-        layouts = [buffer.layout for buffer in inputs]
         in_place = not (self.written and any_overlaps(inputs, self.written))
-        key = (in_place, switches.autotune, *layouts)
+        key = (in_place, switches.autotune, *map(_layout, inputs))
         return self.routines.get(key) or remember(
-            self.routines, key, Routine(self.engine, self.engine.lower(self.program, layouts, in_place)), MAX_VARIANTS
+            self.routines, key, Routine(self.engine, self.engine.lower(self.program, key[2:], in_place)), MAX_VARIANTS
         )
 
     def __call__(self, *inputs: Buffer) -> tuple[Buffer, ...]:
-        return self.routine(inputs)([buffer.address for buffer in inputs])
+        routine, addresses = self.routine(inputs), list(map(_address, inputs))
+        return routine.run(addresses, routine.allocate(addresses))
 
     def describe(self) -> str:
         """The kernels in launch order: for the inputs that were last new to it, or else for dense ones."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -39,9 +39,6 @@ def _mark(stream: Any) -> Any:
 
 
 class CardEngine(Engine):
-    def stream_key(self) -> Hashable:
-        return cupy.cuda.get_current_stream().ptr
-
     def _segments(self, tasks: Sequence[Task]) -> Iterator[tuple[bool, list[int]]]:
         """Runs of positions, each with whether a graph can hold its tasks."""
 

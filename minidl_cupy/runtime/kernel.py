@@ -1,8 +1,10 @@
 """Kernels and launches as plain data, so that plans can be made and tested with no GPU."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,13 +60,15 @@ class Kernel:
     prelude: str
     operation: str
     waits_itself: bool = False  # it calls `follow_previous_kernel` in every thread, after set-up that reads no buffer
+    cluster: int = 1  # adjacent blocks that run together, from sm_90 on
 
     @cached_property
     def source(self) -> str:
         wait = "" if self.waits_itself else "  follow_previous_kernel();\n"
+        cluster = f"__cluster_dims__({self.cluster}, 1, 1) " if self.cluster > 1 else ""
         return (
             f"{self.prelude}\nusing Operation = {self.operation};\n"
-            f'extern "C" __global__ void __launch_bounds__(Operation::THREADS, Operation::MIN_BLOCKS)\n'
+            f'extern "C" __global__ void {cluster}__launch_bounds__(Operation::THREADS, Operation::MIN_BLOCKS)\n'
             f"{self.name}(const __grid_constant__ Operation::Params params) {{\n"
             f"{wait}  Operation::run(params);\n"
             "}\n"
@@ -117,6 +121,19 @@ class PackedArguments(NamedTuple):
     template: bytes
     pointers: tuple[tuple[int, Pointer], ...]
     tensor_maps: tuple[tuple[int, TensorMap], ...]
+
+    def fields(self) -> tuple[Callable[..., bytes], list[Any], list[tuple[int, Any]]]:
+        """The Params as `pack(*fields)`: that function, the fields, and each hole with the number of its field."""
+        codes, fields, holes, end = "=", [], [], 0
+        for start, hole in sorted((*self.pointers, *self.tensor_maps), key=itemgetter(0)):
+            if start > end:
+                codes += f"{start - end}s"
+                fields.append(self.template[end:start])
+            code, size = ("Q", 8) if isinstance(hole, Pointer) else (f"{TENSOR_MAP_BYTES}s", TENSOR_MAP_BYTES)
+            codes, end = codes + code, start + size
+            holes.append((len(fields), hole))
+            fields.append(b"")
+        return struct.Struct(f"{codes}{len(self.template) - end}s").pack, [*fields, self.template[end:]], holes
 
 
 def _pack(item: Any) -> tuple[bytes, int, list[tuple[int, Any]]]:

@@ -136,7 +136,7 @@ class ReplayedExecutable:
         self.in_place = True
         self.recording: Recording | None = None
         self.arena = Arena()
-        self.stream: object = self  # no stream yet
+        self.stream: int | None = None
         self.lock = threading.Lock()
 
     def _note_moves(self, inputs: Sequence[Buffer]) -> None:
@@ -160,9 +160,9 @@ class ReplayedExecutable:
             key = [self.in_place, *[inputs[at].layout for at in self.staying]]
             if self.recording is None or key != self.key:
                 self.recording, self.key = Recording(self.engine, self.program, self.moving, inputs, self.in_place), key
-            stream = self.engine.stream_key()
+            stream = self.engine.device.stream()
             if stream != self.stream:
-                if self.stream is not self:
+                if self.stream is not None:
                     self.engine.device.synchronize()  # the mirrors may still be in use on the other stream
                 self.arena, self.stream = self.engine.arenas.setdefault(stream, Arena()), stream
             with self.arena.lock:
