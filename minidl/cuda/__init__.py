@@ -11,7 +11,7 @@ from minidl.core.errors import BackendUnavailableError
 from minidl.core.registry import get_backend
 from minidl.cuda import amp
 from minidl.namespaces import missing_names
-from minidl.ops.copying import tensor_type
+from minidl.ops.tensor_types import tensor_type
 from minidl.tensor import DeviceLike, Tensor, backend_for
 from minidl.tensor import device as _device
 

@@ -1,5 +1,6 @@
 """The functions on tensors, by topic. Importing this package also gives Tensor its methods and operators."""
 
+from inspect import ismodule
 from typing import TYPE_CHECKING
 
 from minidl.ops import methods
@@ -18,12 +19,14 @@ from minidl.ops.products import *  # noqa: F403
 from minidl.ops.promotion import *  # noqa: F403
 from minidl.ops.reductions import *  # noqa: F403
 from minidl.ops.sampling import *  # noqa: F403
+from minidl.ops.scans import *  # noqa: F403
 from minidl.ops.sorting import *  # noqa: F403
 from minidl.ops.statistics import *  # noqa: F403
+from minidl.ops.tensor_types import *  # noqa: F403
 from minidl.ops.transcendental import *  # noqa: F403
 from minidl.ops.views import *  # noqa: F403
 
 methods.bind()
 
-if not TYPE_CHECKING:  # a type checker follows the imports above
-    __all__ = [name for topic in methods.TOPICS for name in topic.__all__]
+if not TYPE_CHECKING:  # a type checker follows the imports above, each of which also names its module here
+    __all__ = [name for topic in list(globals().values()) if ismodule(topic) for name in getattr(topic, "__all__", ())]

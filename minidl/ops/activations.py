@@ -5,7 +5,7 @@ from typing import Any
 from minidl.autograd import Function
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, compute_dtype
-from minidl.ops.arguments import axis_of, require_float
+from minidl.ops.arguments import as_dtype, axis_of, require_float
 from minidl.ops.calling import in_place, operation
 from minidl.ops.elementary import autocast_widens, cast, copied, pointwise, reduced, reshaped, widened
 from minidl.tensor import Tensor
@@ -86,6 +86,7 @@ def _along(name: str, function: type[Function], input: Tensor, dim: int, dtype: 
     axis = axis_of(name, dim, input.ndim)
     if dtype is None:
         dtype = dtypes.float32 if autocast_widens(input) else input.dtype
+    dtype = as_dtype(name, dtype)
     require_float(name, dtype)
     if dtypes.promote_types(input.dtype, dtype) is not dtype or input.dtype.kind != "float":
         input = cast(input, dtype)

@@ -1,9 +1,11 @@
 """The calling conventions that PyTorch's functions share: `out=`, NumPy's keyword names, and in-place forms."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,26 +15,68 @@ from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor import Tensor, from_host
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPERAND_TYPES = (Tensor, float, int, np.number, np.bool_)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+# Older scripts put the factors first: `x.add_(0.1, y)` is `x.add_(y, alpha=0.1)`.
+_LEADING_FACTORS = {
+    **dict.fromkeys(["add", "sub"], ("alpha",)),
+    **dict.fromkeys(["addcdiv", "addcmul"], ("value",)),
+    **dict.fromkeys(["addmm", "addmv", "baddbmm"], ("beta", "alpha")),
+}
 
 
-def operation(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Makes a public function: it checks the arguments annotated as tensors, and takes `out=` and keyword aliases."""
-    code = function.__code__
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    tensors = [(at, name) for at, name in enumerate(parameters) if function.__annotations__.get(name) is Tensor]
-    special = frozenset({"out", *_ALIASES}).difference(parameters)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    code = inspect.unwrap(function).__code__  # `inspect.signature` of every function would slow the import
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _tensor_check(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], None]:
+    """Makes the check of a call's arguments against the annotations `Tensor` and `Tensor | None`."""
+    allowed: dict[Any, Any] = {Tensor: Tensor, Tensor | None: (Tensor, NoneType)}
+    positional = inspect.unwrap(function).__code__.co_argcount
+    wanted: list[Any] = [
+        (at if at < positional else math.inf, name, allowed[annotation])
+        for at, name in enumerate(_parameters(function))
+        if (annotation := function.__annotations__.get(name)) in allowed
+    ]
+
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for at, name, kinds in wanted:
+            if at < len(args):
+                if not isinstance(args[at], kinds):
+                    require_tensor(function.__name__, name, args[at])
+            elif name in kwargs and not isinstance(kwargs[name], kinds):
+                require_tensor(function.__name__, name, kwargs[name])
+
+    return check
+
+
+def checks_tensors(function: Function) -> Function:
+    """Refuses, by name, anything but a tensor for an argument that is annotated as one."""
+    check = _tensor_check(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        for at, name in tensors:
-            if at < len(args):
-                if not isinstance(args[at], Tensor):
-                    require_tensor(function.__name__, name, args[at])
-            elif name in kwargs:
-                require_tensor(function.__name__, name, kwargs[name])
+        check(args, kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def operation(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Makes a public function: it checks its tensors, and takes `out=`, keyword aliases and leading factors."""
+    check, parameters = _tensor_check(function), _parameters(function)
+    special = frozenset({"out", *_ALIASES}).difference(parameters)
+    factors = _LEADING_FACTORS.get(function.__name__)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if factors and len(args) == len(parameters) and not isinstance(args[-1], int | float):
+            rest = 1 + len(factors)
+            return call(args[0], *args[rest:], **dict(zip(factors, args[1:rest], strict=True)), **kwargs)
+        check(args, kwargs)
         if not kwargs or special.isdisjoint(kwargs):
             return function(*args, **kwargs)
         out = kwargs.pop("out", None)

@@ -4,35 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.errors import ShapeError
 from minidl.core.spec import check_shape
-from minidl.ops.arguments import Operand, as_operand, check_dtype, integers
+from minidl.ops.arguments import Operand, as_operand, integers
 from minidl.ops.calling import operation
-from minidl.ops.creation import as_tensor, zeros
 from minidl.ops.elementary import broadcast, cast, copied, filled, placed
 from minidl.ops.promotion import stored
-from minidl.tensor import Size, Tensor
+from minidl.tensor import Tensor
 
-__all__ = [
-    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
-    "IntTensor", "LongTensor", "ShortTensor", "clone", "detach", "fill_", "is_complex", "is_floating_point", "numel",
-    "zero_",
-]  # fmt: skip
-
-_TYPE_NAMES = {
-    dtypes.float64: "DoubleTensor",
-    dtypes.float32: "FloatTensor",
-    dtypes.float16: "HalfTensor",
-    dtypes.bfloat16: "BFloat16Tensor",
-    dtypes.int64: "LongTensor",
-    dtypes.int32: "IntTensor",
-    dtypes.int16: "ShortTensor",
-    dtypes.int8: "CharTensor",
-    dtypes.uint8: "ByteTensor",
-    dtypes.bool_: "BoolTensor",
-}
+__all__ = ["clone", "detach", "fill_", "is_complex", "is_floating_point", "numel", "zero_"]
 
 
 @operation
@@ -98,53 +79,6 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
     return input.to(other)
 
 
-class TensorType(type):
-    """The class of `FloatTensor` and its kin, which name a dtype and a place and make tensors of them."""
-
-    dtype: DType
-    device: str | None
-
-    def __call__(cls, *data: Any, device: Any = None) -> Tensor:
-        device = cls.device if device is None else device
-        if len(data) == 1 and not isinstance(data[0], int | Size):
-            return as_tensor(data[0], cls.dtype, device)
-        return zeros(*data or (0,), dtype=cls.dtype, device=device)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return (
-            isinstance(instance, Tensor) and instance.dtype is cls.dtype and cls.device in (None, instance.device.type)
-        )
-
-
-def tensor_type(dtype: DType, device: str | None = None) -> TensorType:
-    return TensorType(_TYPE_NAMES[dtype], (), {"dtype": dtype, "device": device, "__module__": "minidl"})
-
-
-DoubleTensor = tensor_type(dtypes.float64)
-FloatTensor = tensor_type(dtypes.float32)
-HalfTensor = tensor_type(dtypes.float16)
-BFloat16Tensor = tensor_type(dtypes.bfloat16)
-LongTensor = tensor_type(dtypes.int64)
-IntTensor = tensor_type(dtypes.int32)
-ShortTensor = tensor_type(dtypes.int16)
-CharTensor = tensor_type(dtypes.int8)
-ByteTensor = tensor_type(dtypes.uint8)
-BoolTensor = tensor_type(dtypes.bool_)
-
-
-def type_(input: Tensor, dtype: DType | TensorType | str | None = None, non_blocking: bool = False) -> Any:
-    """The tensor in that type, or with no argument its type's name, such as "minidl.cuda.FloatTensor"."""
-    if dtype is None:
-        return f"minidl.{'cuda.' if input.is_cuda else ''}{_TYPE_NAMES[input.dtype]}"
-    if isinstance(dtype, str):
-        *packages, name = dtype.split(".")
-        named = [candidate for candidate, known in _TYPE_NAMES.items() if known == name]
-        if not named:
-            raise ValueError(f"type: {dtype!r} must end in one of {', '.join(_TYPE_NAMES.values())}")
-        dtype = tensor_type(named[0], "cuda" if "cuda" in packages else None)
-    return dtype(input) if isinstance(dtype, TensorType) else cast(input, check_dtype("type", dtype))
-
-
 def like_self(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Makes a method such as `new_zeros`, whose dtype and device default to the tensor's own."""
 
@@ -157,8 +91,9 @@ def like_self(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-def new(input: Tensor, *data: Any, device: Any = None) -> Tensor:
-    return tensor_type(input.dtype)(*data, device=input._backend if device is None else device)
+def get_device(input: Tensor) -> int:
+    """The card's number, or -1 for a tensor on the host."""
+    return -1 if input.is_cpu else input.device.index or 0
 
 
 @operation

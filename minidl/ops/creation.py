@@ -10,7 +10,7 @@ from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, Number
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Shape, check_shape
-from minidl.ops.arguments import Operand, as_integer, as_number, as_operand, check_dtype, integers
+from minidl.ops.arguments import Operand, as_dtype, as_integer, as_number, as_operand, integers
 from minidl.ops.calling import operation
 from minidl.ops.elementary import along, broadcast, cast, copied, filled, iota, pointwise
 from minidl.ops.promotion import number_dtype, stored
@@ -44,7 +44,7 @@ def target_of(
             raise NotImplementedError(f"{name}: only dense tensors are supported, got layout={value!r}")
     if isinstance(default, Tensor):
         device, default = default._backend if device is None else device, default.dtype
-    dtype = (default or get_default_dtype()) if dtype is None else check_dtype(name, dtype)
+    dtype = (default or get_default_dtype()) if dtype is None else as_dtype(name, dtype)
     return Target(dtype, backend_for(device), options.get("requires_grad", False))
 
 
@@ -108,7 +108,7 @@ def _leaves_to_host(data: Any, found: set[DType], depth: int = 0) -> Any:
     if isinstance(data, int | float):
         found.add(number_dtype(data))
         return data
-    if isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+    if isinstance(data, str | bytes | dict) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"tensor: takes numbers, arrays, tensors and sequences of them, got {type(data).__name__}")
     if hasattr(data, "__array__"):
         return _leaves_to_host(np.asarray(data), found, depth)
@@ -141,6 +141,7 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, **optio
         target = target_of("tensor", dtype, device, options, data)
         return target.finish(copied(data.detach().to(target.backend), target.dtype))
     target = target_of("tensor", dtype, device, options)
+    dtype = None if dtype is None else target.dtype
     if type(data) in (bool, int, float):
         dtype = dtype or number_dtype(data)
         value = data if dtype.kind == "float" else stored("tensor", data, dtype)
@@ -154,6 +155,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     if isinstance(data, Tensor):
         target = target_of("as_tensor", dtype, device, {}, data)
         return cast(data.to(target.backend), target.dtype)
+    dtype = None if dtype is None else as_dtype("as_tensor", dtype)
     if isinstance(data, np.ndarray) and data.dtype.isnative and (dtype is None or data.dtype == dtype.numpy):
         return from_host(data, backend_for(device))
     return tensor(data, dtype=dtype, device=device)

@@ -73,7 +73,7 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
     return grids[0] if len(grids) == 1 else stack(grids, 1)
 
 
-def _repeated(input: Tensor, counts: Sequence[int], each_element: bool) -> Tensor:
+def repeated(input: Tensor, counts: Sequence[int], each_element: bool) -> Tensor:
     """Puts a broadcast axis before each repeated axis, or after it to repeat element by element."""
     spread: list[int] = []
     grown: list[int] = []
@@ -92,7 +92,7 @@ def repeat(input: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     counts = check_shape("repeat", integers("repeat", "repeats", sizes, repeats))
     if len(counts) < input.ndim:
         raise ShapeError(f"repeat: needs a count for each axis of {tuple(input.shape)}, got {counts}")
-    return _repeated(reshaped(input, (1,) * (len(counts) - input.ndim) + tuple(input.shape)), counts, False)
+    return repeated(reshaped(input, (1,) * (len(counts) - input.ndim) + tuple(input.shape)), counts, False)
 
 
 @operation
@@ -129,7 +129,7 @@ def repeat_interleave(
     if isinstance(repeats, Tensor) and repeats.numel() != 1:
         index = _sources_of_repeats(repeats, total)
         return gathered(input, axis, along(index, axis, input.ndim))
-    return _repeated(input, [count if at == axis else 1 for at in range(input.ndim)], True)
+    return repeated(input, [count if at == axis else 1 for at in range(input.ndim)], True)
 
 
 @operation

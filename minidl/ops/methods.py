@@ -14,15 +14,15 @@ from minidl.ops import (
     creation,
     diagonals,
     gathering,
-    generator,
     indexing,
     joining,
     products,
-    promotion,
     reductions,
     sampling,
+    scans,
     sorting,
     statistics,
+    tensor_types,
     transcendental,
     views,
 )
@@ -30,11 +30,6 @@ from minidl.ops.arguments import Operand, require_rank
 from minidl.ops.calling import in_place, in_place_view
 from minidl.ops.operators import Operators
 from minidl.tensor import Tensor
-
-TOPICS = (
-    activations, arithmetic, comparison, contraction, copying, creation, diagonals, gathering, generator, indexing,
-    joining, products, promotion, reductions, sampling, sorting, statistics, transcendental, views,
-)  # fmt: skip
 
 
 class TensorMethods(Operators):
@@ -146,8 +141,8 @@ class TensorMethods(Operators):
     contiguous = copying.contiguous
     copy_ = copying.copy_
     fill_ = copying.fill_
+    get_device = copying.get_device
     is_complex = copying.is_complex
-    new = copying.new
     resize_ = copying.resize_
     resize_as_ = copying.resize_as_
     type_as = copying.type_as
@@ -220,13 +215,6 @@ class TensorMethods(Operators):
     argmax = reductions.argmax
     argmin = reductions.argmin
     count_nonzero = reductions.count_nonzero
-    cummax = reductions.cummax
-    cummin = reductions.cummin
-    cumprod = reductions.cumprod
-    cumprod_ = in_place(cumprod)
-    cumsum = reductions.cumsum
-    cumsum_ = in_place(cumsum)
-    diff = reductions.diff
     logsumexp = reductions.logsumexp
     max = reductions.max
     mean = reductions.mean
@@ -245,6 +233,14 @@ class TensorMethods(Operators):
     normal_ = sampling.normal_
     random_ = sampling.random_
     uniform_ = sampling.uniform_
+
+    cummax = scans.cummax
+    cummin = scans.cummin
+    cumprod = scans.cumprod
+    cumprod_ = in_place(cumprod)
+    cumsum = scans.cumsum
+    cumsum_ = in_place(cumsum)
+    diff = scans.diff
 
     argsort = sorting.argsort
     bincount = sorting.bincount
@@ -385,7 +381,9 @@ class TensorMethods(Operators):
     int = copying.converter(dtypes.int32)
     long = copying.converter(dtypes.int64)
     short = copying.converter(dtypes.int16)
-    type = copying.type_
+
+    new = tensor_types.new
+    type = tensor_types.type_
 
     def where(self: Any, condition: Tensor, other: Operand) -> Tensor:
         return comparison.where(condition, self, other)

@@ -10,16 +10,18 @@ import numpy as np
 from minidl.core import dtypes
 from minidl.core.dtypes import KIND_ORDER, DType, Number, promote_types
 from minidl.core.errors import DTypeError
-from minidl.ops.arguments import Operand, as_operand, check_dtype
+from minidl.ops.arguments import Operand, as_dtype, as_operand
 from minidl.tensor import Tensor, get_default_dtype
 
 __all__ = ["can_cast", "finfo", "iinfo", "promote_types", "result_type"]
 
+_FLOAT_MAX = {dtype: float(ml_dtypes.finfo(dtype.numpy).max) for dtype in dtypes.FLOATS}
+
 
 def number_dtype(number: Number) -> DType:
-    return (
-        dtypes.bool_ if isinstance(number, bool) else dtypes.int64 if isinstance(number, int) else get_default_dtype()
-    )
+    if isinstance(number, bool):
+        return dtypes.bool_
+    return dtypes.int64 if isinstance(number, int) else get_default_dtype()
 
 
 def promoted(*operands: Operand) -> DType:
@@ -71,9 +73,6 @@ def stored(name: str, number: Number, dtype: DType) -> Number:
     raise DTypeError(f"{name}: value {number} cannot be converted to type {dtype.name} without overflow")
 
 
-_FLOAT_MAX = {dtype: float(ml_dtypes.finfo(dtype.numpy).max) for dtype in dtypes.FLOATS}
-
-
 def floating(dtype: DType) -> DType:
     return dtype if dtype.kind == "float" else get_default_dtype()
 
@@ -90,7 +89,7 @@ class finfo:
     """The limits of a floating point dtype."""
 
     def __init__(self, type: DType | None = None) -> None:
-        dtype = get_default_dtype() if type is None else check_dtype("finfo", type)
+        dtype = get_default_dtype() if type is None else as_dtype("finfo", type)
         if dtype.kind != "float":
             raise TypeError(f"finfo: takes a floating point dtype, got {dtype.name}; use iinfo for integers")
         limits = ml_dtypes.finfo(dtype.numpy)
@@ -107,10 +106,11 @@ class iinfo:
     """The limits of an integer dtype."""
 
     def __init__(self, type: DType) -> None:
-        if check_dtype("iinfo", type).kind != "integer":
-            raise TypeError(f"iinfo: takes an integer dtype, got {type.name}; use finfo for floats")
-        limits = np.iinfo(type.numpy)
-        self.dtype, self.bits, self.min, self.max = type.name, limits.bits, limits.min, limits.max
+        dtype = as_dtype("iinfo", type)
+        if dtype.kind != "integer":
+            raise TypeError(f"iinfo: takes an integer dtype, got {dtype.name}; use finfo for floats")
+        limits = np.iinfo(dtype.numpy)
+        self.dtype, self.bits, self.min, self.max = dtype.name, limits.bits, limits.min, limits.max
 
     def __repr__(self) -> str:
         return f"iinfo(min={self.min}, max={self.max}, dtype={self.dtype})"

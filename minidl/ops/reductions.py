@@ -1,39 +1,31 @@
-"""Sums, products, extremes and running totals."""
+"""Sums, products and extremes over some axes."""
 
 import builtins
 import math
-from collections.abc import Callable
 from typing import Any
 
 from minidl.core import dtypes
-from minidl.core.dtypes import DType, Number, compute_dtype
+from minidl.core.dtypes import DType, compute_dtype
 from minidl.core.errors import ShapeError
-from minidl.ops.arguments import Dims, axes_of, axis_of, check_dtype, integers, require_float, require_rank
+from minidl.ops.arguments import Dims, as_dtype, axes_of, axis_of, integers, require_float
 from minidl.ops.calling import operation
 from minidl.ops.elementary import (
-    along,
     autocast_widens,
-    broadcast,
     cast,
-    copied,
     gathered,
-    iota,
-    placed,
     pointwise,
     reduced,
     reshaped,
-    sliced,
     without,
 )
-from minidl.ops.joining import cat
 from minidl.ops.promotion import floating
 from minidl.ops.return_types import MinAndMax, ValuesAndIndices
 from minidl.tensor import Tensor
 from minidl.tracing import composite
 
 __all__ = [
-    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "cummax", "cummin", "cumprod",
-    "cumsum", "diff", "logsumexp", "max", "mean", "min", "nanmean", "nansum", "prod", "sum",
+    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "max", "mean", "min",
+    "nanmean", "nansum", "prod", "sum",
 ]  # fmt: skip
 
 
@@ -68,22 +60,22 @@ class Reduction:
         return self
 
 
-def _accumulated(name: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
+def accumulated(name: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
     """The input and the result's dtype. The input is converted first only if that changes its values."""
-    if dtype is None:
-        return input, dtypes.float32 if autocast_widens(
-            input
-        ) else input.dtype if input.dtype.kind == "float" else dtypes.int64
-    exact = dtypes.promote_types(input.dtype, check_dtype(name, dtype)) is dtype
-    return input if exact else cast(input, dtype), dtype
+    if dtype is not None:
+        dtype = as_dtype(name, dtype)
+        return input if dtypes.promote_types(input.dtype, dtype) is dtype else cast(input, dtype), dtype
+    if input.dtype.kind != "float":
+        return input, dtypes.int64
+    return input, dtypes.float32 if autocast_widens(input) else input.dtype
 
 
 @operation
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    input, dtype = _accumulated("sum", input, dtype)
-    return (
-        any(input, dim, keepdim) if dtype is dtypes.bool_ else Reduction("sum", input, dim, keepdim).run("sum", dtype)
-    )
+    input, dtype = accumulated("sum", input, dtype)
+    if dtype is dtypes.bool_:
+        return any(input, dim, keepdim)
+    return Reduction("sum", input, dim, keepdim).run("sum", dtype)
 
 
 @operation
@@ -102,7 +94,7 @@ def sum_to_size(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
 
 @operation
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    input, dtype = _accumulated("prod", input, dtype)
+    input, dtype = accumulated("prod", input, dtype)
     reduction = Reduction("prod", input, dim, keepdim)
     return all(input, dim, keepdim) if dtype is dtypes.bool_ else reduction.run("prod", dtype)
 
@@ -115,14 +107,14 @@ def _mean(input: Tensor, dim: Dims, keepdim: bool, dtype: DType) -> Tensor:
 
 @operation
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    dtype = input.dtype if dtype is None else check_dtype("mean", dtype)
+    dtype = input.dtype if dtype is None else as_dtype("mean", dtype)
     require_float("mean", dtype)
     return _mean(input, dim, keepdim, dtype)
 
 
 @operation
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    dtype = dtype or input.dtype
+    dtype = as_dtype("nanmean", dtype or input.dtype)
     require_float("nanmean", dtype)
     total = nansum(input, dim, keepdim, dtype=compute_dtype(dtype))
     return pointwise("div", dtype, total, sum(input == input, dim, keepdim))
@@ -138,9 +130,9 @@ def _logical(name: str, op: str, input: Tensor, dim: Dims, keepdim: bool) -> Ten
     if isinstance(dim, tuple | list) and not dim:
         return cast(input != 0, dtype)
     reduction = Reduction(name, cast(input, dtypes.bool_), dim, keepdim)
-    return (
-        cast(reduction.run(op), dtype) if reduction.count else input.new_full(reduction.shape, op == "min", dtype=dtype)
-    )
+    if not reduction.count:
+        return input.new_full(reduction.shape, op == "min", dtype=dtype)
+    return cast(reduction.run(op), dtype)
 
 
 @operation
@@ -226,66 +218,3 @@ def _logsumexp(input: Tensor, dim: Dims, keepdim: bool, dtype: DType) -> Tensor:
 @operation
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _logsumexp(input, dim, keepdim, dtypes.float32 if autocast_widens(input) else floating(input.dtype))
-
-
-def _scan(combine: Callable[[Tensor, Tensor], Tensor], identity: Number, values: Tensor, axis: int) -> Tensor:
-    """A running total in log2(size) rounds: each combines an element with the one twice as far back as before."""
-    size, reach = values.shape[axis] if values.ndim else 1, 1
-    while reach < size:
-        values = combine(values, placed(sliced(values, axis, 0, size - reach), axis, reach, size, identity))
-        reach *= 2
-    return values
-
-
-def _cumulative(op: str, name: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    input, dtype = _accumulated(name, input, dtype)
-    values = copied(input, compute_dtype(dtype))
-    return cast(_scan(getattr(Tensor, op), int(op == "mul"), values, axis_of(name, dim, input.ndim)), dtype)
-
-
-@operation
-def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return _cumulative("add", "cumsum", input, dim, dtype)
-
-
-@operation
-def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return _cumulative("mul", "cumprod", input, dim, dtype)
-
-
-def _running_extreme(name: str, beats: str, input: Tensor, dim: int) -> ValuesAndIndices:
-    axis, source = axis_of(name, dim, input.ndim), reshaped(input, input.shape or (1,))
-
-    def winner(later: Tensor, earlier: Tensor) -> Tensor:
-        challenger = gathered(source.detach(), axis, later)
-        wins = getattr(challenger, beats)(gathered(source.detach(), axis, earlier)) | challenger.isnan()
-        return later.where(wins, earlier)
-
-    positions = copied(broadcast(along(iota(source.shape[axis], input._backend), axis, source.ndim), source.shape))
-    indices = _scan(winner, 0, positions, axis)
-    return ValuesAndIndices(reshaped(gathered(source, axis, indices), input.shape), reshaped(indices, input.shape))
-
-
-@operation
-def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _running_extreme("cummax", "ge", input, dim)
-
-
-@operation
-def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
-    return _running_extreme("cummin", "le", input, dim)
-
-
-@operation
-def diff(
-    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
-) -> Tensor:
-    require_rank("diff", input, 1)
-    if n < 0:
-        raise ShapeError(f"diff: the order must not be negative, got {n}")
-    axis = axis_of("diff", dim, input.ndim)
-    input = cat([part for part in (prepend, input, append) if part is not None] if n else [input], axis)
-    for _ in range(builtins.min(n, input.shape[axis])):
-        later, earlier = (sliced(input, axis, start, input.shape[axis] - 1) for start in (1, 0))
-        input = later ^ earlier if input.dtype is dtypes.bool_ else later - earlier
-    return input

@@ -7,10 +7,11 @@ from minidl.core import dtypes
 from minidl.core.dtypes import DType, compute_dtype
 from minidl.core.errors import ShapeError
 from minidl.core.primitives import Reduce
-from minidl.ops.arguments import Dims, axis_of, require_float, require_rank, tensor_list
+from minidl.ops.arguments import Dims, as_dtype, axis_of, require_float, require_rank, tensor_list
 from minidl.ops.calling import operation
 from minidl.ops.elementary import autocast_widens, cast, pointwise, reduced, without
 from minidl.ops.products import product
+from minidl.ops.promotion import promoted
 from minidl.ops.reductions import Reduction
 from minidl.ops.views import atleast_2d, broadcast_tensors
 from minidl.tensor import Tensor, apply
@@ -97,7 +98,7 @@ def norm(
     if isinstance(p, str) and p != "fro":
         raise RuntimeError(f"norm: p must be a number or 'fro', got {p!r}")
     require_float("norm", input.dtype)
-    dtype = dtype or (dtypes.float32 if autocast_widens(input) else input.dtype)
+    dtype = as_dtype("norm", dtype or (dtypes.float32 if autocast_widens(input) else input.dtype))
     require_float("norm", dtype)
     return _norm(input, 2 if p is None or p == "fro" else float(p), dim, keepdim, dtype)
 
@@ -124,10 +125,19 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
     return _root(squares.clamp_min(0))
 
 
+@composite
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:
+    dtype = promoted(x1, x2)
+    require_float("cosine_similarity", dtype)
+    vectors = [cast(x, compute_dtype(dtype)) for x in broadcast_tensors(x1, x2)]
+    first, second = (x / norm(x, 2, dim, True).clamp_min(eps) for x in vectors)
+    return cast((first * second).sum(dim), dtype)
+
+
 @operation
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    x1, x2 = broadcast_tensors(x1, x2)
-    return (x1 / norm(x1, 2, dim, True).clamp_min(eps) * (x2 / norm(x2, 2, dim, True).clamp_min(eps))).sum(dim)
+    """The cosine of the angle between vectors that lie along `dim`."""
+    return _cosine_similarity(x1, x2, dim, eps)
 
 
 @operation
