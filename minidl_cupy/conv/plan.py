@@ -32,6 +32,6 @@ def memory_us(nbytes: float, facts: DeviceFacts) -> float:
     return nbytes / (_BYTES_PER_US_PER_SM * facts.sm_count)
 
 
-def longest(*times: float) -> float:
+def longest(*times: float, sharpness: int = 6) -> float:
     """The time of work that overlaps. It is a little over the longest part's, since no overlap is perfect."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return sum(time**sharpness for time in times) ** (1 / sharpness)

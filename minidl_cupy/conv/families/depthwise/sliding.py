@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from minidl_cupy.conv.families.depthwise.flat import Flat, Patches, Slide, cut, even_share
 from minidl_cupy.conv.families.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, Team, form_team
-from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
+from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import WEIGHT, WORKSPACE, Epilogue
 from minidl_cupy.conv.split_sum import partial_bytes, split_count, with_split_sum
 from minidl_cupy.runtime.device import DeviceFacts
@@ -85,7 +85,7 @@ class Schedule(NamedTuple):
             memory *= 1.15  # each warp's short run straddles two cache lines
         issue = 1.5 * ceil_div(blocks * team.threads, 4 * WARP) * (turns * instructions + 11 * cells)
         latency = max(blocks / self.resident, 1) * turns * (280 * strip.steps(patches.rows) + 770 + 1.5 * instructions)
-        return 0.7 + (memory**3 + (issue**3 + latency**3) / CYCLES_PER_US**3) ** (1 / 3)
+        return 0.7 + longest(memory, issue / CYCLES_PER_US, latency / CYCLES_PER_US, sharpness=3)
 
 
 def plans(flat: Flat, facts: DeviceFacts, epilogue: Epilogue) -> Iterator[Plan]:

@@ -18,6 +18,7 @@ from minidl_cupy.conv.families.narrow.schedule import (
     Workload,
     sharer_counts,
     variant_name,
+    warps_allowed,
 )
 from minidl_cupy.conv.families.narrow.walk import MAX_PHASES, Share, Walk, shares, walk_of
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan
@@ -44,10 +45,9 @@ class Variant:
 
     @property
     def max_warps(self) -> int:
-        """As many as the registers allow."""
         registers = (4 * self.rows + 2 * self.walk.reuse + 2) * self.tiles + 48
         registers += 32 + 5 * self.rows if self.epilogue.is_fused else 0
-        return 16 if registers <= 128 else 12 if registers <= 168 else 8 if registers <= 255 else 0
+        return warps_allowed(registers) if registers <= 255 else 0
 
     @property
     def tap_chunks(self) -> int:

@@ -139,7 +139,7 @@ def _round_cycles(work: Workload, width: Any) -> Any:
     issuing = ceil_div(work.warps, _SCHEDULERS) * longest(tensor_cores, work.instructions * _INSTRUCTION)
     conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
     shared = work.warps * (work.pixel_cycles * conflicts + work.shared_cycles) * _SHARED_ACCESS
-    return np.hypot(longest(issuing, shared), work.instructions * _LONE_INSTRUCTION)
+    return longest(longest(issuing, shared), work.instructions * _LONE_INSTRUCTION, sharpness=2)
 
 
 def _cycles(work: Workload, facts: DeviceFacts, tile: Tiles, turns: Any, workers: Any, stages: Any) -> Any:
@@ -203,6 +203,11 @@ def best_plans(candidates: Iterable[Candidate], facts: DeviceFacts) -> list[Plan
     fitting = ((schedule, work, build) for work, build in ranked if (schedule := _best_schedule(work, facts)))
     judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0].cycles)
     return [build(work, schedule) for schedule, work, build in judged[:_OFFERED]]
+
+
+def warps_allowed(registers: int) -> int:
+    """How many warps fit a multiprocessor if each thread needs about so many registers."""
+    return 16 if registers <= 128 else 12 if registers <= 168 else 8
 
 
 def sharer_counts(roles: int, max_warps: int) -> set[int]:

@@ -15,6 +15,7 @@ from minidl_cupy.conv.families.narrow.schedule import (
     Workload,
     sharer_counts,
     variant_name,
+    warps_allowed,
 )
 from minidl_cupy.conv.families.narrow.walk import Reach, Share, Walk, shares, walk_of
 from minidl_cupy.conv.plan import CYCLES_PER_US, Plan, memory_us
@@ -54,12 +55,11 @@ class Variant:
 
     @property
     def max_warps(self) -> int:
-        """As many as the registers allow."""
         registers = (
             4 * self.fragments + 2 * self.walk.reuse * self.tiles + 2 * self.pairs + 16 * self.problem.dtype.itemsize
         )
         registers += 8 * (self.rows < 7 or not self.uses_engine)
-        return 16 if registers <= 128 else 12 if registers <= 168 else 8
+        return warps_allowed(registers)
 
     @property
     def octets(self) -> int:
