@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import ModeChange, modes
-from minidl.autograd.tape import Edge, Leaf, Node, accumulate, is_tensor
+from minidl.autograd.tape import Edge, Leaf, Node, is_tensor
 from minidl.core.errors import ShapeError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _run_hooks(node: Node, grads: list[Tensor | None]) -> None:
     for index, reference in node.retained.items() if node.retained else ():
         tensor, grad = reference(), grads[index]
         if tensor is not None and grad is not None:
-            accumulate(tensor, grad)
+            tensor._accumulate(grad)
 
 
 def run_backward(
@@ -78,7 +78,7 @@ def run_backward(
     nodes = reachable([edge for edge, _ in seeds], floor)
     found: dict[Node, list[Tensor | None]] = {node: [None] * node.result_count for node, _ in targets or ()}
     running = set(nodes) if targets is None else _leading_to(nodes, set(found), floor)
-    wanted = running | found.keys()
+    wanted = running if targets is None else running | found.keys()
     for node in running:
         if node.released:
             raise RuntimeError(
@@ -102,13 +102,18 @@ def run_backward(
             _run_hooks(node, grads)
         if node in found:
             found[node] = grads
-        if node in running:
-            needed = [edge is not None and edge[0] in wanted for edge in node.edges]
-            for at, grad in enumerate(node.backward(grads, needed)):
-                if grad is not None and needed[at]:
-                    send(node.edges[at], grad)
-            if not retain_graph:
-                node.release()
+        if node not in running:
+            return
+        edges = node.edges
+        if not edges:
+            node.backward(grads, ())
+            return
+        needed = [edge is not None and edge[0] in wanted for edge in edges]
+        for at, grad in enumerate(node.backward(grads, needed)):
+            if grad is not None and needed[at]:
+                send(edges[at], grad)
+        if node.saved and not retain_graph:
+            node.saved, node.released = None, True
 
     with ModeChange(grad_enabled=create_graph, autocast=()):
         for seed in seeds:

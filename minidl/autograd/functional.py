@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from minidl.autograd.engine import run_backward
 from minidl.autograd.modes import ModeChange, modes
 from minidl.autograd.rules import filled
-from minidl.autograd.tape import Edge, Leaf, accumulate, is_tensor
+from minidl.autograd.tape import Edge, Leaf, is_tensor
 from minidl.core.errors import ShapeError
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _accumulate_into(inputs: Any, seeds: list[tuple[Edge, Tensor]], retain_graph
             if isinstance(node, Leaf):
                 node.backward((found,), ())
             elif found is not None and not tensor.retains_grad:
-                accumulate(tensor, found)
+                tensor._accumulate(found)
 
 
 def grad(

@@ -68,7 +68,7 @@ class Saved:
                 f"been modified by an inplace operation (it is at version {self.counter.version}, and was saved at "
                 f"{self.version}); change a clone of it, or change it after backward"
             )
-        return self.storage.tensor(self.view, self.spec, self.counter, edge if modes.grad_enabled else None)
+        return self.storage.tensor(self.view, self.spec, self.counter, edge if edge and modes.grad_enabled else None)
 
 
 class Node:
@@ -92,10 +92,6 @@ class Node:
         """The operands' gradients, from those of the results. Only those marked in `needed` are used."""
         raise NotImplementedError
 
-    def release(self) -> None:
-        if self.saved:
-            self.saved, self.released = None, True
-
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         return tuple(edge or (None, 0) for edge in self.edges)
@@ -118,8 +114,8 @@ class Leaf(Node):
     def backward(self, grads: Gradients, needed: Sequence[bool]) -> Gradients:
         tensor, (grad,) = self.tensor(), grads
         if tensor is not None and grad is not None and tensor._edge is not None:
-            accumulate(tensor, grad)
-            for hook in tuple(self.after_hooks.values()):
+            tensor._accumulate(grad)
+            for hook in tuple(self.after_hooks.values()) if self.after_hooks else ():
                 hook(tensor)
         return ()
 
@@ -133,13 +129,3 @@ class Barrier(Node):
 
     def backward(self, grads: Gradients, needed: Sequence[bool]) -> Gradients:
         raise self.error()
-
-
-def accumulate(tensor: Tensor, grad: Tensor) -> None:
-    total = tensor.grad
-    if total is None:
-        tensor.grad = grad._lazy_copy()
-    elif modes.grad_enabled:
-        tensor.grad = total + grad
-    else:
-        total._assign(total + grad)

@@ -87,6 +87,14 @@ class ConvGeometry:
     groups: int
     window: Window
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every convolution looks its program up by it."""
+        return hash((self.batch, self.in_channels, self.out_channels, self.groups, self.window))
+
     @property
     def group_in_channels(self) -> int:
         return self.in_channels // self.groups

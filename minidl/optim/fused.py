@@ -1,5 +1,6 @@
 """Runs an update rule on all the parameters of a group as one program, with nothing read back to the host."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -34,13 +35,14 @@ def _update(
     rule: Rule,
     parameters: list[Tensor],
     gradients: list[Tensor],
-    states: list[Named],
+    states: dict[str, list[Tensor]],
     coefficients: Named,
     switches: Switches,
     skip: Tensor | None,
 ) -> None:
     wide = compute_dtype(parameters[0].dtype)
-    for parameter, gradient, state in zip(parameters, gradients, states, strict=True):
+    for at, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        state = {name: tensors[at] for name, tensors in states.items()}
         value, gradient = parameter.to(wide), gradient.to(wide)
         if "maximize" in switches:
             gradient = -gradient
@@ -95,14 +97,21 @@ class FusedOptimizer(Optimizer):
                 () if name == "step" else parameter.shape, old or start, dtype=dtype, device=parameter.device
             )
 
-    def _state_of(self, parameter: Tensor, initial: dict[str, float], backend: Backend, dtype: DType) -> Named:
-        state, needed = self.state[parameter], {}
-        for name in initial:
-            tensor, wanted = state.get(name), float32 if name == "step" else dtype
-            if not isinstance(tensor, Tensor) or tensor._backend is not backend or tensor.dtype is not wanted:
-                tensor = state[name] = self._new_state(parameter, name, initial[name], wanted)
-            needed[name] = tensor
-        return needed
+    def _states_of(
+        self, parameters: list[Tensor], name: str, start: float, backend: Backend, dtype: DType
+    ) -> list[Tensor]:
+        tensors = []
+        for parameter in parameters:
+            state = self.state[parameter]
+            tensor = state.get(name)
+            if (
+                not isinstance(tensor, Tensor)
+                or tensor._storage.backend is not backend
+                or tensor._spec.dtype is not dtype
+            ):
+                tensor = state[name] = self._new_state(parameter, name, start, dtype)
+            tensors.append(tensor)
+        return tensors
 
     def _coefficient(self, number: int, name: str) -> float:
         return float(self.coefficients[name](self.param_groups[number]))
@@ -110,18 +119,22 @@ class FusedOptimizer(Optimizer):
     def _step_group(self, number: int, group: Group) -> None:
         switches = _switches(group)
         initial = self.initial_state(group, switches)
-        buckets: dict[tuple[Backend, DType], list[Tensor]] = {}
+        buckets: dict[tuple[Backend, DType], tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for parameter in group["params"]:
-            if parameter.grad is not None:
-                buckets.setdefault((parameter._backend, parameter.dtype), []).append(parameter)
-        for (backend, dtype), parameters in buckets.items():
+            if (gradient := parameter.grad) is not None:
+                parameters, gradients = buckets[parameter._storage.backend, parameter._spec.dtype]
+                parameters.append(parameter)
+                gradients.append(gradient)
+        for (backend, dtype), (parameters, gradients) in buckets.items():
             coefficients = {
                 name: host_scalar(partial(self._coefficient, number, name), backend, compute_dtype(dtype))
                 for name in self.coefficients
                 if name in switches or name not in SWITCHES
             }
-            states = [self._state_of(parameter, initial, backend, dtype) for parameter in parameters]
-            gradients = [parameter.grad for parameter in parameters]
+            states = {
+                name: self._states_of(parameters, name, start, backend, float32 if name == "step" else dtype)
+                for name, start in initial.items()
+            }
             _update(type(self).rule, parameters, gradients, states, coefficients, switches, self.found_inf)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -150,7 +150,13 @@ class Aliasing(Variable):
     def _lazy_copy(self) -> Tensor:
         """A differentiable copy that moves no data until it, or the original, is written."""
         source = self._history() if modes.grad_enabled else None
-        return self._copy_of_view(None, self._spec).tensor(edge=source and (ViewNode(source, ()), 0))
+        storage = self._storage
+        copy = (
+            storage.lend()
+            if self._view is None and not storage.shared and modes.tracer is None
+            else self._copy_of_view(None, self._spec)
+        )
+        return copy.tensor(edge=source and (ViewNode(source, ()), 0))
 
     def _check_writable(self) -> None:
         """Refuses a write that autograd could not follow."""

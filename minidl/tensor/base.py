@@ -65,8 +65,7 @@ class Tensor(Differentiable, TensorMethods):
         def __getattr__(self, name: str) -> Any:
             raise missing(f"{type(self).__name__!r} object", name, () if name.startswith("_") else dir(type(self)))
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__  # by identity, although `==` compares elements
 
     @property
     def shape(self) -> Size:

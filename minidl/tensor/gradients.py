@@ -81,6 +81,15 @@ class Differentiable(Aliasing):
     def grad(self) -> None:
         self.grad = None
 
+    def _accumulate(self, grad: Tensor) -> None:
+        total = self.grad
+        if total is None:
+            self.grad = grad._lazy_copy()
+        elif modes.grad_enabled:
+            self.grad = total + grad
+        else:
+            total._assign(total + grad)
+
     @property
     def data(self) -> Tensor:
         """The same memory, with no history and a version counter of its own, so autograd doesn't see writes."""

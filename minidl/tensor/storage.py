@@ -139,5 +139,13 @@ class Storage(VersionCounter):
         self.generation += 1
 
 
+def new_tensor(backend: Backend, spec: Spec, buffer: Buffer) -> Tensor:
+    """`Storage(...).tensor()` outside a trace. Every eager result is made here."""
+    tensor = object.__new__(Storage.tensor_class)
+    tensor._storage = storage = Storage(backend, spec, buffer)
+    tensor._view, tensor._spec, tensor._counter, tensor._edge, tensor._base = None, spec, storage, None, None
+    return tensor
+
+
 def _members(sharers: list[weakref.ref[Storage]]) -> dict[Storage, None]:
     return {storage: None for sharer in sharers if (storage := sharer()) and storage.sharers is sharers}

@@ -1,169 +1,104 @@
-"""Makes a traced program differentiable.
+"""Makes a traced program differentiable: each run records one node, which stands for the whole of its template.
 
-The tape recorded during the trace is kept as a template, with program values where it had saved tensors. Backward
-fills the template with the real tensors and runs the ordinary engine on it. That is itself traced, so it is fused too;
-for a second derivative it runs as it stands, which records it.
+The template's backward pass is itself traced, so it is fused too. For a second derivative it runs as it stands, which
+records it.
 """
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from operator import is_
 from typing import Any
 
-from minidl.autograd.engine import reachable, run_backward
-from minidl.autograd.function import FunctionNode
-from minidl.autograd.modes import modes, no_grad
-from minidl.autograd.nodes import PrimitiveNode, ViewNode
-from minidl.autograd.tape import Edge, Gradients, Leaf, Node, Saved, next_sequence
-from minidl.core.primitives import Pointwise, Reduce
+from minidl.autograd.modes import modes
+from minidl.autograd.tape import Edge, Gradients, Leaf, Node, Saved
 from minidl.core.program import Value
-from minidl.tensor import Tensor, apply
+from minidl.tensor import Tensor
 from minidl.tensor.storage import Storage
-from minidl.tracing.programs import live_nodes, values_to_keep
-from minidl.tracing.tracer import TracedStorage, Tracer
+from minidl.tracing.runner import Runner, Varying
+from minidl.tracing.template import Template
+from minidl.tracing.tracer import Source, Tracer
 
 # Runs function(tensors) through a cache of traces, under a key.
 RunTraced = Callable[[Any, Callable[[list[Tensor]], Any], list[Tensor]], Any]
 
 
-def _converted(item: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    if type(item) in (tuple, list):
-        return type(item)(_converted(part, kind, convert) for part in item)
-    return convert(item) if isinstance(item, kind) else item
+def _whole(storage: Storage, tensors: list[Tensor]) -> Tensor:
+    return storage.tensor()
 
 
-def _copy_tape(
-    nodes: Sequence[Node],
-    roots: Sequence[Edge | None],
-    outside: dict[Edge, Edge],
-    convert_saved: Callable[[Any], Any],
-    convert_attribute: Callable[[Any], Any],
-) -> tuple[list[Node], list[Edge | None]]:
-    copies: dict[Node, Node] = {}
+class Differentiation:
+    """Where a run of a program finds the edges of its node, and the tensors that the node keeps."""
 
-    def moved(edge: Edge | None) -> Edge | None:
-        if edge is None:
-            return None
-        return (copies[edge[0]], edge[1]) if edge[0] in copies else outside.get(edge)
+    def __init__(self, label: str, template: Template, run_traced: RunTraced, tracer: Tracer) -> None:
+        self.label, self.template, self.run_traced = label, template, run_traced
+        arguments = {held.edge: at for at, held in enumerate(tracer.placeholders)}
+        self._edges: list[Any] = [arguments.get(edge, edge) for edge in template.outside]  # a position, or an edge
+        self.reusable = all(isinstance(edge, int) or isinstance(edge[0], Leaf) for edge in self._edges)
 
-    for node in nodes:
-        twin = copy.copy(node)
-        twin.sequence, twin.edges, twin.retained = next_sequence(), [moved(edge) for edge in node.edges], None
-        twin.saved = {key: convert_saved(saved) for key, saved in (node.saved or {}).items()}
-        if isinstance(twin, FunctionNode):
-            twin.ctx = copy.copy(twin.ctx)
-            vars(twin.ctx).update({name: convert_attribute(item) for name, item in vars(twin.ctx).items()})
-        copies[node] = twin
-    return list(copies.values()), [moved(root) for root in roots]
+    def locate_kept(self, tracer: Tracer, varying: list[Varying], outputs: list[Tensor], values: list[Value]) -> None:
+        """Appends to `values`, those of `outputs`, whatever else the program must give for backward."""
+        template = self.template
+        # What eager code would have saved must not change before backward. What only we chose to keep may.
+        strict = template.saved_storages
+        inputs: dict[Value, tuple[Source, bool]] = {item.value: (item.source, False) for item in varying}
+        for held in tracer.placeholders:
+            inputs[held.value] = held.source, held.storage in strict and held.storage.value is held.value
+        for storage, value in tracer.captured.items():
+            inputs[value] = partial(_whole, storage), storage in strict and storage not in tracer.written
+        made = {value: (at, outputs[at]._storage in strict) for at, value in enumerate(values) if value not in inputs}
+        template.kept.sort(key=lambda value: (value not in inputs, value not in made))
+        self._kept_inputs = [inputs[value] for value in template.kept if value in inputs]
+        self._kept_outputs = [made[value] for value in template.kept if value in made]
+        for value in template.kept[len(self._kept_inputs) + len(self._kept_outputs) :]:
+            self._kept_outputs.append((len(values), True))
+            values.append(value)
+        template.saved_storages, template.outside = set(), []
 
-
-def _is_outside(node: Node, floor: int) -> bool:
-    if isinstance(node, Leaf) and node.sequence >= floor:
-        tensor = node.tensor()
-        return tensor is not None and not isinstance(tensor._storage, TracedStorage)
-    return node.sequence < floor
-
-
-class Template:
-    """The tape behind a trace's outputs. `outside` are the edges by which gradients leave it."""
-
-    def __init__(self, tracer: Tracer, outputs: Sequence[Tensor], values: Sequence[Value]) -> None:
-        roots = [output._history() for output in outputs]
-        behind = reachable([root for root in roots if root], tracer.floor)
-        dead: set[Node] = set()  # the trace ran backward through these itself
-        useful = {node for node in behind if _is_outside(node, tracer.floor)}
-        inner = [node for node in behind if node not in useful]
-        for node in inner:
-            sources = [edge[0] for edge in node.edges if edge]
-            if node.released or not dead.isdisjoint(sources):
-                dead.add(node)
-            elif not useful.isdisjoint(sources):
-                useful.add(node)
-        roots = [root if root and root[0] in useful else None for root in roots]
-        inner = [node for node in reachable([root for root in roots if root], tracer.floor) if node in useful]
-        inner = [node for node in inner if not _is_outside(node, tracer.floor)]
-        edges = [*roots, *(edge for node in inner for edge in node.edges)]
-        self.outside = list({edge: None for edge in edges if edge and _is_outside(edge[0], tracer.floor)})
-        self.saved_storages: set[Storage] = set()
-        needed: dict[Value, None] = {}
-
-        def value_of(tensor: Tensor) -> Value:
-            value = tracer.read(tensor)
-            needed[value] = None
-            return value
-
-        def freeze(saved: Saved) -> Value | Saved:
-            if saved.counter.version != saved.version:
-                return saved  # stays, to raise its error if backward ever asks for it
-            self.saved_storages.add(saved.storage)
-            return value_of(saved.storage.tensor(saved.view, saved.spec))
-
-        self._exits = [(Node(()), 0) for _ in self.outside]
-        exits: dict[Edge, Edge] = dict(zip(self.outside, self._exits, strict=True))
-        self._nodes, self.roots = _copy_tape(
-            inner, roots, exits, freeze, lambda item: _converted(item, Tensor, value_of)
-        )
-        self.has_hooks = any(node.hooks for node in inner)
-        stored: set[Any] = {
-            value
-            for node in self._nodes
-            if isinstance(node, PrimitiveNode) and not isinstance(node.primitive, Pointwise | Reduce)
-            for value in (node.saved or {}).values()
-        }
-        at_hand = {*values, *tracer.captured.values(), *(held.value for held in tracer.placeholders)}
-        self.kept = values_to_keep(tracer.nodes, needed, stored, at_hand)
-        self._recomputed = live_nodes(tracer.nodes, needed, set(self.kept))
-
-    def backward(self, kept: Sequence[Tensor], grads: Gradients, edges: Sequence[Edge | None]) -> list[Tensor | None]:
-        """The gradients along `edges`, which take the place of `outside`."""
-        seeds = [(at, grad) for at, grad in enumerate(grads) if grad is not None]
-        known = dict(zip(self.kept, kept, strict=True))
-        with no_grad():
-            for primitive, operands, results in self._recomputed:
-                given = [known[operand] if isinstance(operand, Value) else operand for operand in operands]
-                known.update(zip(results, apply(primitive, *given, backend=seeds[0][1]._backend), strict=True))
-        # Each exit gets a node of its own, since one tensor may have been passed twice.
-        exits = {old: (ViewNode(edge, ()), 0) for old, edge in zip(self._exits, edges, strict=True) if edge}
-        floor = next_sequence()
-        _, roots = _copy_tape(
-            self._nodes,
-            self.roots,
-            dict(exits.items()),
-            lambda value: Saved(known[value]) if isinstance(value, Value) else value,
-            lambda item: _converted(item, Value, known.__getitem__),
-        )
-        known.clear()
-        return run_backward(
-            [(root, grad) for at, grad in seeds if (root := roots[at])],
-            [exits.get(old, old) for old in self._exits],
-            retain_graph=modes.grad_enabled,
-            create_graph=modes.grad_enabled,
-            floor=floor,
-        )
+    def run(self, runner: Runner, tensors: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        """Runs the program, and gives its results their history."""
+        edges = [tensors[edge]._history() if type(edge) is int else edge for edge in self._edges]
+        saved: dict[int, Saved] = {}
+        for source, strict in self._kept_inputs:
+            kept = saved[len(saved)] = Saved(source(tensors))
+            if not strict:
+                kept.preserve()
+        results = runner(inputs)
+        for at, strict in self._kept_outputs:
+            kept = saved[len(saved)] = Saved(results[at])
+            if not strict:
+                kept.preserve()
+        node = ProgramNode(self, edges, saved)
+        for at, root in enumerate(self.template.roots):
+            if root is not None:
+                results[at]._edge = node, at
+        return results
 
 
 class ProgramNode(Node):
     """One run of a traced program."""
 
-    def __init__(self, label: str, template: Template, run_traced: RunTraced, edges: Sequence[Edge | None]) -> None:
-        super().__init__(edges)
-        self.label, self.template, self.run_traced = label, template, run_traced
-        self.result_count = len(template.roots)
+    def __init__(self, program: Differentiation, edges: Sequence[Edge | None], saved: dict[int, Saved]) -> None:
+        Node.__init__(self, edges)
+        self.program, self.saved, self.result_count = program, saved, len(program.template.roots)
 
     def name(self) -> str:
-        return self.label
+        return self.program.label
 
     def backward(self, grads: Gradients, needed: Sequence[bool]) -> Gradients:
-        template, saved = self.template, self.saved or {}
-        kept = [saved[at].unpack(self, None) for at in range(len(saved))]
-        if modes.grad_enabled or template.has_hooks:
-            return template.backward(kept, grads, self.edges)
+        program = self.program
+        tensors = [saved.unpack(self, None) for saved in self.saved.values()] if self.saved else []
+        if modes.grad_enabled or program.template.has_hooks:
+            return program.template.backward(tensors, grads, self.edges)
+        key = (*needed, *map(is_, grads, repeat(None)))
+        tensors += [grad for grad in grads if grad is not None]
+        return program.run_traced(key, partial(self._traceable, grads, needed), tensors)
 
-        def backward(tensors: list[Tensor]) -> list[Tensor | None]:
-            given = iter(tensors[len(kept) :])
-            edges = [edge if need else None for edge, need in zip(self.edges, needed, strict=True)]
-            return template.backward(tensors[: len(kept)], [None if g is None else next(given) for g in grads], edges)
-
-        key = (*[grad is None for grad in grads], *needed)
-        return self.run_traced(key, backward, kept + [grad for grad in grads if grad is not None])
+    def _traceable(self, grads: Gradients, needed: Sequence[bool], tensors: list[Tensor]) -> Gradients:
+        """`tensors` stand for those that were kept, and then for the gradients that there are."""
+        template = self.program.template
+        kept, given = tensors[: len(template.kept)], iter(tensors[len(template.kept) :])
+        edges = [edge if need else None for edge, need in zip(self.edges, needed, strict=True)]
+        return template.backward(kept, [None if grad is None else next(given) for grad in grads], edges)

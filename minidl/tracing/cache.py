@@ -61,8 +61,9 @@ class TraceCache:
         return self._trace_and_run(key, function, tensors, roots)
 
     def _replay(self, recording: Recording, function: Traceable, tensors: list[Tensor]) -> Any:
-        inputs = recording.inputs(tensors)
-        if not recording.runner.aliased(inputs):
+        runner = recording.runner
+        inputs = tensors if runner.takes_arguments else runner.inputs(tensors)
+        if not (runner.writes and runner.aliased(inputs)):
             return recording(tensors, inputs)
         if recording.survivors:
             raise trace_error(f"{self.name} makes state, and writes to a tensor that is also among its other inputs")

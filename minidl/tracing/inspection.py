@@ -64,7 +64,7 @@ def profile(compiled: Any, *args: Any, **kwargs: Any) -> TimeTable:
     if structure != inner.latest_structure:
         raise ValueError(f"profile: the arguments must be like those of the latest call of {inner.cache.name}")
     runner.refresh()
-    buffers = runner.buffers(recording.inputs(tensors))
+    buffers = runner.buffers(runner.inputs(tensors))
     if isinstance(runner.executable, Inspectable):
         return TimeTable(runner.executable.profile(*buffers))
     stopwatch: Any = _Stopwatch(runner.backend)

@@ -1,7 +1,7 @@
 """What library code uses to be fast in eager mode and right under `compile`."""
 
-import functools
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from minidl.autograd.modes import modes
@@ -11,13 +11,27 @@ from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Pointwise
 from minidl.tensor import Tensor, apply
 from minidl.tensor.dispatch import with_host_scalars_moved
-from minidl.tracing.cache import TraceCache, ambient, require_hashable
+from minidl.tracing.cache import Traceable, TraceCache, ambient, require_hashable
 from minidl.tracing.tracer import HostScalar
-from minidl.tracing.trees import flatten, unflatten
+from minidl.tracing.trees import Structure, flatten_all, unflatten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SIGNATURES_KEPT = 512  # a network has a few dozen shapes, in a few modes
+_SIGNATURES_KEPT = 1024  # a network has a few dozen shapes, in a few modes
+
+
+def _call_flattened(function: Callable[..., Any], structure: Structure, keywords: bool, tensors: list[Tensor]) -> Any:
+    rebuilt = unflatten(structure, iter(tensors))
+    return function(*rebuilt[0], **rebuilt[1]) if keywords else function(*rebuilt)
+
+
+def _call_on_one_backend(name: str, function: Traceable, tensors: list[Tensor]) -> Any:
+    moved = with_host_scalars_moved(name, tensors)
+    result = function(moved)
+    for copy, tensor in zip(moved, tensors, strict=True):
+        if copy is not tensor and copy._storage.changes:  # or the write would be lost
+            tensor.data._assign(copy.detach()._moved(tensor._backend))
+    return result
 
 
 def composite(function: Function) -> Function:
@@ -28,25 +42,18 @@ def composite(function: Function) -> Function:
     """
     cache = TraceCache(function.__name__.strip("_"), _SIGNATURES_KEPT, whole_step=False)
 
-    @functools.wraps(function)
+    @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if modes.tracer is not None:
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
-        structure = flatten((args, kwargs) if kwargs else args, tensors)
-        if len({tensor._storage.backend for tensor in tensors}) > 1:
-            moved = with_host_scalars_moved(cache.name, tensors)
-            rebuilt = unflatten(structure, iter(moved))
-            result = call(*rebuilt[0], **rebuilt[1]) if kwargs else call(*rebuilt)
-            for copy, tensor in zip(moved, tensors, strict=True):
-                if copy is not tensor and copy._storage.changes:  # or the write would be lost
-                    tensor.data._assign(copy.detach()._moved(tensor._backend))
-            return result
-
-        def traceable(given: list[Tensor]) -> Any:
-            rebuilt = unflatten(structure, iter(given))
-            return function(*rebuilt[0], **rebuilt[1]) if kwargs else function(*rebuilt)
-
+        structure = flatten_all((args, kwargs) if kwargs else args, tensors)
+        traceable = partial(_call_flattened, function, structure, bool(kwargs))
+        for tensor in tensors:
+            if tensor._storage.backend is not tensors[0]._storage.backend:
+                return _call_on_one_backend(
+                    cache.name, partial(_call_flattened, call, structure, bool(kwargs)), tensors
+                )
         try:
             return cache.run((structure, not kwargs, ambient()), traceable, tensors)
         except TypeError:

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from minidl.autograd.tape import Barrier, Edge, Leaf, Saved
+from minidl.autograd.tape import Barrier
 from minidl.core.primitives import Pointwise
-from minidl.core.program import Value
 from minidl.tensor import Tensor
 from minidl.tensor.storage import Storage
-from minidl.tracing.backward import ProgramNode, RunTraced, Template
+from minidl.tracing.backward import Differentiation, RunTraced
 from minidl.tracing.errors import Line, trace_error
 from minidl.tracing.guards import Assignment, Guards, likeness
 from minidl.tracing.runner import Runner, Varying
+from minidl.tracing.template import Template
 from minidl.tracing.tracer import GradUse, Source, TracedStorage, Tracer
-from minidl.tracing.trees import flatten, unflatten
+from minidl.tracing.trees import builder, flatten
 from minidl.tracing.watching import MISSING
 
 Effect = Callable[[list[Tensor], Tensor], None]  # puts an output where the function left it
@@ -39,10 +39,6 @@ def _write_back(find: Source, tensors: list[Tensor], output: Tensor) -> None:
     find(tensors)._assign(output)
 
 
-def _whole(storage: Storage, tensors: list[Tensor]) -> Tensor:
-    return storage.tensor()
-
-
 def _kept_elsewhere() -> Exception:
     return trace_error("backward cannot pass a tensor that a compiled function stored in a list; return it instead")
 
@@ -51,11 +47,10 @@ class Recording:
     """Built in three steps: from the finished trace, then `find_survivors` once the result is dropped, `compile`."""
 
     def __init__(self, label: str, tracer: Tracer, result: Any, run_traced: RunTraced) -> None:
-        self.label, self._run_traced = f"{label}Backward", run_traced
         self.reusable = self._steady = True
         self.last_used = 0
         outputs: list[Tensor] = []
-        self._structure = flatten(result, outputs)
+        self._build = builder(flatten(result, outputs))
         self._returned = len(outputs)
         self._effects: list[Effect] = []
         self._grads_set: list[tuple[Source, Storage | None]] = []
@@ -67,9 +62,13 @@ class Recording:
         self._take_grads(tracer, grads, outputs)
         self._take_argument_writes(tracer, outputs)
         self._outputs = [tracer.read(output) for output in outputs]
-        self._template: Template | None = None
+        self._differentiation: Differentiation | None = None
         if not tracer.accumulated and any(output.requires_grad for output in outputs):
-            self._take_tape(tracer, outputs)
+            template = Template(tracer, outputs, self._outputs)
+            if template.outside:
+                self._differentiation = Differentiation(f"{label}Backward", template, run_traced, tracer)
+                self._differentiation.locate_kept(tracer, self._varying, outputs, self._outputs)
+                self.reusable &= self._differentiation.reusable
         self._frozen = [(tensor, not was) for tensor, was in tracer.used.values() if self._toggled(tracer, tensor, was)]
         self.guards = Guards(tracer, grads, assignments)
         self.survivors: list[tuple[Tensor, Line | None]] = []
@@ -123,34 +122,6 @@ class Recording:
                     final = None
             self._varying.append(Varying(held.source, held.value, final, held.storage.version > 0))
 
-    def _take_tape(self, tracer: Tracer, outputs: list[Tensor]) -> None:
-        template = Template(tracer, outputs, self._outputs)
-        if not template.outside:
-            return
-        self._template = template
-        arguments = {held.edge: at for at, held in enumerate(tracer.placeholders)}
-        self._edges: list[int | Edge] = [arguments.get(edge, edge) for edge in template.outside]
-        self.reusable &= all(isinstance(edge, int) or isinstance(edge[0], Leaf) for edge in self._edges)
-        # What eager code would have saved must not change before backward. What only we chose to keep may.
-        strict = template.saved_storages
-        inputs: dict[Value, tuple[Source, bool]] = {item.value: (item.source, False) for item in self._varying}
-        for held in tracer.placeholders:
-            inputs[held.value] = held.source, held.storage in strict and held.storage.value is held.value
-        for storage, value in tracer.captured.items():
-            inputs[value] = partial(_whole, storage), storage in strict and storage not in tracer.written
-        self._kept_inputs = [(at, *inputs[value]) for at, value in enumerate(template.kept) if value in inputs]
-        self._kept_outputs = []
-        positions = {value: at for at, value in enumerate(self._outputs)}
-        for at, value in enumerate(template.kept):
-            if value in inputs:
-                continue
-            if value in positions:
-                self._kept_outputs.append((at, positions[value], outputs[positions[value]]._storage in strict))
-            else:
-                self._kept_outputs.append((at, len(self._outputs), True))
-                self._outputs.append(value)
-        template.saved_storages, template.outside = set(), []
-
     def find_survivors(self, tracer: Tracer) -> None:
         """Finds the traced tensors that something still holds. This run can fill them, but a replay could not."""
 
@@ -166,58 +137,36 @@ class Recording:
         self.reusable &= not self.survivors
 
     def compile(self, tracer: Tracer) -> None:
-        replayed = tracer.whole_step and self.reusable and self._steady and self._template is None
+        replayed = tracer.whole_step and self.reusable and self._steady and self._differentiation is None
         self.runner = Runner(tracer, self._varying, self._outputs, replayed=replayed)
-        self._visible = self._returned + len(self._effects)
-
-    def inputs(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [source(tensors) for source in self.runner.sources]
 
     def __call__(self, tensors: list[Tensor], inputs: list[Tensor]) -> Any:
         owners = [find(tensors) for find, _ in self._grads_set] if self._grads_set else ()
         for owner in owners:  # or the old gradients would be copied to safety
             owner._grad = None
-        if self._template is None:
-            self.runner.refresh()
-            results = self.runner(inputs)
-            outputs = list(map(Storage.tensor, results[: self._visible]))
-        else:
-            results, outputs = self._run_recorded(self._template, tensors, inputs)
+        runner = self.runner
+        if runner.goes_stale:
+            runner.refresh()  # before anything that it would change is saved
+        outputs = (
+            runner(inputs) if self._differentiation is None else self._differentiation.run(runner, tensors, inputs)
+        )
         if owners:
             for owner, (_, storage) in zip(owners, self._grads_set, strict=True):
                 owner._grad = storage
         if self._filled:
-            self._fill_survivors(results[-len(self._filled) :])
+            self._fill_survivors(outputs[-len(self._filled) :])
         if self._effects:
-            for effect, output in zip(self._effects, outputs[self._returned :], strict=True):
+            for effect, output in zip(self._effects, outputs[self._returned :], strict=False):
                 effect(tensors, output)
         for tensor, requires_grad in self._frozen:
             tensor.requires_grad = requires_grad
-        return unflatten(self._structure, iter(outputs))
+        return self._build(outputs)
 
-    def _run_recorded(
-        self, template: Template, tensors: list[Tensor], inputs: list[Tensor]
-    ) -> tuple[list[Storage], list[Tensor]]:
-        edges = [tensors[edge]._history() if isinstance(edge, int) else edge for edge in self._edges]
-        node = ProgramNode(self.label, template, self._run_traced, edges)
-        saved = node.saved = {}
-        self.runner.refresh()  # before anything that it would change is saved
-        for at, source, strict in self._kept_inputs:
-            saved[at] = Saved(source(tensors))
-            if not strict:
-                saved[at].preserve()
-        results = self.runner(inputs)
-        for at, position, strict in self._kept_outputs:
-            saved[at] = Saved(results[position].tensor())
-            if not strict:
-                saved[at].preserve()
-        return results, [results[at].tensor(edge=root and (node, at)) for at, root in enumerate(template.roots)]
-
-    def _fill_survivors(self, results: list[Storage]) -> None:
+    def _fill_survivors(self, results: list[Tensor]) -> None:
         for storage, result in zip(self._filled, results, strict=True):
-            storage.settle(result.buffer)
+            storage.settle(result._buffer())
         for tensor, _ in self.survivors:
             if not tensor.is_leaf:
                 tensor._base = None
-                tensor._edge = None if self._template is None else (Barrier(_kept_elsewhere), 0)
+                tensor._edge = None if self._differentiation is None else (Barrier(_kept_elsewhere), 0)
         self._filled, self.survivors = [], []

@@ -14,7 +14,7 @@ from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.registry import current_backend
 from minidl.core.spec import Spec
 from minidl.tensor import Tensor
-from minidl.tensor.storage import Storage
+from minidl.tensor.storage import Storage, new_tensor
 from minidl.tracing.programs import live_nodes
 from minidl.tracing.tracer import HostScalar, Source, Tracer
 
@@ -66,21 +66,25 @@ class Runner:
         resident = {storage: value for storage, value in tracer.captured.items() if value in used}
         inputs = (*(item.value for item in varying), *resident.values())
         self.program = Program(inputs, nodes, tuple(outputs), tuple(writes), frozenset(resident.values()), replayed)
-        self.sources = [item.source for item in varying]
+        self._sources = [item.source for item in varying]
+        arguments = [held.value for held in tracer.placeholders[: tracer.argument_count]]
+        self.takes_arguments = [item.value for item in varying] == arguments  # they are its inputs, just as they come
         self._specs = [value.spec for value in outputs]
         self._written_at = [(at, item.counts_version) for at, item in enumerate(varying) if item.final is not None]
         self._resident, self._written, self._counters = list(resident), list(written), list(tracer.counters)
         self._resident_set, self._written_set = frozenset(resident), frozenset(written)
         self._scalars = [storage for storage in resident if isinstance(storage, HostScalar)]
         self._low_copies = list(tracer.low_copies.items())
+        self.writes, self.goes_stale = bool(writes), bool(self._scalars or self._low_copies)
         for storage in resident:
             storage.pinned = True
         self.executable = self.backend.compile(self.program)
 
+    def inputs(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [source(tensors) for source in self._sources]
+
     def aliased(self, inputs: list[Tensor]) -> bool:
         """Whether a write would reach another input, which the program takes to be separate."""
-        if not (self._written or self._written_at):
-            return False
         storages = set(map(_storage, inputs))
         if not self._written_set.isdisjoint(storages):
             return True
@@ -104,13 +108,10 @@ class Runner:
         given = [tensor._storage.buffer if tensor._view is None else tensor._buffer() for tensor in inputs]
         return [*given, *map(_buffer, self._resident)] if self._resident else given
 
-    def __call__(self, inputs: list[Tensor]) -> list[Storage]:
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         """Call `refresh` first."""
-        if self._written or self._written_at:
-            results = self._run_with_writes(inputs)
-        else:
-            results = self.executable(*self.buffers(inputs))
-        return list(map(Storage, repeat(self.backend), self._specs, results))
+        results = self._run_with_writes(inputs) if self.writes else self.executable(*self.buffers(inputs))
+        return list(map(new_tensor, repeat(self.backend), self._specs, results))
 
     def _run_with_writes(self, inputs: list[Tensor]) -> tuple[Buffer, ...]:
         operands, staged, weights = list(inputs), [], []

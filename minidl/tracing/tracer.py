@@ -98,6 +98,7 @@ class Tracer:
         self.nodes: list[Node] = []
         self.placeholders: list[Placeholder] = []
         self.arguments: list[tuple[Tensor, Tensor]] = []  # each stand-in, with the tensor given
+        self.argument_count = 0  # the first placeholders are theirs
         self.captured: dict[Storage, Value] = {}  # storages from outside, with their values on entry
         self.written: dict[Storage, Value] = {}
         self.counters: dict[VersionCounter, None] = {}
@@ -164,7 +165,7 @@ class Tracer:
     def begin(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns stand-ins for the tensor arguments."""
         self.arguments = [(self.stand_in(tensor, itemgetter(at)), tensor) for at, tensor in enumerate(tensors)]
-        self.floor = next_sequence()
+        self.argument_count, self.floor = len(tensors), next_sequence()
         return [stand_in for stand_in, _ in self.arguments]
 
     def read_storage(self, storage: Storage) -> Value:

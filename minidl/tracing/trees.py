@@ -1,7 +1,8 @@
 """Takes nested arguments and results apart into their tensors and a structure, and puts them together again."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from minidl.autograd.tape import Leaf
@@ -15,8 +16,7 @@ _ATOMS = frozenset({bool, int, str, type(None)})
 
 
 def history_kind(tensor: Tensor) -> int:
-    edge = tensor._edge if tensor._base is None else tensor._history()
-    return NO_HISTORY if edge is None else LEAF if type(edge[0]) is Leaf else COMPUTED
+    return flatten(tensor, [])[3]
 
 
 class _Identity:
@@ -32,29 +32,34 @@ class _Identity:
         return isinstance(other, _Identity) and other.tensor is self.tensor
 
 
-def _flatten_all(items: Iterable[Any], tensors: list[Tensor], kept: Collection[int]) -> list[Structure]:
-    structures: list[Structure] = []
+def flatten_all(
+    items: Iterable[Any], tensors: list[Tensor], kept: Collection[int] = (), kind: type = tuple
+) -> Structure:
+    """`flatten`, for a sequence of this kind."""
+    structure: list[Any] = [_SEQUENCE, kind]
     for item in items:  # every composite call passes here, so the common cases take no call of their own
-        if isinstance(item, Tensor) and not (kept and id(item) in kept):
+        kind = type(item)
+        if kind in _ATOMS or (kind is float and item > 0):
+            structure.append((_PLAIN, kind, item))
+        elif isinstance(item, Tensor) and not (kept and id(item) in kept):
             tensors.append(item)
-            history = NO_HISTORY if item._edge is None and item._base is None else history_kind(item)
-            structures.append((_TENSOR, item._spec, item._storage.backend, history))
-        elif type(item) in _ATOMS:
-            structures.append((_PLAIN, type(item), item))
+            edge = item._edge if item._base is None else item._history()
+            history = NO_HISTORY if edge is None else LEAF if type(edge[0]) is Leaf else COMPUTED
+            structure.append((_TENSOR, item._spec, item._storage.backend, history))
         else:
-            structures.append(flatten(item, tensors, kept))
-    return structures
+            structure.append(flatten(item, tensors, kept))
+    return tuple(structure)
 
 
 def flatten(tree: Any, tensors: list[Tensor], kept: Collection[int] = ()) -> Structure:
     """Appends the tree's tensors to `tensors`, except those whose ids are in `kept`."""
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return _SEQUENCE, kind, *_flatten_all(tree, tensors, kept)
+        return flatten_all(tree, tensors, kept, kind)
     if kind is dict or kind is OrderedDict:
-        return _MAPPING, kind, tuple(tree), *_flatten_all(tree.values(), tensors, kept)
+        return _MAPPING, kind, tuple(tree), *flatten_all(tree.values(), tensors, kept)[2:]
     if isinstance(tree, Tensor):
-        return (_PLAIN, kind, _Identity(tree)) if id(tree) in kept else _flatten_all((tree,), tensors, kept)[0]
+        return (_PLAIN, kind, _Identity(tree)) if id(tree) in kept else flatten_all((tree,), tensors, kept)[2]
     if kind is float and tree != tree:
         return _PLAIN, kind, _NAN
     if kind is float and tree == 0:
@@ -81,6 +86,15 @@ def unflatten(structure: Structure, tensors: Iterator[Tensor]) -> Any:
     record = object.__new__(kind)
     vars(record).update(unflatten(structure[2], tensors))
     return record
+
+
+def builder(structure: Structure) -> Callable[[list[Tensor]], Any]:
+    """`unflatten` as a function of a list that starts with the tensors. One tensor, or a list of them, runs no loop."""
+    if structure[0] == _TENSOR:
+        return itemgetter(0)
+    if structure[:2] == (_SEQUENCE, list) and all(item[0] == _TENSOR for item in structure[2:]):
+        return itemgetter(slice(len(structure) - 2))
+    return lambda tensors: unflatten(structure, iter(tensors))
 
 
 def plain_values(structure: Structure) -> Iterator[Any]:

@@ -119,7 +119,10 @@ def _evaluate(name: str, input: Tensor, constants: tuple[float, ...]) -> Tensor:
 
 def _activate(name: str, input: Tensor, *constants: float, inplace: bool = False) -> Tensor:
     output = _evaluate(name, input, constants)
-    return input.copy_(output) if inplace else output
+    if not inplace:
+        return output
+    input._assign(output)
+    return input
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from minidl.amp import autocast_operands
+from minidl.amp import autocast_operand, lasting_copy
 from minidl.core.errors import ShapeError
 from minidl.core.geometry import ConvGeometry, Window, conv_geometry, integer, per_axis
 from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, Precision
@@ -12,6 +12,7 @@ from minidl.core.spec import Shape
 from minidl.core.switches import switches
 from minidl.nn.functional.arguments import Sizes, family, frozen, with_batch
 from minidl.tensor import Tensor, apply
+from minidl.tracing import composite
 
 
 def _require_weight_rank(name: str, weight: Shape, rank: int) -> None:
@@ -21,8 +22,8 @@ def _require_weight_rank(name: str, weight: Shape, rank: int) -> None:
 
 @lru_cache(maxsize=4096, typed=True)
 def _forward_pass(name: str, input: Shape, weight: Shape, precision: Precision, *settings: Any) -> Conv:
-    _require_weight_rank(name, tuple(weight), len(input) - 2)
-    return Conv(conv_geometry(name, tuple(input), tuple(weight), *settings), precision)
+    _require_weight_rank(name, weight, len(input) - 2)
+    return Conv(conv_geometry(name, input, weight, *settings), precision)
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -30,7 +31,7 @@ def _transposed_pass(
     name: str, input: Shape, weight: Shape, precision: Precision, groups: int, *settings: Sizes
 ) -> ConvInputGrad:
     """The input gradient of the convolution that would take our output to our input."""
-    input, weight, rank = tuple(input), tuple(weight), len(input) - 2
+    rank = len(input) - 2
     _require_weight_rank(name, weight, rank)
     labels = ("stride", "padding", "output_padding", "dilation")
     stride, padding, extra, dilation = (per_axis(name, *pair, rank) for pair in zip(labels, settings, strict=True))
@@ -57,13 +58,21 @@ def _transposed_pass(
     return ConvInputGrad(ConvGeometry(input[0], weight[1] * groups, weight[0], groups, window), precision)
 
 
+@composite
+def _convolution(
+    primitive: ConvPass, input: Tensor, weight: Tensor, weight_copy: Any, bias: Any, bias_copy: Any
+) -> Tensor:
+    """As one program, backward is one too: both gradients, and the casts that autocast adds to them."""
+    operands = [autocast_operand(input, None), autocast_operand(weight, weight_copy)]
+    return apply(primitive, *operands, *([] if bias is None else [autocast_operand(bias, bias_copy)]))[0]
+
+
 def _run(
     plan: Callable[..., ConvPass], name: str, rank: int, input: Tensor, weight: Tensor, bias: Any, *settings: Any
 ) -> Tensor:
     input, unbatched = with_batch(name, input, rank)
-    primitive = plan(name, input.shape, weight.shape, switches.conv_precision, *map(frozen, settings))
-    operands = autocast_operands(input, weight) if bias is None else autocast_operands(input, weight, bias)
-    (output,) = apply(primitive, *operands)
+    primitive = plan(name, input._spec.shape, weight._spec.shape, switches.conv_precision, *map(frozen, settings))
+    output = _convolution(primitive, input, weight, lasting_copy(weight), bias, lasting_copy(bias))
     return output.squeeze(0) if unbatched else output
 
 
