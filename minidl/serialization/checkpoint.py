@@ -1,5 +1,6 @@
 """A checkpoint is a safetensors file whose metadata says how its tensors nest."""
 
+import io
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import numpy as np
 from minidl.core.errors import BackendUnavailableError
 from minidl.core.registry import EMBEDDED, current_backend, get_backend
 from minidl.core.spec import MAX_ELEMENTS, MAX_RANK
-from minidl.serialization.files import MAX_HEADER_BYTES, check_signature, header_length, write_atomically
+from minidl.serialization.files import MAX_HEADER_BYTES, check_signature, header_length, write_atomically, write_whole
 from minidl.serialization.structure import CheckpointError, Decoder, Encoder
 from minidl.tensor import DeviceLike, Tensor, backend_for, device, from_host
 
@@ -22,14 +23,18 @@ TENSOR_TYPES = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "B
 ARRAY_TYPES = (*TENSOR_TYPES, "U16", "U32", "U64")
 
 File = str | os.PathLike[str] | IO[bytes]
-MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
+MapLocation = DeviceLike | Mapping[Any, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
+
+
+def _is_binary_stream(f: object, method: str) -> bool:
+    return hasattr(f, method) and not isinstance(f, io.TextIOBase)
 
 
 def save(obj: Any, f: File) -> None:
     """Writes nested tensors and plain values to a path, atomically, or to a binary stream."""
     from safetensors.numpy import save as serialize
 
-    if not isinstance(f, str | os.PathLike) and not hasattr(f, "write"):
+    if not isinstance(f, str | os.PathLike) and not _is_binary_stream(f, "write"):
         raise TypeError(f"save: takes (obj, f), where f is a path or a binary stream, got a {type(f).__name__} as f")
     encoder = Encoder()
     structure = json.dumps({"version": FORMAT_VERSION, "root": encoder.encode(obj)}, separators=(",", ":"))
@@ -39,7 +44,7 @@ def save(obj: Any, f: File) -> None:
     if isinstance(f, str | os.PathLike):
         write_atomically(Path(f), data)
     else:
-        f.write(data)
+        write_whole(f, data)
 
 
 def load(
@@ -53,7 +58,7 @@ def load(
     """
     if isinstance(f, str | os.PathLike):
         return _load_path(Path(f), repr(os.fspath(f)), map_location)
-    if not hasattr(f, "read"):
+    if not _is_binary_stream(f, "read"):
         raise TypeError(f"load: f must be a path or a binary stream, got a {type(f).__name__}")
     import shutil
     import tempfile
@@ -139,7 +144,7 @@ class _Reader:
                 return moved
             target = None
         elif isinstance(target, Mapping):  # a process has one card, so "cuda:0" as a key means "cuda"
-            target = {key.partition(":")[0]: place for key, place in target.items()}.get(saved_on)
+            target = {str(key).partition(":")[0]: place for key, place in target.items()}.get(saved_on)
         if target is not None:
             return from_host(array, backend_for(target))
         try:

@@ -1,8 +1,11 @@
 """Writing a file so that it is whole or untouched, and telling what a file is from its first bytes."""
 
+import errno
+import io
 import os
 import stat
 from pathlib import Path
+from typing import IO
 
 from minidl.serialization.structure import CheckpointError
 
@@ -20,6 +23,19 @@ _IMPOSTORS: dict[tuple[bytes, ...], str] = {
 }
 
 
+def write_whole(stream: IO[bytes], data: bytes) -> None:
+    """An unbuffered stream may take only part of what it is given, and on Linux never more than 2 GB."""
+    if not isinstance(stream, io.RawIOBase):
+        stream.write(data)
+        return
+    rest = memoryview(data)
+    while rest:
+        written = stream.write(rest)
+        if not written:
+            raise BlockingIOError(errno.EAGAIN, f"save: the stream did not take the last {len(rest):,} bytes")
+        rest = rest[written:]
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Writes beside `path` and renames, so a crash or a full disk leaves the old file as it was."""
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
@@ -28,6 +44,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
     try:
+        if target.exists() and not os.access(target, os.W_OK):  # renaming would ask only the folder's permission
+            raise PermissionError(errno.EACCES, "the file is write-protected")
         with open(temporary, "xb") as file:
             if target.exists():
                 temporary.chmod(stat.S_IMODE(target.stat().st_mode))

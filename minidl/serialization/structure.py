@@ -11,6 +11,7 @@ import numpy as np
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
+from minidl.core.spec import MAX_RANK
 from minidl.nn.parameter import Parameter
 from minidl.tensor import Size, Tensor, device
 
@@ -56,7 +57,7 @@ class Encoder:
             raise ValueError(f"save: {_spelled(path)} is nested more than {MAX_DEPTH} deep, or contains itself")
         if self._count > MAX_VALUES:
             raise ValueError(f"save: takes at most {MAX_VALUES:,} values; put long lists of numbers in tensors")
-        if isinstance(value, np.generic):
+        if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # a time would lose its unit
             value = value.item()
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
@@ -74,6 +75,8 @@ class Encoder:
         if isinstance(value, Tensor):
             return {"tensor": self._tensor(value, path)}
         if type(value) is np.ndarray and value.dtype in _ARRAY_TYPES:
+            if value.ndim > MAX_RANK:
+                raise ValueError(f"save: takes at most {MAX_RANK} axes, but {_spelled(path)} has {value.ndim}")
             return {"ndarray": self._store(value, path)}
         if type(value) is bytes:
             return {"bytes": value.hex()}

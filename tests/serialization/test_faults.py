@@ -1,10 +1,12 @@
 import errno
+import io
 import os
 import resource
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import minidl
@@ -47,10 +49,48 @@ def test_a_full_disk_or_ctrl_c_at_the_last_moment_keeps_the_old_file(checkpoint,
     assert_untouched(checkpoint)
 
 
-def test_a_value_that_cannot_be_saved_keeps_the_old_file(checkpoint):
-    with pytest.raises(TypeError):
-        minidl.save([minidl.zeros(3), print], checkpoint)
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [(print, TypeError), (np.timedelta64(3, "ns"), TypeError), (np.zeros((1,) * 17), ValueError)],
+    ids=["function", "time", "17 axes"],
+)
+def test_a_value_that_would_not_come_back_is_refused_and_keeps_the_old_file(checkpoint, value, error):
+    with pytest.raises(error, match=r"obj\[1\]"):
+        minidl.save([minidl.zeros(3), value], checkpoint)
     assert_untouched(checkpoint)
+
+
+def test_a_write_protected_file_is_not_replaced(checkpoint, monkeypatch):
+    checkpoint.chmod(0o444)
+    if os.geteuid() == 0:  # whom no mode stops
+        monkeypatch.setattr(os, "access", lambda path, mode: bool(os.stat(path).st_mode >> 6 & mode))
+    with pytest.raises(PermissionError, match="write-protected"):
+        minidl.save(2, checkpoint)
+    assert_untouched(checkpoint)
+
+
+class Trickle(io.RawIOBase):
+    def __init__(self, room):
+        self.taken, self.room = bytearray(), room
+
+    def write(self, data):
+        part = data[: min(100, self.room - len(self.taken))]
+        self.taken += part
+        return len(part) or None
+
+
+def test_an_unbuffered_stream_gets_every_byte_or_raises():
+    minidl.save(minidl.ones(500), stream := Trickle(10_000))
+    assert minidl.load(io.BytesIO(stream.taken)).tolist() == [1] * 500
+    with pytest.raises(BlockingIOError):
+        minidl.save(minidl.ones(500), Trickle(1000))
+
+
+def test_a_text_stream_is_refused(checkpoint):
+    with open(checkpoint) as text, pytest.raises(TypeError, match="binary stream"):
+        minidl.load(text)
+    with pytest.raises(TypeError, match="binary stream"):
+        minidl.save(1, io.StringIO())
 
 
 def test_saving_again_keeps_links_and_permissions(checkpoint):

@@ -147,3 +147,8 @@ def test_what_cannot_be_saved_is_named_with_its_place():
     loop += [loop, loop]
     with pytest.raises(ValueError, match="contains itself"):
         round_trip(loop)
+
+
+def test_map_location_takes_devices_as_keys(backend):
+    tensor = minidl.ones(2)
+    assert round_trip(tensor, map_location={tensor.device: "cpu"}).is_cpu
