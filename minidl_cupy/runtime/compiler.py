@@ -73,19 +73,19 @@ def target_name(architecture: int) -> str:
 def run_nvrtc(kernel: Kernel, architecture: int) -> Compiled:
     from cuda.bindings import nvrtc
 
-    headers = included_headers(kernel.source)
+    headers, target = included_headers(kernel.source), target_name(architecture)
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    options = [option.encode() for option in (f"-arch={target_name(architecture)}", *OPTIONS)]
+    options = [option.encode() for option in (f"-arch={target}", *OPTIONS)]
     program = checked(nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", len(names), texts, names))
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         raw_log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, raw_log)
+        checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
         log = raw_log.rstrip(b"\0").decode(errors="replace")
-        if int(failed):
-            raise CompileError(f"{kernel.operation} did not compile for {target_name(architecture)}:\n{log}")
+        if int(status):
+            raise CompileError(f"{kernel.operation} did not compile for {target} ({status.name}):\n{log}")
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        nvrtc.nvrtcGetCUBIN(program, cubin)
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return Compiled(bytes(cubin), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

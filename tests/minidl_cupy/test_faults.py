@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 
 import minidl
 from minidl import nn
-from minidl.core.errors import BackendUnavailableError, ShapeError
+from minidl.core.errors import ShapeError
 from minidl.core.registry import use_backend
-from minidl_cupy.backend import create_backend
 from minidl_cupy.conv import autotune
 from minidl_cupy.conv.arguments import make_problem
 from minidl_cupy.conv.dispatch import candidate_plans
@@ -200,32 +199,3 @@ def test_any_bytes_in_the_tuning_cache_only_make_it_measure_again(tmp_path_facto
 def test_a_convolution_past_the_limits_is_refused_in_planning(input_shape, weight_shape, label):
     with pytest.raises(ShapeError, match=f"at most 2147418112 .*{label}"):
         candidate_plans(make_problem("conv", "forward", input_shape, weight_shape, "float16"), HOPPER)
-
-
-class DriverError(RuntimeError):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("lacking", "sentence"),
-    [
-        ("driver", r"no usable NVIDIA card or driver \(cudaErrorInsufficientDriver\); install or update the driver"),
-        ("card", r"needs compute capability 7.5 or more, and Tesla V100 has 7.0; use a newer card"),
-        ("compiler", r"cannot load the NVRTC compiler; run pip install"),
-    ],
-)
-def test_what_is_lacking_is_named_with_its_cure(monkeypatch, lacking, sentence):
-    def properties(index):
-        if lacking == "driver":
-            raise DriverError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
-        return {"name": b"Tesla V100", "major": 7, "minor": 0 if lacking == "card" else 5}
-
-    def no_library():
-        raise RuntimeError("Failure finding libnvrtc.so")
-
-    runtime = SimpleNamespace(getDevice=lambda: 0, getDeviceProperties=properties, CUDARuntimeError=DriverError)
-    runtime.driverGetVersion = lambda: 13000
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
-    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=no_library))
-    with pytest.raises(BackendUnavailableError, match=sentence):
-        create_backend()

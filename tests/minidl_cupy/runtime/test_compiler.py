@@ -112,7 +112,7 @@ def test_an_entry_is_read_whole_or_not_at_all(folder, payload, noise, at):
 
 
 def test_a_compile_error_carries_the_compilers_words(folder):
-    with pytest.raises(compiler.CompileError, match="Missing"):
+    with pytest.raises(compiler.CompileError, match=r"(?s)NVRTC_ERROR_COMPILATION.*Missing"):
         compiler.compile_kernel(Kernel("broken", include("common.cuh"), "Missing"), 80)
 
 
