@@ -1,34 +1,32 @@
 """The backend on a real card, with the optional protocols of minidl.core.capabilities."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import cupy
-import numpy as np
 
 from minidl.core import dtypes
 from minidl.core.capabilities import MemoryFigures
 from minidl.core.launch import find_launch
+from minidl.core.primitives import Pointwise
+from minidl.core.primitives.collectives import Ranks
 from minidl.core.spec import Spec, check_shape
 from minidl_cupy.backend import CupyBackend
-from minidl_cupy.runtime.availability import require_card
+from minidl_cupy.runtime.availability import cuda_version, require_card
 from minidl_cupy.runtime.buffer import Buffer
 from minidl_cupy.runtime.cache import cache_folder
 from minidl_cupy.runtime.compiler import nvrtc_version
-from minidl_cupy.runtime.cupy_device import CupyDevice, current_device
-from minidl_cupy.runtime.device import Addresses, Allocation
+from minidl_cupy.runtime.cupy_device import current_device
 from minidl_cupy.runtime.graphs import CardEngine
-from minidl_cupy.runtime.kernel import Kernel, Launch
 from minidl_cupy.runtime.layout import make_layout
 
 _DLPACK_CUDA = 2
 
 
-def as_cupy(buffer: Buffer) -> Any:
+def _as_cupy(buffer: Buffer) -> Any:
     """A CuPy array on the buffer's memory, which it keeps alive."""
     layout, (low, high) = buffer.layout, buffer.layout.extent
     shape, dtype = layout.spec
-    memory = cupy.cuda.UnownedMemory(buffer.address + low, high - low, buffer.owner, cupy.cuda.runtime.getDevice())
+    memory = cupy.cuda.UnownedMemory(buffer.address + low, high - low, buffer, cupy.cuda.runtime.getDevice())
     # An axis of size 1 has no stride here, but importers take one of 0 for a broadcast.
     strides = [
         (1 if size == 1 else stride) * dtype.itemsize for size, stride in zip(shape, layout.strides, strict=True)
@@ -44,38 +42,29 @@ def use_local_card() -> None:
         require_card()
 
 
-class _LaterCard(CupyDevice):
-    """Any card but the first. Every new thread starts on the first, so each call selects this one."""
-
-    def allocate(self, nbytes: int) -> Allocation:
-        cupy.cuda.runtime.setDevice(self.index)
-        return super().allocate(nbytes)
-
-    def download(self, array: np.ndarray, address: int) -> None:
-        cupy.cuda.runtime.setDevice(self.index)
-        super().download(array, address)
-
-    def build(self, kernels: Sequence[Kernel]) -> list[Any]:
-        cupy.cuda.runtime.setDevice(self.index)
-        return super().build(kernels)
-
-    def launch(self, launch: Launch, addresses: Addresses) -> None:
-        cupy.cuda.runtime.setDevice(self.index)
-        super().launch(launch, addresses)
-
-
 class CardBackend(CupyBackend):
     def __init__(self) -> None:
         self._index = cupy.cuda.runtime.getDevice()
-        super().__init__(_LaterCard(self._index) if self._index else current_device(), CardEngine)
+        super().__init__(current_device(), CardEngine)
+
+    def _select(self) -> None:
+        """CuPy's streams, pool and capsules belong to the thread's current card, and a new thread's is the first."""
+        cupy.cuda.runtime.setDevice(self._index)
+
+    def connect(self, ranks: Ranks, transport: str | None) -> str:
+        self._select()
+        return super().connect(ranks, transport)
 
     def dlpack_device(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self._index
 
     def to_dlpack(self, buffer: Buffer, **options: Any) -> Any:
+        self._select()
+        if options.get("copy") and options.get("dl_device") in (None, self.dlpack_device()):  # CuPy would refuse
+            (buffer,), options["copy"] = self.run(Pointwise("cast", buffer.layout.spec.dtype), buffer), None
         if min(buffer.layout.strides, default=0) < 0:
             raise BufferError("a reversed view cannot be shared through DLPack; clone() it first")
-        return as_cupy(buffer).__dlpack__(**options)
+        return _as_cupy(buffer).__dlpack__(**options)
 
     def from_dlpack(self, source: Any) -> tuple[Buffer, Spec]:
         array = cupy.from_dlpack(source)
@@ -99,7 +88,7 @@ class CardBackend(CupyBackend):
         if not 0 <= index < self.device_count():
             raise ValueError(f"set_device: there are cards 0 to {self.device_count() - 1}, got {index}")
         if index == self._index:
-            cupy.cuda.Device(index).use()
+            self._select()
             return
         if self.engine.memory.allocated:
             raise RuntimeError(f"set_device: a process uses one card, and card {self._index} holds tensors already")
@@ -116,12 +105,15 @@ class CardBackend(CupyBackend):
         return properties["major"], properties["minor"]
 
     def new_stream(self) -> Any:
+        self._select()
         return cupy.cuda.Stream()
 
     def current_stream(self) -> Any:
+        self._select()
         return cupy.cuda.get_current_stream()
 
     def memory_figures(self) -> MemoryFigures:
+        self._select()
         memory = self.engine.memory
         return MemoryFigures(memory.allocated, memory.peak, cupy.get_default_memory_pool().total_bytes())
 
@@ -129,15 +121,14 @@ class CardBackend(CupyBackend):
         self.engine.memory.peak = self.engine.memory.allocated
 
     def empty_cache(self) -> None:
+        self._select()
         cupy.get_default_memory_pool().free_all_blocks()
 
     def setup(self) -> dict[str, str]:
-        driver = cupy.cuda.runtime.driverGetVersion()
+        major, minor = self.device_capability(self._index)
         return {
-            "card": "{}, compute capability {}.{}".format(
-                self.device_name(self._index), *self.device_capability(self._index)
-            ),
-            "driver": f"CUDA {driver // 1000}.{driver % 1000 // 10}",
+            "card": f"{self.device_name(self._index)}, compute capability {major}.{minor}",
+            "driver": f"CUDA {cuda_version(cupy.cuda.runtime.driverGetVersion())}",
             "CuPy": cupy.__version__,
             "NVRTC": "{}.{}".format(*nvrtc_version()),
             "cache": str(cache_folder()),

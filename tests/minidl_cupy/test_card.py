@@ -1,34 +1,33 @@
 """What only a real card can show."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import minidl
-from minidl.core.errors import BackendUnavailableError
 from minidl.core.registry import use_backend
-from minidl_cupy.backend import create_backend
 from minidl_cupy.runtime import replay
 from tests.minidl_cupy.test_backend import batch, network, training_step
 
 
-def test_without_cupy_the_error_names_the_cure(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(BackendUnavailableError, match=r"cannot import cupy; run pip install"):
-        create_backend()
+@pytest.mark.parametrize("method", ["new_stream", "current_stream", "memory_figures", "empty_cache"])
+def test_a_new_thread_reaches_the_chosen_card_and_not_the_first(monkeypatch, method):
+    cupy = pytest.importorskip("cupy")
+    from minidl_cupy import card
 
-
-@pytest.mark.parametrize(("compiler", "driver", "needed"), [(13, 12080, "13.0"), (12, 12000, "12.1")])
-def test_a_driver_too_old_for_our_kernels_is_refused(monkeypatch, compiler, driver, needed):
-    properties = {"major": 9, "minor": 0}
-    runtime = SimpleNamespace(getDevice=int, getDeviceProperties=lambda _: properties, driverGetVersion=lambda: driver)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
-    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=lambda: (0, compiler, 0)))
-    with pytest.raises(BackendUnavailableError, match=f"needs a driver for CUDA {needed}, but this one is for 12"):
-        create_backend()
+    current, asked = [3], []
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: current[-1])
+    monkeypatch.setattr(cupy.cuda.runtime, "setDevice", current.append)
+    monkeypatch.setattr(card, "current_device", Mock)
+    monkeypatch.setattr(card, "CardEngine", lambda device: Mock())
+    backend = card.CardBackend()
+    for owner, name in ((cupy.cuda, "Stream"), (cupy.cuda, "get_current_stream"), (cupy, "get_default_memory_pool")):
+        monkeypatch.setattr(owner, name, lambda: asked.append(current[-1]) or Mock())
+    current.append(0)
+    getattr(backend, method)()
+    assert asked == [3]
 
 
 @pytest.fixture
@@ -54,6 +53,17 @@ def test_dlpack_shares_memory_with_pytorch_both_ways(card, torch, dtype):
     assert theirs.sum().item() == theirs[1].numel()
     back = torch.from_dlpack(ours[1:])
     assert back.data_ptr() == theirs[1:].data_ptr() and torch.equal(back, theirs[1:])
+
+
+@pytest.mark.gpu
+def test_dlpack_copies_when_the_consumer_asks(card):
+    import cupy
+
+    ours = minidl.arange(6.0).view(2, 3).T
+    theirs = cupy.from_dlpack(ours, copy=True)
+    ours.zero_()
+    assert theirs.tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert not np.from_dlpack(ours, device="cpu", copy=True).any()
 
 
 @pytest.mark.gpu
