@@ -5,16 +5,14 @@ they are about to do. That turns most mistakes that would hang a job, or mix up 
 """
 
 import atexit
-import faulthandler
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, NoReturn
@@ -23,7 +21,6 @@ import numpy as np
 
 from minidl.core import dtypes
 from minidl.core.errors import DistError
-from minidl.core.launch import find_launch
 from minidl.core.primitives.collectives import Exchange
 
 _PURPOSE_BYTES = 80
@@ -41,10 +38,11 @@ def by_rank(descriptions: Iterable[str]) -> str:
     return "; ".join(f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {text}" for text, ranks in holders.items())
 
 
-def _report(rank: int, reason: str) -> None:
+def announce_end(rank: int, reason: str) -> None:
     with suppress(OSError, ValueError):  # a closed stream must not keep the job alive
         print(f"minidl: rank {rank} ends the job: {reason}", file=sys.stderr, flush=True)
         sys.stdout.flush()
+    time.sleep(_FLUSHING_SECONDS)
 
 
 class Alone:
@@ -57,7 +55,7 @@ class Alone:
         return [value]
 
     def abort(self, reason: str) -> NoReturn:
-        _report(0, reason)
+        announce_end(0, reason)
         os._exit(1)
 
     def __repr__(self) -> str:
@@ -91,8 +89,7 @@ class MpiRanks:
         return list(map(loads, self._submit(purpose, partial(self._comm.allgather, dumps(value)))()))
 
     def abort(self, reason: str) -> NoReturn:
-        _report(self.rank, reason)
-        time.sleep(_FLUSHING_SECONDS)
+        announce_end(self.rank, reason)
         self._mpi.COMM_WORLD.Abort(1)
         os._exit(1)
 
@@ -169,40 +166,3 @@ class MpiRanks:
                 self._submit(_LEAVING, lambda: None)()
             except (DistError, KeyboardInterrupt) as error:
                 self.abort(str(error) or "it was interrupted")
-
-
-def join_job(timeout: float) -> MpiRanks:
-    # MPI's start waits for every rank, and no Python code can run meanwhile. This watchdog needs none.
-    faulthandler.dump_traceback_later(min(timeout, threading.TIMEOUT_MAX), exit=True, file=2)
-    try:
-        return _start_mpi()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-def _end_job_after_early_error(pid: int) -> None:
-    """MPICH's mpiexec overlooks a rank that fails before MPI has started, unless a signal ends it."""
-    if hasattr(sys, "last_value") and os.getpid() == pid and not _start_mpi.cache_info().currsize:
-        _report(find_launch().rank, f"it raised {type(sys.last_value).__name__}")
-        time.sleep(_FLUSHING_SECONDS)
-        signal.raise_signal(signal.SIGKILL)
-
-
-@cache
-def _start_mpi() -> MpiRanks:
-    """MPI starts once in a process, and lasts until it ends."""
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
-        raise DistError(f'a job of several processes needs MPI ({error}); run pip install "minidl[mpi]"') from error
-    expected, found = find_launch().size, MPI.COMM_WORLD.size
-    if expected not in (None, found):
-        raise DistError(
-            f"the launcher started {expected} processes, but MPI sees {found}; use the mpiexec that came with "
-            "mpi4py's MPI library, or give srun the --mpi option that it was built for, such as --mpi=pmi2"
-        )
-    return MpiRanks(MPI)
-
-
-if find_launch().size != 1:
-    atexit.register(_end_job_after_early_error, os.getpid())

@@ -11,7 +11,8 @@ from minidl.core.capabilities import Communicates
 from minidl.core.errors import DistError
 from minidl.core.launch import find_launch
 from minidl.core.primitives.collectives import TOKEN, Ranks
-from minidl.distributed.mpi import Alone, join_job
+from minidl.distributed.joining import join_job
+from minidl.distributed.mpi import Alone
 from minidl.tensor import Tensor, device
 from minidl.tracing import guard, untraced
 
@@ -43,6 +44,7 @@ class World:
 
 _ALONE = World(Alone(), None)
 _joined: World | None = None
+_abandoned: list[Any] = []  # exchanges that outlived their group: NCCL may still be writing to their memory
 
 
 def _present() -> World | None:
@@ -109,7 +111,8 @@ def init_process_group(
 def destroy_process_group(group: object = None) -> None:
     """Waits for no other rank, so it is safe in a `finally` block. MPI and NCCL stay up until the process ends."""
     global _joined
-    joined_world("destroy_process_group", group)
+    if world := joined_world("destroy_process_group", group):
+        _abandoned.extend(world.unfinished)
     _joined = None
 
 

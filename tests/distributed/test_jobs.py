@@ -82,6 +82,12 @@ def test_a_rank_that_never_joins_ends_the_job(tmp_path, way, message):
     assert job.returncode != 0 and message in job.stdout, job.stdout
 
 
+def test_an_mpi_that_allows_no_threads_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "funneled")
+    job = mpiexec(2, "tests/distributed/failing.py", "raises", tmp_path / "checkpoint", seconds=40)
+    assert job.returncode != 0 and "started for the main thread alone" in job.stdout, job.stdout
+
+
 def test_the_example_learns_and_only_rank_0_prints(tmp_path):
     checkpoint = tmp_path / "weights"
     options = ["--backend", "numpy", "--samples", 301, "--batch-size", 16, "--checkpoint", checkpoint]

@@ -1,7 +1,9 @@
 """What needs no second process."""
 
+import gc
 import os
 import sys
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -66,6 +68,14 @@ def test_a_rank_takes_its_local_card_unless_one_was_chosen(monkeypatch, local_ra
     monkeypatch.setattr(card, "require_card", lambda: None)
     card.use_local_card()
     assert used == chosen
+
+
+def test_an_exchange_that_nobody_waits_for_keeps_its_memory_after_the_group_is_gone():
+    dist.init_process_group("nccl")  # by name, so that a world of one really exchanges
+    work = weakref.ref(dist.all_reduce(minidl.ones(3, device="cpu"), async_op=True))
+    dist.destroy_process_group()
+    gc.collect()
+    assert work() is not None
 
 
 @pytest.mark.parametrize("initialized", [False, True])
