@@ -35,6 +35,14 @@ def total_cost(choice: Choice) -> float:
     return sum([cost for _, cost in choice.values()])
 
 
+def loads_of(choice: Choice) -> list[Access]:
+    return [access for access, (node, _) in choice.items() if node is None]
+
+
+def nodes_of(choice: Choice) -> list[Computed]:
+    return [node for node, _ in choice.values() if node is not None]
+
+
 def pool_overlap(primitive: MaxPoolGrad) -> int:
     """How many windows can hold one cell."""
     return math.prod((axis.span - 1) // axis.stride + 1 for axis in primitive.window.axes)

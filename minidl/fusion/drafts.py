@@ -6,8 +6,8 @@ from minidl.core import dtypes
 from minidl.core.primitives import Conv, ConvInputGrad, Matmul, Pointwise, Reduce
 from minidl.core.program import Value
 from minidl.core.spec import Shape
-from minidl.fusion.cut import Choice
-from minidl.fusion.ir import Access, Computed, Expression, Group, Reduction, Step
+from minidl.fusion.cut import Choice, loads_of, nodes_of
+from minidl.fusion.ir import Access, Computed, Expression, Group, Reduction, Step, rank_of
 from minidl.fusion.simplify import without_clamps
 
 PRODUCTS = (Conv, ConvInputGrad, Matmul)
@@ -87,7 +87,7 @@ class Part:
 class Draft:
     def __init__(self, index: int, shape: Shape, anchor: Step | None = None) -> None:
         self.index, self.shape, self.anchor = index, shape, anchor
-        self.body = Part(self, len(shape) - shape.count(1))
+        self.body = Part(self, rank_of(shape))
         self.prologue: Part | None = None
         self.finale: Part | None = None
         self.reduced_axes: tuple[int, ...] = ()
@@ -98,8 +98,7 @@ class Draft:
         return self.anchor is not None and isinstance(self.anchor.primitive, PRODUCTS)
 
     def has_room(self, part: Part, choice: Choice) -> bool:
-        loads = [*part.loads, *[access for access, (node, _) in choice.items() if node is None]]
-        nodes = [node for node, _ in choice.values() if node is not None]
+        loads, nodes = part.loads + loads_of(choice), nodes_of(choice)
         if len(loads) > MAX_LOADS or len(part.nodes) + len(nodes) > MAX_NODES:
             return False
         if not self.is_product or part is not self.body:

@@ -6,17 +6,35 @@ once a later group decides to load it.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from minidl.core.primitives import Matmul, MaxPool, Pointwise, Reduce, Scatter
 from minidl.core.program import Value
 from minidl.core.spec import Shape
-from minidl.fusion.cut import Choice, Knowledge, choose_cut, total_cost
+from minidl.fusion.cut import Choice, Knowledge, choose_cut, loads_of, nodes_of, total_cost
 from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
-from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes
+from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes, rank_of
 from minidl.fusion.normalize import NormalProgram
 
 MAX_LAZY_VALUES = 64  # behind one value; this bounds a kernel's length, and the depth of every recursion here
 HOSTS_PER_VALUE = 2
+
+
+class Host(NamedTuple):
+    """A part that could compute a root too, with its axes for those of the root's domain, and what it must add."""
+
+    part: Part
+    axes: Axes
+    choice: Choice
+
+    @property
+    def preference(self) -> tuple[float, bool, int]:
+        """The cheapest. Of equals, one that reduces already, since the kernel that merges sums is then shared."""
+        return round(total_cost(self.choice)), not self.part.draft.reductions, -self.part.draft.index
+
+
+def _best(hosts: Iterable[Host]) -> Host | None:
+    return min(hosts, key=lambda host: host.preference, default=None)
 
 
 def _reads(choice: Choice) -> Iterator[Value]:
@@ -51,9 +69,8 @@ class _Grouper:
         else:
             for value in step.reads:
                 self.require(value)
-            if isinstance(primitive, PRODUCTS) and not (
-                isinstance(primitive, Matmul) and len(step.operands[0].shape) > 2
-            ):
+            is_batched = isinstance(primitive, Matmul) and len(step.operands[0].shape) > 2
+            if isinstance(primitive, PRODUCTS) and not is_batched:
                 index = self.start_anchored(step).index
             else:
                 index = self.graph.add_vertex()
@@ -88,8 +105,8 @@ class _Grouper:
         alone = self.cut_alone(root, shape)
         hosts = self.hosts(root, shape, alone)
         if value in self.updates:
-            hosts = (host for host in hosts if not host[0].draft.anchor and not host[0].draft.reductions)
-        part, _, choice = self.cheapest(hosts) or (self.start(shape).body, (), alone)
+            hosts = (host for host in hosts if not host.part.draft.anchor and not host.part.draft.reductions)
+        part, _, choice = _best(hosts) or (self.start(shape).body, (), alone)
         self.extend(part, choice)
 
     def reduce(self, primitive: Reduce, operand: Operand, results: tuple[Value, ...]) -> None:
@@ -99,11 +116,11 @@ class _Grouper:
         root, shape = operand
         alone = self.cut_alone(root, shape)
         hosts = (
-            (part, axes, choice)
-            for part, axes, choice in self.hosts(root, shape, alone)
-            if part is part.draft.body and part.draft.can_reduce(primitive, reduced(axes))
+            host
+            for host in self.hosts(root, shape, alone)
+            if host.part is host.part.draft.body and host.part.draft.can_reduce(primitive, reduced(host.axes))
         )
-        part, axes, choice = self.cheapest(hosts) or (self.start(shape).body, own_axes(shape), alone)
+        part, axes, choice = _best(hosts) or (self.start(shape).body, own_axes(shape), alone)
         self.extend(part, choice)
         draft = part.draft
         draft.reduced_axes = reduced(axes)
@@ -116,7 +133,7 @@ class _Grouper:
     def pool(self, step: Step) -> None:
         root, shape = step.operands[0]
         choice = self.cut_alone(root, shape)
-        if not all(node is None or isinstance(node.primitive, Pointwise) for node, _ in choice.values()):
+        if not all(isinstance(node.primitive, Pointwise) for node in nodes_of(choice)):
             self.require(root.value)
             choice = {root: (None, 0.0)}
         draft = self.start_anchored(step)
@@ -125,7 +142,7 @@ class _Grouper:
         self.extend(draft.prologue, choice)
 
     def cut_alone(self, root: Access, shape: Shape) -> Choice:
-        rank = len(shape) - shape.count(1)
+        rank = rank_of(shape)
         self.hoist(root, rank, set())
         return choose_cut(root, rank, self.knowledge)
 
@@ -138,20 +155,18 @@ class _Grouper:
         if access.rank < rank:
             root = Access.of(value)
             hosts = self.hosts(root, value.spec.shape, choose_cut(root, root.rank, self.knowledge))
-            if host := self.cheapest(host for host in hosts if host[0] is host[0].draft.finale):
-                self.extend(host[0], host[2])
+            if host := _best(host for host in hosts if host.part is host.part.draft.finale):
+                self.extend(host.part, host.choice)
                 return
         for operand in self.recipes[value].through(access.axes).accesses:
             self.hoist(operand, rank, visited)
 
-    def hosts(self, root: Access, shape: Shape, alone: Choice) -> Iterator[tuple[Part, Axes, Choice]]:
-        """The parts that could compute `root` too, each with its axes for those of `shape`, and what it must add."""
-        rank = len(shape) - shape.count(1)
+    def hosts(self, root: Access, shape: Shape, alone: Choice) -> Iterator[Host]:
+        rank = rank_of(shape)
         tried = set()
         for access in alone:
             for part in self.holders.get(access.value, [])[-HOSTS_PER_VALUE:] if access.rank == rank else ():
-                pairs = dict(zip(access.axes, part.spanning[access.value].axes, strict=True))
-                axes = tuple(map(pairs.get, range(len(shape))))
+                axes = access.axes_onto(part.spanning[access.value], shape)
                 if (part, axes) in tried:
                     continue
                 tried.add((part, axes))
@@ -159,17 +174,7 @@ class _Grouper:
                 if self.can_read(part.draft, _reads(missing)):
                     choice = choose_cut(root.through(axes), rank, self.knowledge, part.present)
                     if self.can_read(part.draft, _reads(choice)) and part.draft.has_room(part, choice):
-                        yield part, axes, choice
-
-    @staticmethod
-    def cheapest(hosts: Iterable[tuple[Part, Axes, Choice]]) -> tuple[Part, Axes, Choice] | None:
-        """Of equals, one that reduces already, since the kernel that merges sums is then shared; else the latest."""
-
-        def rank(host: tuple[Part, Axes, Choice]) -> tuple[float, bool, int]:
-            part, _, choice = host
-            return round(total_cost(choice)), not part.draft.reductions, -part.draft.index
-
-        return min(hosts, key=rank, default=None)
+                        yield Host(part, axes, choice)
 
     def can_read(self, draft: Draft, values: Iterable[Value]) -> bool:
         makers = map(self.makers.__getitem__, values)
@@ -188,11 +193,9 @@ class _Grouper:
 
     def extend(self, part: Part, choice: Choice) -> None:
         self.depend(part.draft.index, list(_reads(choice)))
-        for access, (node, _) in choice.items():
-            if node is None:
-                part.loads.append(access)
-            else:
-                part.nodes.append(node)
+        part.loads += loads_of(choice)
+        part.nodes += nodes_of(choice)
+        for access in choice:
             self.hold(part, access)
 
     def shed_loads(self, part: Part) -> None:
@@ -200,14 +203,13 @@ class _Grouper:
         for load in [access for access in part.loads if access.rank == part.rank and access.value in self.recipes]:
             others = [access for access in part.loads if access != load]
             choice = choose_cut(load, part.rank, self.knowledge, set(others))
-            loads = [access for access, (node, _) in choice.items() if node is None]
+            loads = loads_of(choice)
             if any(access.rank == part.rank for access in loads):
                 continue
             if self.can_read(part.draft, _reads(choice)) and part.draft.has_room(part, choice):
                 self.depend(part.draft.index, list(_reads(choice)))
                 part.loads = others + loads
-                nodes = [node for node, _ in choice.values() if node is not None]
-                part.nodes = nodes + [node for node in part.nodes if node.result not in choice]
+                part.nodes = nodes_of(choice) + [node for node in part.nodes if node.result not in choice]
 
     def load_masks(self, part: Part) -> None:
         """Where a load only decides a mask, as an activation does in backward, its maker stores that mask instead."""
@@ -219,8 +221,7 @@ class _Grouper:
             if not moved.isdisjoint(self.kept) or not self.stored.isdisjoint(moved - {nodes[-1].result.value}):
                 continue
             if all(self.makers[value] == part.draft.index for value in moved):
-                pairs = dict(zip(load.axes, maker.spanning[load.value].axes, strict=True))
-                axes = tuple(map(pairs.get, range(len(part.draft.shape))))
+                axes = load.axes_onto(maker.spanning[load.value], part.draft.shape)
                 part.made = [access for access in part.made if access.value not in moved]
                 for node in nodes:
                     del self.makers[node.result.value]

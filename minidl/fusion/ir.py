@@ -19,6 +19,11 @@ def own_axes(shape: Shape) -> Axes:
     return tuple([None if size == 1 else axis for axis, size in enumerate(shape)])
 
 
+def rank_of(shape: Shape) -> int:
+    """How many axes a domain varies along."""
+    return len(shape) - shape.count(1)
+
+
 class Access(NamedTuple):
     """`value` as seen from a domain: domain axis `axes[i]` indexes its axis i, which is None where the size is 1."""
 
@@ -37,6 +42,11 @@ class Access(NamedTuple):
     def through(self, outer: Axes) -> "Access":
         """The same access from another domain, whose axis `outer[i]` indexes this one's axis i."""
         return Access(self.value, tuple([None if axis is None else outer[axis] for axis in self.axes]))
+
+    def axes_onto(self, other: "Access", shape: Shape) -> Axes:
+        """What `through` needs to turn this access, from a domain of `shape`, into `other` of the same value."""
+        pairs = dict(zip(self.axes, other.axes, strict=True))
+        return tuple(map(pairs.get, range(len(shape))))
 
 
 class Operand(NamedTuple):

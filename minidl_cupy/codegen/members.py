@@ -36,6 +36,11 @@ def scalar_word(number: Number, dtype: DType) -> int:
     return int.from_bytes(number_type(number), "little")
 
 
+def index_argument(value: int, wide: bool) -> int | np.int64:
+    """A launch's argument of the type `Index`."""
+    return np.int64(value) if wide else value
+
+
 class Members:
     def __init__(self, wide: bool) -> None:
         self.wide = wide  # whether indices need 64 bits
@@ -55,7 +60,7 @@ class Members:
         return self.add("u8*" if array.is_packed else f"{c_type(array.dtype)}*", "tensor", array.pointer, key)
 
     def index(self, label: str, value: int, key: Hashable = None) -> str:
-        return self.add("Index", label, np.int64(value) if self.wide else value, key)
+        return self.add("Index", label, index_argument(value, self.wide), key)
 
     def size(self, value: int, key: Hashable) -> str:
         if self.wide:

@@ -14,6 +14,7 @@ from minidl.fusion.cut import pool_overlap
 from minidl_cupy.codegen import indexed, tiling
 from minidl_cupy.codegen.body import Arrays, BodyWriter, Struct, locate, prologue_strides, reducer_type
 from minidl_cupy.codegen.domain import Domain, is_aligned, merge_axes, needs_wide_indices
+from minidl_cupy.codegen.members import index_argument
 from minidl_cupy.conv.problem import Epilogue
 from minidl_cupy.runtime.kernel import Pointer, ceil_div, include, instantiate, round_up
 from minidl_cupy.runtime.layout import VECTOR_BYTES, Order, Strides
@@ -135,7 +136,7 @@ def merging_sweep(group: Group, arrays: Arrays, order: Order, partials: Pointer,
     finale, domain = _finale(group, arrays, order)
     tiles = tiling.tile_merge(domain.fixed_size, slots)
     fixed_size, _, *rest = tiles.arguments(domain)
-    slot_count = np.int64(slots) if domain.wide else slots
+    slot_count = index_argument(slots, domain.wide)
     arguments = ((partials, np.int64(domain.fixed_size)), finale.arguments, (fixed_size, slot_count, *rest))
     template = f"Merging<{reducer_type(group.reductions, '1')}, {{}}>"
     return Sweep(template, (finale,), arguments, tiles.blocks, tiling.THREADS * _summary_bytes(group.reductions, 1))
@@ -155,7 +156,7 @@ def group_sweeps(
     writer.reduce(group.reductions)
     body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}")
     if not group.reductions and not domain.fixed:
-        size = np.int64(domain.swept_size) if domain.wide else domain.swept_size
+        size = index_argument(domain.swept_size, domain.wide)
         blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.lanes * unroll)
         return [Sweep("Flat<{}>", (body,), (body.arguments, size), blocks)]
     if not group.reductions:

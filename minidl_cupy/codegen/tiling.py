@@ -3,9 +3,8 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minidl_cupy.codegen.domain import Domain
+from minidl_cupy.codegen.members import index_argument
 from minidl_cupy.runtime.kernel import ceil_div, divisor, round_up
 
 THREADS = 256
@@ -32,9 +31,9 @@ class Tiling(NamedTuple):
     def arguments(self, domain: Domain) -> tuple[Any, ...]:
         along_sweep = domain.lanes_are_swept
         share = self.steps * self.sharers * (domain.lanes if along_sweep else 1)
-        sizes = (domain.fixed_size, domain.swept_size, share)
+        sizes = [index_argument(size, domain.wide) for size in (domain.fixed_size, domain.swept_size, share)]
         inner = self.sharers if along_sweep else self.columns
-        return (*map(np.int64 if domain.wide else int, sizes), divisor(self.tiles), divisor(inner), *self[:2])
+        return *sizes, divisor(self.tiles), divisor(inner), self.columns, self.sharers
 
 
 def _power_of_two(at_least: int) -> int:
