@@ -10,24 +10,14 @@ from minidl.autograd import no_grad
 from minidl.core import dtypes
 from minidl.namespaces import missing_names
 from minidl.nn.functional.arguments import require_choice
+from minidl.ops.arguments import require_rank
+from minidl.ops.calling import checks_tensors
 from minidl.tensor import Tensor, from_host
 
 __all__ = [
-    "calculate_gain",
-    "constant_",
-    "dirac_",
-    "eye_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
-]
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
+    "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
+]  # fmt: skip
 
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
@@ -40,14 +30,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return _GAINS[nonlinearity]
 
 
-def _require_axes(name: str, tensor: Tensor, least: int, most: float = math.inf) -> None:
-    if not least <= tensor.ndim <= most:
-        allowed = f"{least} or more" if most == math.inf else f"{least} to {most}"
-        raise ValueError(f"{name}: needs a tensor of {allowed} axes, got shape {tuple(tensor.shape)}")
-
-
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
-    _require_axes("fan in and fan out", tensor, 2)
+    require_rank("fan in and fan out", tensor, 2)
     taps = math.prod(tensor.shape[2:])
     return tensor.shape[1] * taps, tensor.shape[0] * taps
 
@@ -57,30 +41,34 @@ def _fill_from_host(tensor: Tensor, values: np.ndarray) -> Tensor:
         return tensor.copy_(from_host(np.ascontiguousarray(values).reshape(tensor.shape), tensor._backend))
 
 
+@checks_tensors
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
     with no_grad():
         return tensor.uniform_(a, b, generator=generator)
 
 
+@checks_tensors
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
     with no_grad():
         return tensor.normal_(mean, std, generator=generator)
 
 
+@checks_tensors
 def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, generator: Any = None
 ) -> Tensor:
     """A normal distribution cut to [a, b], drawn by inverting its distribution function."""
     from scipy.special import ndtr, ndtri
 
-    if not a < b:
-        raise ValueError(f"trunc_normal_: a must be below b, got a={a} and b={b}")
+    if not (a < b and std > 0):
+        raise ValueError(f"trunc_normal_: needs a < b and std > 0, got a={a}, b={b} and std={std}")
     uniform = ops.rand(tensor.shape, dtype=dtypes.float64, device=tensor.device, generator=generator)._to_host()
     side = -1 if a > mean else 1  # the lower tail is the one that floats resolve well
     low, high = ndtr(side * (a - mean) / std), ndtr(side * (b - mean) / std)
     return _fill_from_host(tensor, np.clip(mean + side * std * ndtri(low + uniform * (high - low)), a, b))
 
 
+@checks_tensors
 def constant_(tensor: Tensor, val: float) -> Tensor:
     with no_grad():
         return tensor.fill_(val)
@@ -94,14 +82,16 @@ def zeros_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 0)
 
 
+@checks_tensors
 def eye_(tensor: Tensor) -> Tensor:
-    _require_axes("eye_", tensor, 2, 2)
+    require_rank("eye_", tensor, 2, 2)
     return _fill_from_host(tensor, np.eye(tensor.shape[0], tensor.shape[1]))
 
 
+@checks_tensors
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     """A convolution weight that passes as many channels as it can through unchanged."""
-    _require_axes("dirac_", tensor, 3, 5)
+    require_rank("dirac_", tensor, 3, 5)
     outputs, inputs, *kernel = tensor.shape
     if outputs % groups:
         raise ValueError(f"dirac_: groups={groups} must divide the first axis of {tuple(tensor.shape)}")
@@ -111,14 +101,14 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return _fill_from_host(tensor, values)
 
 
+@checks_tensors
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
     """Orthonormal rows, or columns if they are fewer, once the trailing axes are flattened."""
-    _require_axes("orthogonal_", tensor, 2)
+    require_rank("orthogonal_", tensor, 2)
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
     tall = (max(rows, columns), min(rows, columns))
-    basis, triangle = np.linalg.qr(
-        ops.randn(tall, dtype=dtypes.float64, device=tensor.device, generator=generator)._to_host()
-    )
+    draws = ops.randn(tall, dtype=dtypes.float64, device=tensor.device, generator=generator)
+    basis, triangle = np.linalg.qr(draws._to_host())
     basis *= gain * np.sign(np.diag(triangle))  # QR's own choice of signs would bias the distribution
     return _fill_from_host(tensor, basis.T if rows < columns else basis)
 
@@ -132,10 +122,12 @@ def _xavier_deviation(tensor: Tensor, gain: float) -> float:
     return gain * math.sqrt(2 / max(1, sum(_calculate_fan_in_and_fan_out(tensor))))
 
 
+@checks_tensors
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
     return _uniform_with_deviation(tensor, _xavier_deviation(tensor, gain), generator)
 
 
+@checks_tensors
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
     return normal_(tensor, 0.0, _xavier_deviation(tensor, gain), generator)
 
@@ -146,12 +138,14 @@ def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: st
     return calculate_gain(nonlinearity, slope) / math.sqrt(max(1, fan))
 
 
+@checks_tensors
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Any = None
 ) -> Tensor:
     return _uniform_with_deviation(tensor, _kaiming_deviation(tensor, a, mode, nonlinearity), generator)
 
 
+@checks_tensors
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Any = None
 ) -> Tensor:

@@ -136,6 +136,22 @@ def test_loss_layers_match_pytorch(build, others):
     compare_modules(build, probabilities(6, 5), *others)
 
 
+@pytest.mark.parametrize(("name", "shape"), [("MarginRankingLoss", (6,)), ("CosineEmbeddingLoss", (6, 5))])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_losses_on_pairs_match_pytorch(name, shape, reduction):
+    arrays = normal(*shape), normal(*shape, seed=1), np.array([1, -1, -1, 1, -1, -1])
+    compare_modules(lambda nn: getattr(nn, name)(0.1, reduction=reduction), *arrays)
+
+
+def test_an_integer_input_is_compared_in_the_targets_dtype():
+    compare(lambda F, x, y: F.mse_loss(x, y), np.arange(4), normal(4))
+
+
+def test_a_subclass_of_pytorchs_private_base_keeps_its_weight_as_a_buffer():
+    layer = minidl.nn.modules.loss._WeightedLoss(minidl.ones(3), reduction="sum")
+    assert (list(layer.state_dict()), layer.reduction) == (["weight"], "sum")
+
+
 def test_normalize_matches_pytorch_on_a_zero_vector_too():
     compare(lambda F, x: F.normalize(x, eps=1e-3), np.concatenate([normal(2, 4), np.zeros((1, 4))]))
 
@@ -155,6 +171,19 @@ def test_broadcasting_a_target_warns():
         (lambda x, y: F.cross_entropy(x, y, reduction="average"), ValueError, "reduction must be one of"),
         (lambda x, y: F.binary_cross_entropy(x, x[0]), ValueError, "differs from the input's"),
         (lambda x, y: F.binary_cross_entropy(x.cpu() + 2, x.cpu()), RuntimeError, "between 0 and 1"),
+        (lambda x, y: F.binary_cross_entropy(x.cpu(), x.cpu() + 255), RuntimeError, "all of target"),
+        (lambda x, y: F.binary_cross_entropy(x[:, :1], x[:, :1], x[:, 0]), RuntimeError, "weight must broadcast"),
+        (
+            lambda x, y: F.binary_cross_entropy_with_logits(x[:, :1], x[:, :1], pos_weight=x[:, 0]),
+            RuntimeError,
+            r"pos_weight must broadcast to the input's shape \(2, 1\)",
+        ),
+        (lambda x, y: F.triplet_margin_loss(x, x[0], x), RuntimeError, "one rank"),
+        (lambda x, y: F.margin_ranking_loss(x, x, y), RuntimeError, "one rank"),
+        (lambda x, y: F.cosine_embedding_loss(x, x, y[:, None]), RuntimeError, r"takes \[N, D\]"),
+        (lambda x, y: minidl.nn.CrossEntropyLoss(x, y), TypeError, "make a loss layer first"),
+        (lambda x, y: minidl.nn.MSELoss(weight=x), TypeError, "weight"),
+        (lambda x, y: minidl.nn.MSELoss()(x, x, reduction="none"), TypeError, "reduction"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

@@ -31,6 +31,8 @@ def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str)
     """A loss's reduction, where PyTorch's two older flags win if either is given."""
     if size_average is None and reduce is None:
         return reduction
+    if isinstance(size_average, Tensor) or isinstance(reduce, Tensor):
+        raise TypeError("size_average and reduce are flags, got a Tensor; make a loss layer first, and then call it")
     if reduce is not None and not reduce:
         return "none"
     return "mean" if size_average is None or size_average else "sum"

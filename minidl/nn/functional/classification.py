@@ -9,7 +9,8 @@ from minidl.core.dtypes import DType
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Gather
 from minidl.nn.functional.arguments import loss_dtype, reduction_of, require_float
-from minidl.nn.functional.loss import reduced
+from minidl.nn.functional.loss import reduce_losses
+from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import along, widened
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
@@ -89,7 +90,7 @@ def _class_loss(
         spread = spread if weight is None else spread * along(weight, axis, scores.ndim)
         losses = losses * (1 - smoothing) + spread.mean(axis, keepdim=True) * smoothing
     losses = ops.where(counted, losses, 0)
-    return losses.sum() / shares.sum() if reduction == "mean" else reduced(name, losses.squeeze(axis), reduction)
+    return losses.sum() / shares.sum() if reduction == "mean" else reduce_losses(name, losses.squeeze(axis), reduction)
 
 
 @composite
@@ -109,9 +110,10 @@ def _cross_entropy(
     shares = widened(target) * (1 - smoothing) + smoothing / input.shape[axis] if smoothing else target
     losses = (log_total - (scores - top)) * shares
     losses = losses if weight is None else losses * along(weight, axis, input.ndim)
-    return reduced(name, losses.sum(axis), reduction).to(dtypes.promote_types(dtype, target.dtype))
+    return reduce_losses(name, losses.sum(axis), reduction).to(dtypes.promote_types(dtype, target.dtype))
 
 
+@checks_tensors
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -124,7 +126,7 @@ def cross_entropy(
 ) -> Tensor:
     """The loss of logits [N, C, ...] against class numbers [N, ...], or against probabilities [N, C, ...]."""
     reduction = reduction_of(size_average, reduce, reduction)
-    return _cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing, loss_dtype(input))
+    return _cross_entropy(input, target, weight, ignore_index, reduction, float(label_smoothing), loss_dtype(input))
 
 
 @composite
@@ -132,6 +134,7 @@ def _nll_loss(input: Tensor, target: Tensor, weight: Any, ignore_index: int, red
     return _class_loss("nll_loss", widened(input), 0, 0, target, weight, ignore_index, reduction, 0).to(dtype)
 
 
+@checks_tensors
 def nll_loss(
     input: Tensor,
     target: Tensor,

@@ -7,13 +7,14 @@ from minidl.core import dtypes
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import family, require_float
+from minidl.ops.calling import checks_tensors
 from minidl.tensor import Tensor
 from minidl.tracing import composite
 
 
 def require_probability(p: float) -> None:
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    if p is None or not 0 <= p <= 1:
+        raise ValueError(f"dropout: the probability p must be between 0 and 1, got {p}")
 
 
 @composite
@@ -31,12 +32,14 @@ def _drop(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: b
     return input.copy_(output) if inplace else output
 
 
+@checks_tensors
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability p, and divides the others by 1 - p."""
     return _drop(input, tuple(input.shape), p, training, inplace)
 
 
 def _channel_dropout(rank: int) -> Callable[..., Tensor]:
+    @checks_tensors
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         """Zeroes each channel of each sample with probability p, and divides the others by 1 - p."""
         if input.ndim < 2:

@@ -9,14 +9,23 @@ from minidl.autograd import Function
 from minidl.core.dtypes import DType, compute_dtype, promote_types
 from minidl.core.errors import ShapeError
 from minidl.nn.functional.activation import logsigmoid
-from minidl.nn.functional.arguments import loss_dtype, reduction_of, require_choice, require_float
+from minidl.nn.functional.arguments import loss_dtype, reduction_of, require_choice
+from minidl.ops.arguments import require_float
+from minidl.ops.calling import checks_tensors
 from minidl.tensor import Tensor
 from minidl.tracing import composite, is_tracing
 
 
-def reduced(name: str, losses: Tensor, reduction: str) -> Tensor:
+def reduce_losses(name: str, losses: Tensor, reduction: str) -> Tensor:
     require_choice(name, "reduction", reduction, ("none", "mean", "sum"))
     return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _fitted(name: str, label: str, weight: Tensor, losses: Tensor) -> Tensor:
+    """A weight that made the losses larger would pair each sample with every other's weight."""
+    if ops.broadcast_shapes(weight.shape, losses.shape) != losses.shape:
+        raise ShapeError(f"{name}: {label} must broadcast to the input's shape {losses.shape}, got {weight.shape}")
+    return weight
 
 
 @composite
@@ -30,13 +39,12 @@ def _evaluate(
     dtype: DType,
     settings: tuple[Any, ...],
 ) -> Tensor:
-    require_float(name, input)
     wide = compute_dtype(dtype)
     losses = formula(input.to(wide), target.to(wide), *settings)
-    losses = losses if weight is None else losses * weight
+    losses = losses if weight is None else losses * _fitted(name, "weight", weight, losses)
     if reduction == "batchmean" and name == "kl_div":
         return (losses.sum() / (input.shape[0] if input.ndim else 1)).to(dtype)
-    return reduced(name, losses, reduction).to(dtype)
+    return reduce_losses(name, losses, reduction).to(dtype)
 
 
 def _loss(
@@ -53,8 +61,9 @@ def _loss(
         if name.startswith("binary"):
             raise ShapeError(problem)
         if name != "kl_div":
-            warnings.warn(f"{problem}. They will be broadcast, which is seldom what is meant.", stacklevel=3)
+            warnings.warn(f"{problem}. They will be broadcast, which is seldom what is meant.", stacklevel=4)
     dtype = promote_types(loss_dtype(input), target.dtype)
+    require_float(name, dtype)
     return _evaluate(name, formula, input, target, weight, reduction, dtype, settings)
 
 
@@ -100,11 +109,13 @@ def _binary_entropy(input: Tensor, target: Tensor) -> Tensor:
 
 def _logit_entropy(input: Tensor, target: Tensor, pos_weight: Tensor | None) -> Tensor:
     log_positive = logsigmoid(input)
-    return (1 - target) * input - (
-        log_positive if pos_weight is None else log_positive * ((pos_weight - 1) * target + 1)
-    )
+    if pos_weight is not None:
+        pos_weight = _fitted("binary_cross_entropy_with_logits", "pos_weight", pos_weight, input)
+        log_positive = log_positive * ((pos_weight - 1) * target + 1)
+    return (1 - target) * input - log_positive
 
 
+@checks_tensors
 def l1_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -112,6 +123,7 @@ def l1_loss(
     return _loss("l1_loss", _absolute, input, target, None, reduction_of(size_average, reduce, reduction))
 
 
+@checks_tensors
 def mse_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -119,6 +131,7 @@ def mse_loss(
     return _loss("mse_loss", _squared, input, target, None, reduction_of(size_average, reduce, reduction))
 
 
+@checks_tensors
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared error up to `delta`, and a straight line from there."""
     if delta <= 0:
@@ -126,6 +139,7 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
     return _loss("huber_loss", _huber, input, target, None, reduction, delta, 1.0)
 
 
+@checks_tensors
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -139,11 +153,11 @@ def smooth_l1_loss(
         raise ShapeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
     if beta == 0:
         return l1_loss(input, target, size_average, reduce, reduction)
-    return _loss(
-        "smooth_l1_loss", _huber, input, target, None, reduction_of(size_average, reduce, reduction), beta, 1 / beta
-    )
+    reduction = reduction_of(size_average, reduce, reduction)
+    return _loss("smooth_l1_loss", _huber, input, target, None, reduction, beta, 1 / beta)
 
 
+@checks_tensors
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -156,6 +170,7 @@ def kl_div(
     return _loss("kl_div", _divergence, input, target, None, reduction_of(size_average, reduce, reduction), log_target)
 
 
+@checks_tensors
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -166,16 +181,18 @@ def binary_cross_entropy(
 ) -> Tensor:
     """-target * log(input) - (1 - target) * log(1 - input), for probabilities as input.
 
-    Any other input is an error on the host. On a GPU or when compiled, where looking would stall, it gives NaN.
+    Values outside [0, 1] are an error on the host. On a GPU or when compiled, where looking would stall, they go
+    unchecked, and such an input gives NaN.
     """
-    if input.is_cpu and not is_tracing() and not ((input >= 0) & (input <= 1)).all():
-        raise RuntimeError(
-            "binary_cross_entropy: all of input must be between 0 and 1; logits need the _with_logits form"
-        )
+    for label, given in (("input", input), ("target", target)):
+        if given.is_cpu and not is_tracing() and not ((given >= 0) & (given <= 1)).all():
+            advice = "; logits need the _with_logits form" if given is input else ""
+            raise RuntimeError(f"binary_cross_entropy: all of {label} must be between 0 and 1{advice}")
     reduction = reduction_of(size_average, reduce, reduction)
     return _loss("binary_cross_entropy", _binary_entropy, input, target, weight, reduction)
 
 
+@checks_tensors
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,

@@ -1,11 +1,13 @@
 """Padding the last axes of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from minidl import ops
 from minidl.core.errors import ShapeError
-from minidl.core.geometry import integer
 from minidl.core.primitives import Pad, Slice
+from minidl.ops.arguments import as_number, integers
+from minidl.ops.calling import checks_tensors
+from minidl.ops.promotion import stored
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
 
@@ -26,7 +28,7 @@ def _with_constant(input: Tensor, sides: Sides, value: float) -> Tensor:
         shape[axis] += before + after
         start[axis] = max(0, before)
         input = _cropped(input, axis, before, after)
-    fill = {"bool": bool, "integer": int, "float": float}[input.dtype.kind](value)
+    fill = stored("pad", as_number("pad", value), input.dtype)
     return apply(Pad(Slice(tuple(start), (1,) * input.ndim, tuple(input.shape)), tuple(shape), fill), input)[0]
 
 
@@ -59,11 +61,12 @@ def _with_borders(input: Tensor, sides: Sides, mode: str) -> Tensor:
     return input
 
 
+@checks_tensors
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Pads by (before, after) pairs that go from the last axis backwards. A negative size crops."""
     if mode not in ("constant", "reflect", "replicate", "circular"):
         raise NotImplementedError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
-    sizes = [integer("pad", "pad", size) for size in pad]
+    sizes = integers("pad", "pad", (list(pad) if isinstance(pad, Iterable) else pad,))
     if len(sizes) % 2 or len(sizes) > 2 * input.ndim:
         raise ShapeError(f"pad: takes a (before, after) pair for at most each axis of {tuple(input.shape)}, got {pad}")
     sides = {input.ndim - 1 - at: (sizes[2 * at], sizes[2 * at + 1]) for at in range(len(sizes) // 2)}

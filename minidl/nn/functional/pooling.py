@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def _sizes(name: str, rank: int, kernel_size: Any, stride: Any, padding: Any) ->
     return kernel, strides, per_axis(name, "padding", padding, rank)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)
 def _window(name: str, size: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
     kernel, stride, padding = _sizes(name, len(size), kernel, stride, padding)
     dilation = per_axis(name, "dilation", dilation, len(size))
@@ -101,9 +102,14 @@ def _max_unpool(rank: int) -> Callable[..., Tensor]:
         if indices.shape != input.shape:
             raise ShapeError(f"{name}: indices must have shape {tuple(input.shape)}, got {tuple(indices.shape)}")
         lead, pooled = input.shape[:-rank], input.shape[-rank:]
-        axes = zip(pooled, *_sizes(name, rank, kernel_size, stride, padding), strict=True)
+        kernel, strides, sides = _sizes(name, rank, kernel_size, stride, padding)
+        axes = zip(pooled, kernel, strides, sides, strict=True)
         size = [(count - 1) * step + taps - 2 * side for count, taps, step, side in axes]
-        size = size if output_size is None else list(output_size[-rank:])
+        if output_size is not None:
+            ranges = [range(usual - step + 1, usual + step) for usual, step in zip(size, strides, strict=True)]
+            size = list(map(int, output_size[-rank:]))
+            if len(output_size) not in (rank, input.ndim) or not all(map(contains, ranges, size)):
+                raise ShapeError(f"{name}: output_size must end in {rank} sizes within {ranges}, got {output_size}")
         zeros = input.new_zeros((*lead, math.prod(size)))
         (output,) = apply(Scatter(len(lead), "set"), zeros, indices.flatten(-rank), input.flatten(-rank))
         return output.reshape(*lead, *size)

@@ -7,6 +7,7 @@ from minidl.core.primitives import Pad, Slice
 from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import Sizes, with_batch
 from minidl.nn.functional.padding import pad
+from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import widened
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
@@ -19,6 +20,7 @@ def _regroup(input: Tensor, split: Shape, order: Shape, merged: Shape) -> Tensor
     return moved.reshape(*input.shape[:lead], *merged).clone()
 
 
+@checks_tensors
 @composite
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """[..., C r r, H, W] -> [..., C, H r, W r]."""
@@ -29,6 +31,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return _regroup(input, (channels, r, r, height, width), (0, 3, 1, 4, 2), (channels, height * r, width * r))
 
 
+@checks_tensors
 @composite
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """[..., C, H r, W r] -> [..., C r r, H, W]."""
@@ -39,6 +42,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return _regroup(input, (channels, height, r, width, r), (0, 2, 4, 1, 3), (channels * r * r, height, width))
 
 
+@checks_tensors
 @composite
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Interleaves the channels of `groups` groups."""

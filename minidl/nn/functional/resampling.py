@@ -85,11 +85,3 @@ def resample(input: Tensor, maps: list[AxisMap]) -> Tensor:
     for axis, mapping in reversed(list(enumerate(maps, 2))):
         input = Resample.apply(input, axis, mapping, dtype if axis == 2 else dtypes.compute_dtype(dtype))
     return input
-
-
-def repeat_cells(input: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    """Grows each spatial axis to a multiple of itself, by repeating its cells."""
-    lead, old = input.shape[:2], input.shape[2:]
-    spaced = input.reshape(*lead, *(part for size in old for part in (size, 1)))
-    grown = spaced.expand(*lead, *(part for size, new in zip(old, sizes, strict=True) for part in (size, new // size)))
-    return grown.clone().reshape(*lead, *sizes)

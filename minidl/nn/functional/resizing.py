@@ -10,7 +10,9 @@ from minidl.core.errors import ShapeError
 from minidl.core.geometry import per_axis
 from minidl.nn.functional.adaptive_pooling import area_means
 from minidl.nn.functional.arguments import Sizes, require_float
-from minidl.nn.functional.resampling import AxisMap, Taps, repeat_cells, resample
+from minidl.nn.functional.resampling import AxisMap, Taps, resample
+from minidl.ops.calling import checks_tensors
+from minidl.ops.joining import repeated
 from minidl.tensor import Tensor
 
 Factors = float | Sequence[float]
@@ -65,6 +67,8 @@ def _target(old: Sequence[int], size: Any, scale_factor: Any, recompute: bool | 
             raise ValueError("interpolate: recompute_scale_factor needs a scale_factor, not a size")
         return per_axis("interpolate", "size", size, rank), (None,) * rank
     factors = tuple(map(float, given if isinstance(given, Sequence) else (given,) * rank))
+    if not all(0 < factor < math.inf for factor in factors):
+        raise ShapeError(f"interpolate: scale_factor must be positive and finite, got {scale_factor}")
     sizes = tuple(math.floor(length * factor) for length, factor in zip(old, factors, strict=True))
     return sizes, (None,) * rank if recompute else factors
 
@@ -84,6 +88,7 @@ def _check_mode(input: Tensor, mode: str, align_corners: bool | None, antialias:
         require_float("interpolate", input)
 
 
+@checks_tensors
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,
@@ -105,7 +110,7 @@ def interpolate(
         settings = (mode == "bicubic", bool(align_corners), antialias)
         return resample(input, [AxisMap(_filter_taps, old, new, (factor, *settings)) for old, new, factor in axes])
     if all(new % old == 0 and factor in (None, new // old) for old, new, factor in axes):
-        return repeat_cells(input, sizes)
+        return repeated(input, [1, 1, *(new // old for old, new, _ in axes)], each_element=True)
     return resample(input, [AxisMap(_nearest_taps, old, new, (factor, NEAREST[mode])) for old, new, factor in axes])
 
 

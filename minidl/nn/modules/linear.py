@@ -71,8 +71,10 @@ class Embedding(Layer):
         if _weight is None:
             self._add_parameter("weight", (num_embeddings, embedding_dim), device, dtype)
             self.reset_parameters()
-        else:
+        elif _weight.shape == (num_embeddings, embedding_dim):
             self.weight = Parameter(_weight)
+        else:
+            raise ValueError(f"Embedding: _weight must be {(num_embeddings, embedding_dim)}, got {_weight.shape}")
         self.weight.requires_grad_(not _freeze)
 
     @classmethod

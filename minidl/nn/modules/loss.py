@@ -7,17 +7,46 @@ from minidl.nn.functional.arguments import reduction_of
 from minidl.nn.modules.module import FunctionLayer
 from minidl.tensor import Tensor
 
-WEIGHTS = ("weight", "pos_weight")
-
 
 class _Loss(FunctionLayer):
+    _settings: tuple[str, ...]
+
+    def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction_of(size_average, reduce, reduction))
+
+    def _add_settings(self, **settings: Any) -> None:
+        self.__dict__.update(settings, _settings=(*self._settings, *settings))
+
+    def _add_weight(self, name: str, weight: Tensor | None) -> None:
+        """A setting that is a buffer, so that it moves with the module."""
+        self.register_buffer(name, weight)
+        self._settings += (name,)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().forward(input, target)
+
+
+class _WeightedLoss(_Loss):
     def __init__(
-        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean", **settings: Any
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
     ) -> None:
-        super().__init__(reduction=reduction_of(size_average, reduce, reduction), **settings)
-        for name in WEIGHTS:
-            if name in settings:  # as buffers, so that they move with the module
-                self.register_buffer(name, self.__dict__.pop(name))
+        super().__init__(size_average, reduce, reduction)
+        self._add_weight("weight", weight)
+
+
+class _PairLoss(_Loss):
+    def __init__(
+        self, margin: float = 0.0, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        super().__init__(size_average, reduce, reduction)
+        self._add_settings(margin=margin)
+
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
+        return FunctionLayer.forward(self, input1, input2, target)
 
 
 class L1Loss(_Loss, function=F.l1_loss):
@@ -32,15 +61,17 @@ class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean", beta: float = 1.0
     ) -> None:
-        super().__init__(size_average, reduce, reduction, beta=beta)
+        super().__init__(size_average, reduce, reduction)
+        self._add_settings(beta=beta)
 
 
 class HuberLoss(_Loss, function=F.huber_loss):
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
-        super().__init__(reduction=reduction, delta=delta)
+        super().__init__(reduction=reduction)
+        self._add_settings(delta=delta)
 
 
-class CrossEntropyLoss(_Loss, function=F.cross_entropy):
+class CrossEntropyLoss(_WeightedLoss, function=F.cross_entropy):
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -50,12 +81,11 @@ class CrossEntropyLoss(_Loss, function=F.cross_entropy):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(
-            size_average, reduce, reduction, weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing
-        )
+        super().__init__(weight, size_average, reduce, reduction)
+        self._add_settings(ignore_index=ignore_index, label_smoothing=label_smoothing)
 
 
-class NLLLoss(_Loss, function=F.nll_loss):
+class NLLLoss(_WeightedLoss, function=F.nll_loss):
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -64,18 +94,12 @@ class NLLLoss(_Loss, function=F.nll_loss):
         reduce: bool | None = None,
         reduction: str = "mean",
     ) -> None:
-        super().__init__(size_average, reduce, reduction, weight=weight, ignore_index=ignore_index)
+        super().__init__(weight, size_average, reduce, reduction)
+        self._add_settings(ignore_index=ignore_index)
 
 
-class BCELoss(_Loss, function=F.binary_cross_entropy):
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        size_average: bool | None = None,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(size_average, reduce, reduction, weight=weight)
+class BCELoss(_WeightedLoss, function=F.binary_cross_entropy):
+    pass
 
 
 class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
@@ -87,7 +111,9 @@ class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
         reduction: str = "mean",
         pos_weight: Tensor | None = None,
     ) -> None:
-        super().__init__(size_average, reduce, reduction, weight=weight, pos_weight=pos_weight)
+        super().__init__(size_average, reduce, reduction)
+        self._add_weight("weight", weight)
+        self._add_weight("pos_weight", pos_weight)
 
 
 class KLDivLoss(_Loss, function=F.kl_div):
@@ -98,7 +124,8 @@ class KLDivLoss(_Loss, function=F.kl_div):
         reduction: str = "mean",
         log_target: bool = False,
     ) -> None:
-        super().__init__(size_average, reduce, reduction, log_target=log_target)
+        super().__init__(size_average, reduce, reduction)
+        self._add_settings(log_target=log_target)
 
 
 class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
@@ -112,7 +139,19 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
         reduce: bool | None = None,
         reduction: str = "mean",
     ) -> None:
-        super().__init__(size_average, reduce, reduction, margin=margin, p=p, eps=eps, swap=swap)
+        super().__init__(size_average, reduce, reduction)
+        self._add_settings(margin=margin, p=p, eps=eps, swap=swap)
+
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:  # type: ignore[override]
+        return FunctionLayer.forward(self, anchor, positive, negative)
+
+
+class MarginRankingLoss(_PairLoss, function=F.margin_ranking_loss):
+    pass
+
+
+class CosineEmbeddingLoss(_PairLoss, function=F.cosine_embedding_loss):
+    pass
 
 
 class CosineSimilarity(FunctionLayer, function=F.cosine_similarity):

@@ -1,6 +1,6 @@
 """Normalization layers that keep no statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from minidl.nn import functional as F
@@ -37,7 +37,7 @@ class LayerNorm(AffineNorm):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Iterable) else (normalized_shape,)
         super().__init__(normalized_shape=shape, eps=eps, elementwise_affine=elementwise_affine)
         self._add_affine(shape if elementwise_affine else None, bias, device, dtype)
 

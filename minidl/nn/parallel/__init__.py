@@ -1,7 +1,7 @@
 """Wrappers that spread a model's batches over devices."""
 
 from minidl.namespaces import missing_names
-from minidl.nn.modules.data_parallel import DataParallel
+from minidl.nn.parallel.data_parallel import DataParallel
 from minidl.nn.parallel.distributed import DistributedDataParallel
 
 __all__ = ["DataParallel", "DistributedDataParallel"]

@@ -65,9 +65,8 @@ class _SpectralNorm(_Recompute):
         weight, left, right = self.parts(module)
         if improve and module.training:
             with no_grad():
-                formulas.power_iteration(
-                    formulas.as_matrix(weight, self.dim).t(), right, left, self.iterations, self.eps
-                )
+                transposed = formulas.as_matrix(weight, self.dim).t()  # this form moves `right` first
+                formulas.power_iteration(transposed, right, left, self.iterations, self.eps)
         return formulas.over_singular_value(weight, self.dim, left, right)
 
 
