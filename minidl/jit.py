@@ -1,11 +1,11 @@
 """The parts of `torch.jit` that model code uses to keep out of TorchScript's way. Nothing is ever scripted here."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from minidl.namespaces import missing_names
 
-__all__ = ["export", "ignore", "is_scripting", "is_tracing", "unused"]
+__all__ = ["Final", "annotate", "export", "ignore", "is_scripting", "is_tracing", "unused"]
 
 Marked = TypeVar("Marked")
 
@@ -17,6 +17,10 @@ def is_scripting() -> bool:
 def is_tracing() -> bool:
     """False under `minidl.compile` too, as it is under `torch.compile`."""
     return False
+
+
+def annotate(the_type: object, the_value: Marked) -> Marked:
+    return the_value
 
 
 def unused(fn: Marked) -> Marked:

@@ -22,3 +22,10 @@ def test_nothing_is_scripted_or_traced_even_under_compile():
 def test_the_rest_is_reported_as_missing(name):
     with pytest.raises(AttributeError, match="minidl does not implement it"):
         getattr(minidl.jit, name)
+
+
+def test_type_hints_change_nothing():
+    class Layer:
+        size: minidl.jit.Final[int] = minidl.jit.annotate(int, 3)
+
+    assert Layer.size == 3

@@ -1,12 +1,19 @@
 """Optimizers and learning-rate schedules."""
 
-from minidl.namespaces import missing_names
+from importlib import import_module
+from typing import Any
+
+from minidl.namespaces import missing
 from minidl.optim import lr_scheduler
 from minidl.optim.adam import Adam, AdamW
 from minidl.optim.adaptive import Adadelta, Adagrad, RMSprop
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.sgd import SGD
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler", "swa_utils"]
 
-__getattr__ = missing_names(globals())
+
+def __getattr__(name: str) -> Any:
+    if name == "swa_utils":  # on demand, since it is built on `nn`, which is built on this package
+        return import_module(f"{__name__}.{name}")
+    raise missing(__name__, name, __all__)

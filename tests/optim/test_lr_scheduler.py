@@ -27,6 +27,11 @@ SCHEDULES = {
     "three phases": lambda s, o, n: s.OneCycleLR(
         o, 0.5, None, n + 1, STEPS, anneal_strategy="linear", three_phase=True
     ),
+    "cyclic": lambda s, o, n: s.CyclicLR(o, [0.01, 0.02], 0.5, n, 2, "triangular2"),
+    "cyclic decay": lambda s, o, n: s.CyclicLR(o, 0.01, [0.5, 0.2], n, mode="exp_range", gamma=0.9),
+    "cyclic custom": lambda s, o, n: s.CyclicLR(o, 0.01, 0.5, n, scale_fn=lambda x: 1 / x, cycle_momentum=False),
+    "swa": lambda s, o, n: swa_utils(s).SWALR(o, [0.01, 0.05], n - 1),
+    "swa linear": lambda s, o, n: s.ChainedScheduler([s.StepLR(o, 2), swa_utils(s).SWALR(o, 0.01, n, "linear")]),
     "plateau": lambda s, o, n: s.ReduceLROnPlateau(o, patience=n // 2, cooldown=1, min_lr=[1e-3, 0], threshold=0.1),
     "plateau up": lambda s, o, n: s.ReduceLROnPlateau(o, "max", 0.5, n // 2, 0.2, "abs"),
     "sequential": lambda s, o, n: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, n), s.CosineAnnealingLR(o, 9)], [n]),
@@ -35,6 +40,10 @@ SCHEDULES = {
         [s.LinearLR(o, 0.1, 1, n), s.CosineAnnealingLR(o, 20), s.StepLR(o, 5)]
     ),
 }
+
+
+def swa_utils(schedulers):
+    return (torch if schedulers is torch.optim.lr_scheduler else minidl).optim.swa_utils
 
 
 def start(library, name, length, rule="SGD"):
@@ -99,6 +108,12 @@ def test_stepping_to_a_given_epoch_matches_pytorch(name):
         ours.step(epoch)
         theirs.step(epoch)
         assert ours.get_last_lr() == pytest.approx(theirs.get_last_lr())
+
+
+@pytest.mark.parametrize(("name", "label"), [("step", "step_size"), ("cosine", "T_max"), ("polynomial", "total_iters")])
+def test_a_length_of_zero_is_refused_by_name(name, label):
+    with pytest.raises(ValueError, match=f"{label} must be positive, got 0"):
+        start(minidl, name, 0)
 
 
 def test_one_cycle_refuses_to_run_past_its_end():

@@ -239,3 +239,11 @@ def test_a_pytorch_data_set_gives_our_tensors_even_if_its_transforms_use_threads
     script = f"import multiprocessing; multiprocessing.set_start_method('fork'){FOREIGN_DATA}"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.splitlines() == [f"(2, 3, 224, 224) {minidl.float32} [1.0, 1.5] {minidl.int64} [2, 3]"] * 2
+
+
+@pytest.mark.parametrize("name", ["batch_size", "dataset", "sampler"])
+def test_a_change_that_the_samplers_would_not_follow_is_refused(name):
+    loader = DataLoader(range(4), 2, in_order=False, pin_memory_device="")
+    with pytest.raises(ValueError, match=f"{name} cannot be changed"):
+        setattr(loader, name, 4)
+    assert len(loader) == 2

@@ -3,7 +3,8 @@
 from minidl.namespaces import missing_names
 from minidl.optim.lr_scheduler.base import LRScheduler
 from minidl.optim.lr_scheduler.combined import ChainedScheduler, SequentialLR
-from minidl.optim.lr_scheduler.cyclic import CosineAnnealingLR, CosineAnnealingWarmRestarts, OneCycleLR
+from minidl.optim.lr_scheduler.cosine import CosineAnnealingLR, CosineAnnealingWarmRestarts
+from minidl.optim.lr_scheduler.cyclic import CyclicLR, OneCycleLR
 from minidl.optim.lr_scheduler.decay import ConstantLR, ExponentialLR, LinearLR, MultiStepLR, PolynomialLR, StepLR
 from minidl.optim.lr_scheduler.lambdas import LambdaLR, MultiplicativeLR
 from minidl.optim.lr_scheduler.plateau import ReduceLROnPlateau
@@ -15,6 +16,7 @@ __all__ = [
     "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",

@@ -1,9 +1,25 @@
 """What all schedules share."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from minidl.optim.optimizer import Optimizer
 from minidl.tracing import refuse_tracing
+
+
+def cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def line(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress
+
+
+def annealing(scheduler: object, strategy: str) -> Callable[[float, float, float], float]:
+    if strategy not in ("cos", "linear"):
+        raise ValueError(f"{type(scheduler).__name__}: anneal_strategy must be 'cos' or 'linear', got {strategy!r}")
+    return cosine if strategy == "cos" else line
 
 
 def per_group(optimizer: Optimizer, label: str, value: Any) -> list[Any]:
@@ -16,10 +32,17 @@ def per_group(optimizer: Optimizer, label: str, value: Any) -> list[Any]:
     return list(value)
 
 
+def require_positive(scheduler: object, **counts: float) -> None:
+    for label, count in counts.items():
+        if not count > 0:
+            raise ValueError(f"{type(scheduler).__name__}: {label} must be positive, got {count}")
+
+
 class LRScheduler:
     """Sets each group's learning rate from `get_lr()`, once when it is made and again at every `step()`."""
 
     _step_count = 0
+    _get_lr_called_within_step = True  # subclasses written for PyTorch warn unless it is
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -34,7 +57,7 @@ class LRScheduler:
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"{type(optimizer).__name__} is not an Optimizer")
+            raise TypeError(f"{type(self).__name__}: {type(optimizer).__name__} is not an Optimizer")
         self.optimizer = optimizer
         self._last_lr = self._rates()
 

@@ -1,74 +1,26 @@
-"""Schedules that follow a cosine or a cycle."""
+"""Schedules that raise the rate and lower it again, while the momentum does the opposite."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from minidl.optim.lr_scheduler.base import LRScheduler, per_group
-from minidl.optim.optimizer import Optimizer
+from minidl.optim.lr_scheduler.base import LRScheduler, annealing, line, per_group, require_positive
+from minidl.optim.optimizer import Group, Optimizer
 
 
-def _cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+def _check_momentum(scheduler: LRScheduler, cycle_momentum: bool) -> None:
+    if cycle_momentum and not {"momentum", "betas"} & scheduler.optimizer.defaults.keys():
+        name, rule = type(scheduler).__name__, type(scheduler.optimizer).__name__
+        raise ValueError(f"{name}: {rule} has no momentum; pass cycle_momentum=False")
 
 
-def _line(start: float, end: float, progress: float) -> float:
-    return start + (end - start) * progress
-
-
-class CosineAnnealingLR(LRScheduler):
-    """Takes the rate to `eta_min` along half a cosine, over `T_max` epochs."""
-
-    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        self.T_max, self.eta_min = T_max, eta_min
-        super().__init__(optimizer, last_epoch)
-
-    def _get_closed_form_lr(self) -> list[float]:
-        return [_cosine(rate, self.eta_min, self.last_epoch / self.T_max) for rate in self.base_lrs]
-
-    def get_lr(self) -> list[float]:
-        """Works from the current rates, so that another schedule's changes carry over."""
-        if self._step_count == 1 or self.last_epoch == 0:
-            return self._rates()
-        before, now = (_cosine(1, 0, epoch / self.T_max) for epoch in (self.last_epoch - 1, self.last_epoch))
-        if before == 0:
-            return [rate + (base - self.eta_min) * now for rate, base in zip(self._rates(), self.base_lrs, strict=True)]
-        return [self.eta_min + (rate - self.eta_min) * now / before for rate in self._rates()]
-
-
-class CosineAnnealingWarmRestarts(LRScheduler):
-    """Cosine annealing that starts again after `T_0` epochs, each period `T_mult` times as long as the last."""
-
-    def __init__(
-        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
-    ) -> None:
-        if not all(isinstance(count, int) and count >= 1 for count in (T_0, T_mult)):
-            raise ValueError(
-                f"CosineAnnealingWarmRestarts: T_0 and T_mult must be positive integers, got {T_0}, {T_mult}"
-            )
-        self.T_0, self.T_i, self.T_mult, self.eta_min = T_0, T_0, T_mult, eta_min
-        self.T_cur: float = last_epoch
-        super().__init__(optimizer, last_epoch)
-
-    def get_lr(self) -> list[float]:
-        return [_cosine(rate, self.eta_min, self.T_cur / self.T_i) for rate in self.base_lrs]
-
-    def step(self, epoch: float | None = None) -> None:
-        """Moves on by one epoch, or to `epoch`, which may be fractional."""
-        self._begin_step()
-        if epoch is None:
-            epoch, self.T_cur = self.last_epoch + 1, self.T_cur + 1
-        elif epoch < 0:
-            raise ValueError(f"CosineAnnealingWarmRestarts: epoch must not be negative, got {epoch}")
-        else:
-            self.T_i, self.T_cur = self.T_0, epoch % self.T_0 if self.T_mult == 1 else epoch
-        while self.T_cur >= self.T_i:
-            self.T_i, self.T_cur = self.T_i * self.T_mult, self.T_cur - self.T_i
-        self._jump_to(math.floor(epoch))
+def _set_momentum(group: Group, momentum: float) -> None:
+    group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
 
 
 class OneCycleLR(LRScheduler):
-    """Raises the rate to `max_lr` and lowers it again, while the momentum does the opposite. Step it every batch."""
+    """One rise to `max_lr`, and one fall to far below the start. Step it every batch."""
 
     def __init__(
         self,
@@ -92,15 +44,11 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f"OneCycleLR: needs a positive total_steps, or epochs and steps_per_epoch, got {counts}")
         if not 0 <= pct_start <= 1:
             raise ValueError(f"OneCycleLR: pct_start must be between 0 and 1, got {pct_start}")
-        if anneal_strategy not in ("cos", "linear"):
-            raise ValueError(f"OneCycleLR: anneal_strategy must be 'cos' or 'linear', got {anneal_strategy!r}")
-        if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
-            raise ValueError(f"OneCycleLR: {type(optimizer).__name__} has no momentum; pass cycle_momentum=False")
-        self.total_steps, self._anneal_func_type, self.cycle_momentum = (
-            math.prod(counts),
-            anneal_strategy,
-            cycle_momentum,
-        )
+        self._attach(optimizer)
+        annealing(self, anneal_strategy)
+        _check_momentum(self, cycle_momentum)
+        self.total_steps = math.prod(counts)
+        self._anneal_func_type, self.cycle_momentum = anneal_strategy, cycle_momentum
         peak = pct_start * self.total_steps - 1
         # The corners of the schedule: a step, and the keys under which a group holds its rate and momentum there.
         corners = [(0, "initial_lr", "max_momentum"), (peak, "max_lr", "base_momentum")]
@@ -131,9 +79,69 @@ class OneCycleLR(LRScheduler):
                 break
             start = phase["end_step"]
         progress = (self.last_epoch - start) / (phase["end_step"] - start or 1)
-        curve = _cosine if self._anneal_func_type == "cos" else _line
+        curve = annealing(self, self._anneal_func_type)
         groups = self.optimizer.param_groups
         for group in groups if self.cycle_momentum else ():
-            momentum = curve(group[phase["start_momentum"]], group[phase["end_momentum"]], progress)
-            group.update({"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum})
+            _set_momentum(group, curve(group[phase["start_momentum"]], group[phase["end_momentum"]], progress))
         return [curve(group[phase["start_lr"]], group[phase["end_lr"]], progress) for group in groups]
+
+
+class CyclicLR(LRScheduler):
+    """Triangles between `base_lr` and `max_lr`, whose height `mode` or `scale_fn` scales. Step it every batch."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | list[float],
+        max_lr: float | list[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | list[float] = 0.8,
+        max_momentum: float | list[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        modes = ("triangular", "triangular2", "exp_range")
+        if scale_fn is None and mode not in modes:
+            raise ValueError(f"CyclicLR: with no scale_fn, mode must be one of {modes}, got {mode!r}")
+        if scale_mode not in ("cycle", "iterations"):
+            raise ValueError(f"CyclicLR: scale_mode must be 'cycle' or 'iterations', got {scale_mode!r}")
+        self._attach(optimizer)
+        require_positive(self, step_size_up=step_size_up)
+        _check_momentum(self, cycle_momentum)
+        self.total_size = step_size_up + (step_size_up if step_size_down is None else step_size_down)
+        self.step_ratio = step_size_up / self.total_size
+        self.mode, self.gamma, self.scale_mode, self._scale_fn = mode, gamma, scale_mode, scale_fn
+        self.cycle_momentum, self.max_lrs = cycle_momentum, per_group(optimizer, "max_lr", max_lr)
+        self.base_momentums = per_group(optimizer, "base_momentum", base_momentum)
+        self.max_momentums = per_group(optimizer, "max_momentum", max_momentum)
+        if last_epoch == -1:
+            self._set_rates(per_group(optimizer, "base_lr", base_lr))
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = per_group(optimizer, "base_lr", base_lr)
+
+    def _height(self, finished: int) -> float:
+        if self._scale_fn is not None:
+            return self._scale_fn(finished + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        if self.mode == "exp_range":
+            return self.gamma**self.last_epoch
+        return 0.5**finished if self.mode == "triangular2" else 1.0
+
+    def get_lr(self) -> list[float]:
+        """Also sets each group's momentum."""
+        finished, progress = divmod(self.last_epoch / self.total_size, 1)
+        rise = progress / self.step_ratio if progress <= self.step_ratio else (1 - progress) / (1 - self.step_ratio)
+        rise *= self._height(int(finished))
+        if self.cycle_momentum:
+            groups = self.optimizer.param_groups
+            for group, high, low in zip(groups, self.max_momentums, self.base_momentums, strict=True):
+                _set_momentum(group, line(high, low, rise))
+        return [line(low, high, rise) for low, high in zip(self.base_lrs, self.max_lrs, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without `scale_fn`, which is code."""
+        return {name: value for name, value in super().state_dict().items() if name != "_scale_fn"}

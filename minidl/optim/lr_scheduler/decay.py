@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from minidl.optim.lr_scheduler.base import LRScheduler
+from minidl.optim.lr_scheduler.base import LRScheduler, require_positive
 from minidl.optim.optimizer import Optimizer
 
 
@@ -50,6 +50,7 @@ class StepLR(_Drops):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
+        require_positive(self, step_size=step_size)
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, last_epoch)
 
@@ -127,6 +128,7 @@ class PolynomialLR(_Scaling):
     _resumes_in_place = True
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        require_positive(self, total_iters=total_iters)
         self.total_iters, self.power = total_iters, power
         super().__init__(optimizer, last_epoch)
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.errors import ShapeError
 from minidl.core.geometry import per_axis
-from minidl.core.primitives import Gather
-from minidl.tensor import Tensor, apply
+from minidl.ops.calling import checks_tensors
+from minidl.ops.elementary import along, gathered, iota
+from minidl.tensor import Tensor
 
 
-def _along(axis: int, size: int, rank: int) -> tuple[int, ...]:
-    return tuple(size if at == axis else 1 for at in range(rank))
+def _one_each(images: Tensor) -> tuple[int, ...]:
+    """The shape of one number for each sample."""
+    return (len(images),) + (1,) * (images.ndim - 1)
 
 
 def _check_batch(name: str, images: Tensor) -> None:
@@ -18,6 +20,7 @@ def _check_batch(name: str, images: Tensor) -> None:
         raise ShapeError(f"{name}: takes a batch [N, C, *spatial], got shape {tuple(images.shape)}")
 
 
+@checks_tensors
 def random_flip(images: Tensor, p: float = 0.5, dim: int = -1, *, generator: ops.Generator | None = None) -> Tensor:
     """Mirrors each sample of [N, C, *spatial] along `dim`, with probability `p`."""
     _check_batch("random_flip", images)
@@ -25,10 +28,11 @@ def random_flip(images: Tensor, p: float = 0.5, dim: int = -1, *, generator: ops
         raise ValueError(f"random_flip: p must be from 0 to 1, got {p}")
     if not 0 < abs(dim) < images.ndim:
         raise IndexError(f"random_flip: dim must be an axis of {tuple(images.shape)} after the batch's, got {dim}")
-    draws = ops.rand(_along(0, len(images), images.ndim), generator=generator, device=images._backend)
+    draws = ops.rand(_one_each(images), generator=generator, device=images._backend)
     return ops.where(draws < p, ops.flip(images, (dim,)), images)
 
 
+@checks_tensors
 def random_crop(
     images: Tensor,
     size: int | Sequence[int] | None = None,
@@ -49,12 +53,10 @@ def random_crop(
     if not all(pad >= 0 and old > 0 and 0 < new <= old + 2 * pad for old, new, pad in axes):
         raise ShapeError(f"random_crop: size {sizes} must fit in {spatial} with padding {paddings} (0 or more) a side")
     for axis, (old, new, pad) in enumerate(axes, 2):
-        starts = ops.randint(
-            -pad, old + pad - new + 1, _along(0, len(images), rank), generator=generator, device=backend
-        )
-        wanted = starts + ops.arange(new, device=backend).view(_along(axis, new, rank))
+        starts = ops.randint(-pad, old + pad - new + 1, _one_each(images), generator=generator, device=backend)
+        wanted = starts + along(iota(new, backend), axis, rank)
         inside = wanted.clamp(0, old - 1)
-        (images,) = apply(Gather(axis), images, inside)
+        images = gathered(images, axis, inside)
         if pad:
             images = images.masked_fill(wanted != inside, fill)
     return images

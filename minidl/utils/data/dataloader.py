@@ -15,6 +15,8 @@ from minidl.utils.data.dataset import IterableDataset, Sample, holds_tensors, ro
 from minidl.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, state_of
 from minidl.utils.data.workers import Worker, WorkerInfo, seed_everything, stop_workers
 
+_FIXED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")  # the samplers are built from these
+
 
 class _Stream(Enum):
     END = "end"
@@ -53,8 +55,8 @@ class DataLoader(Generic[Sample]):
     """Batches of a data set, with PyTorch's arguments, and with `state_dict` for resuming in mid-epoch.
 
     A TensorDataset is indexed a whole batch at a time on its own device, and needs no workers. A worker computes on
-    the host, and its batches arrive in order on the current backend. `pin_memory` changes nothing, since a backend
-    stages its own transfers.
+    the host, and its batches arrive on the current backend, in order whatever `in_order` says. `pin_memory` changes
+    nothing, since a backend stages its own transfers.
     """
 
     def __init__(
@@ -75,11 +77,12 @@ class DataLoader(Generic[Sample]):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
         self.num_workers = whole_number("DataLoader", "num_workers", num_workers, 0)
-        self.prefetch_factor = whole_number(
-            "DataLoader", "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor
-        )
+        prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
+        self.prefetch_factor = whole_number("DataLoader", "prefetch_factor", prefetch_factor)
         if batch_size is not None:
             batch_size = whole_number("DataLoader", "batch_size", batch_size)
         streamed, ordered = isinstance(dataset, IterableDataset), bool(shuffle) or sampler is not None
@@ -111,6 +114,11 @@ class DataLoader(Generic[Sample]):
         self._resuming = False
         self._idle_workers: list[Worker] = []
         weakref.finalize(self, stop_workers, self._idle_workers, os.getpid())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and hasattr(self, "_idle_workers"):
+            raise ValueError(f"DataLoader: {name} cannot be changed once the loader is made; make a new one")
+        super().__setattr__(name, value)
 
     @property
     def _index_source(self) -> Any:
