@@ -98,6 +98,12 @@ def lowered_kernels(program, architecture):
     return list(dict.fromkeys(task.work.kernel for task in lowered.tasks))
 
 
+def test_a_kernel_takes_each_tensors_address_once():
+    node = ProgramBuilder(*np.zeros((2, 64), np.float32))
+    (kernel,) = lowered_kernels(node.build(node(Pointwise("add", dtypes.float32), *node.inputs)), 90)
+    assert len(re.findall(r"float\* tensor", kernel.source)) == 3
+
+
 def step_program():
     """Has every sweep, both pools, and epilogues with both kinds of statistics."""
     with use_backend("numpy"):
