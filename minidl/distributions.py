@@ -17,7 +17,8 @@ _GAMMA_TRIES = 12  # each succeeds 95 times in 100 or more, so all fail less oft
 
 
 def _parameters(*values: Operand) -> tuple[Tensor, ...]:
-    like = next((value for value in values if isinstance(value, Tensor)), None)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    like = min(tensors, key=lambda tensor: tensor.is_cpu, default=None)  # one on the card, if any is
     dtype, device = (get_default_dtype(), None) if like is None else (floating(like.dtype), like.device)
     return ops.broadcast_tensors(*[ops.as_tensor(value, dtype, device) for value in values])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 _INSTEAD = {
+    **dict.fromkeys(["uint16", "uint32", "uint64"], "a wider signed type"),
     "script": "minidl.compile",
     "Event": "time.perf_counter after minidl.cuda.synchronize, or minidl.tracing.profile",
     "get_device_properties": "get_device_name and get_device_capability",

@@ -16,17 +16,22 @@ from minidl.tensor import DeviceLike, Tensor, backend_for
 from minidl.tensor import device as _device
 
 __all__ = [
-    "FloatTensor", "HalfTensor", "LongTensor", "OutOfMemoryError", "Stream", "amp", "current_device", "current_stream",
-    "device", "device_count", "empty_cache", "get_device_capability", "get_device_name", "get_rng_state",
-    "get_rng_state_all", "is_available", "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated",
-    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "set_rng_state",
-    "set_rng_state_all", "stream", "synchronize",
+    "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
+    "OutOfMemoryError", "Stream", "amp", "current_device", "current_stream", "device", "device_count", "empty_cache",
+    "get_device_capability", "get_device_name", "get_rng_state", "get_rng_state_all", "is_available",
+    "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated",
+    "memory_reserved", "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "stream",
+    "synchronize",
 ]  # fmt: skip
 
 OutOfMemoryError = MemoryError  # what every backend raises
+DoubleTensor = tensor_type(dtypes.float64, "cuda")
 FloatTensor = tensor_type(dtypes.float32, "cuda")
 HalfTensor = tensor_type(dtypes.float16, "cuda")
 LongTensor = tensor_type(dtypes.int64, "cuda")
+IntTensor = tensor_type(dtypes.int32, "cuda")
+ByteTensor = tensor_type(dtypes.uint8, "cuda")
+BoolTensor = tensor_type(dtypes.bool_, "cuda")
 
 
 def _card(capability: Any, place: DeviceLike | None = None) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
+from minidl.core.registry import current_backend
 from minidl.ops.arguments import as_dtype
 from minidl.ops.creation import as_tensor, zeros
 from minidl.ops.elementary import cast
@@ -73,7 +74,10 @@ def type_(input: Tensor, dtype: DType | TensorType | str | None = None, non_bloc
         if not named:
             raise ValueError(f"type: {dtype!r} must end in one of {', '.join(_TYPE_NAMES.values())}")
         dtype = tensor_type(named[0], "cuda" if "cuda" in packages else None)
-    return dtype(input) if isinstance(dtype, TensorType) else cast(input, as_dtype("type", dtype))
+    if not isinstance(dtype, TensorType):
+        return cast(input, as_dtype("type", dtype))
+    # As in PyTorch, a type that doesn't name the card takes a tensor off it, unless new tensors go there too.
+    return dtype(input, device=current_backend() if input.is_cuda and dtype.device is None else None)
 
 
 def new(input: Tensor, *data: Any, device: Any = None) -> Tensor:

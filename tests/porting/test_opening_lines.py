@@ -97,3 +97,15 @@ def test_a_pytorch_tensor_is_told_apart_from_ours(call):
     with pytest.raises(TypeError, match=r"got torch.Tensor \(convert it with minidl.as_tensor\)"):
         call(theirs)
     assert call(minidl.as_tensor(theirs)).numel() == 1
+
+
+def test_a_type_that_does_not_name_the_card_means_where_new_tensors_go(backend):
+    labels = minidl.ones(2)
+    assert labels.type(minidl.LongTensor).device == labels.device
+    with minidl.use_backend("cpu"):
+        assert labels.type(minidl.LongTensor).is_cpu and labels.type(labels.type()).device == labels.device
+
+
+def test_a_distribution_is_on_the_card_if_one_of_its_parameters_is(backend):
+    scale = minidl.ones(2)
+    assert minidl.distributions.Normal(minidl.tensor(0.0, device="cpu"), scale).sample().device == scale.device

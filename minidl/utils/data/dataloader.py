@@ -15,7 +15,7 @@ from minidl.utils.data.dataset import IterableDataset, Sample, holds_tensors, ro
 from minidl.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, state_of
 from minidl.utils.data.workers import Worker, WorkerInfo, seed_everything, stop_workers
 
-_FIXED = ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler")  # the samplers are built from these
+_FIXED = ("dataset", "batch_size", "drop_last", "sampler")  # the samplers are built from these
 
 
 class _Stream(Enum):
