@@ -70,7 +70,8 @@ def checkpoint(
             return function(*args, **kwargs)
 
     arguments = dict(enumerate(map(Saved, _tensors_in((args, kwargs)))))
-    floor, outputs = next_sequence(), []
+    outputs: list[Tensor] = []
+    floor = next_sequence()
     structure = flatten(function(*args, **kwargs), outputs)
     made = {at: edge for at, item in enumerate(outputs) if (edge := item._history()) and edge[0].sequence >= floor}
     node = CheckpointBackward(again, floor, list(made.values()))

@@ -81,3 +81,9 @@ def test_parameters_round_trip_through_a_vector():
     assert_close(vector, torch.nn.utils.parameters_to_vector(theirs.parameters()))
     nn.utils.vector_to_parameters(vector * 2, ours.parameters())
     assert (host(ours.bias) == 2 * host(theirs.bias)).all()
+
+
+def test_initializing_after_the_older_spectral_norm_reaches_the_trained_weight():
+    layer = minidl.nn.utils.spectral_norm(minidl.nn.Linear(2, 2))
+    minidl.nn.init.constant_(layer.weight, 3)
+    assert layer.weight_orig.tolist() == [[3, 3], [3, 3]]

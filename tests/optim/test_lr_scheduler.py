@@ -14,6 +14,7 @@ STEPS = 16
 SCHEDULES = {
     "step": lambda s, o, n: s.StepLR(o, n, 0.5),
     "multistep": lambda s, o, n: s.MultiStepLR(o, [0, n, 7, 7]),
+    "fractional steps": lambda s, o, n: s.ChainedScheduler([s.StepLR(o, n / 2), s.MultiStepLR(o, [n / 2, n * 1.5])]),
     "exponential": lambda s, o, n: s.ExponentialLR(o, 1 / n),
     "constant": lambda s, o, n: s.ConstantLR(o, 0.25, n),
     "linear": lambda s, o, n: s.LinearLR(o, 0.1, 0.8, n),
@@ -36,6 +37,11 @@ SCHEDULES = {
     "plateau up": lambda s, o, n: s.ReduceLROnPlateau(o, "max", 0.5, n // 2, 0.2, "abs"),
     "sequential": lambda s, o, n: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, n), s.CosineAnnealingLR(o, 9)], [n]),
     "sequential drops": lambda s, o, n: s.SequentialLR(o, [s.ConstantLR(o), s.ExponentialLR(o, 0.9)], [n]),
+    "short warm-up": lambda s, o, n: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, n - 1), s.StepLR(o, 4)], [n - 1]),
+    "only warm-up": lambda s, o, n: s.SequentialLR(o, [s.LinearLR(o), s.CosineAnnealingLR(o, 0)], [STEPS + n]),
+    "nested": lambda s, o, n: s.SequentialLR(
+        o, [s.ChainedScheduler([s.LinearLR(o, 0.1, 1, 3), s.StepLR(o, 2)]), s.PolynomialLR(o, 5)], [n]
+    ),
     "chained": lambda s, o, n: s.ChainedScheduler(
         [s.LinearLR(o, 0.1, 1, n), s.CosineAnnealingLR(o, 20), s.StepLR(o, 5)]
     ),
@@ -110,10 +116,10 @@ def test_stepping_to_a_given_epoch_matches_pytorch(name):
         assert ours.get_last_lr() == pytest.approx(theirs.get_last_lr())
 
 
-@pytest.mark.parametrize(("name", "label"), [("step", "step_size"), ("cosine", "T_max"), ("polynomial", "total_iters")])
+@pytest.mark.parametrize(("name", "label"), [("step", "step_size"), ("cosine", "T_max")])
 def test_a_length_of_zero_is_refused_by_name(name, label):
     with pytest.raises(ValueError, match=f"{label} must be positive, got 0"):
-        start(minidl, name, 0)
+        history(*start(minidl, name, 0), range(1))
 
 
 def test_one_cycle_refuses_to_run_past_its_end():

@@ -109,3 +109,8 @@ def test_a_type_that_does_not_name_the_card_means_where_new_tensors_go(backend):
 def test_a_distribution_is_on_the_card_if_one_of_its_parameters_is(backend):
     scale = minidl.ones(2)
     assert minidl.distributions.Normal(minidl.tensor(0.0, device="cpu"), scale).sample().device == scale.device
+
+
+def test_a_distribution_is_also_found_in_a_module_of_its_name():
+    for name in minidl.distributions.__all__:
+        assert getattr(getattr(minidl.distributions, name.lower()), name) is getattr(minidl.distributions, name)

@@ -25,15 +25,12 @@ class _Recompute:
     def __call__(self, module: Module, inputs: Any) -> None:
         setattr(module, self.name, self.weight(module))
 
-    def install(self, module: Module, *parts: Tensor) -> Module:
+    def install(self, module: Module, *parts: Tensor) -> None:
         delattr(module, self.name)
         for suffix, part in zip(self.suffixes, parts, strict=True):
             register: Any = module.register_parameter if isinstance(part, Parameter) else module.register_buffer
             register(self.name + suffix, part)
-        with no_grad():
-            setattr(module, self.name, self.weight(module))
         module.register_forward_pre_hook(self)
-        return module
 
     @classmethod
     def remove(cls, module: Module, name: str) -> Module:
@@ -73,7 +70,11 @@ class _SpectralNorm(_Recompute):
 def weight_norm(module: Module, name: str = "weight", dim: int | None = 0) -> Module:
     """Replaces the weight by its length, `<name>_g`, and its direction, `<name>_v`."""
     weight = module.get_parameter(name).detach()
-    return _WeightNorm(name, dim).install(module, Parameter(formulas.lengths(weight, dim)), Parameter(weight))
+    hook = _WeightNorm(name, dim)
+    hook.install(module, Parameter(formulas.lengths(weight, dim)), Parameter(weight))
+    with no_grad():
+        hook(module, ())
+    return module
 
 
 def spectral_norm(
@@ -83,7 +84,9 @@ def spectral_norm(
     formulas.require_iterations(n_power_iterations)
     weight, dim = module.get_parameter(name), formulas.output_axis(module, dim)
     vectors = [formulas.random_direction(size, weight, eps) for size in formulas.as_matrix(weight, dim).shape]
-    return _SpectralNorm(name, dim, n_power_iterations, eps).install(module, weight, *vectors)
+    _SpectralNorm(name, dim, n_power_iterations, eps).install(module, weight, *vectors)
+    setattr(module, name, weight.data)  # until the first forward, so that initializing `module.weight` takes effect
+    return module
 
 
 def remove_weight_norm(module: Module, name: str = "weight") -> Module:

@@ -65,6 +65,9 @@ class LRScheduler:
         self._step_count = 0
         self.step()
 
+    def _undo_initial_step(self) -> None:
+        self.last_epoch -= 1
+
     def _begin_step(self) -> None:
         refuse_tracing("scheduler.step()")
         self._step_count += 1

@@ -19,6 +19,10 @@ class _Combination(LRScheduler):
             raise ValueError(f"{name}: all schedulers must belong to the same optimizer")
         self._schedulers = list(schedulers)
 
+    def _undo_initial_step(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._undo_initial_step()
+
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
 
@@ -49,12 +53,16 @@ class SequentialLR(_Combination):
         super().__init__(optimizer, schedulers)
         if len(milestones) != len(schedulers) - 1:
             raise ValueError(f"SequentialLR: {len(schedulers)} schedulers need one milestone fewer, got {milestones}")
+        if any(isinstance(scheduler, _Combination) for scheduler in schedulers[1:]):
+            raise ValueError("SequentialLR: only the first of its schedulers may be made of others")
         self._milestones, self.last_epoch = list(milestones), last_epoch + 1
         # Each scheduler set the rates when it was made, and only the first should have.
         self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
-        for scheduler in self._schedulers:
-            scheduler.last_epoch -= 1
-        self._schedulers[0]._initial_step()
+        self._undo_initial_step()
+        self._initial_step()
+
+    def _initial_step(self) -> None:
+        self._schedulers[bisect_right(self._milestones, 0)]._initial_step()  # a warm-up of 0 epochs is skipped
         self._last_lr = self._rates()
 
     def step(self) -> None:  # type: ignore[override]

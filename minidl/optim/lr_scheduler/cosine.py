@@ -10,18 +10,21 @@ class CosineAnnealingLR(LRScheduler):
     """Takes the rate to `eta_min` along half a cosine, over `T_max` epochs."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        require_positive(self, T_max=T_max)
         self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, last_epoch)
 
+    def _progress(self, epoch: int) -> float:
+        require_positive(self, T_max=self.T_max)  # not sooner: a short run may end while it still warms up
+        return epoch / self.T_max
+
     def _get_closed_form_lr(self) -> list[float]:
-        return [cosine(rate, self.eta_min, self.last_epoch / self.T_max) for rate in self.base_lrs]
+        return [cosine(rate, self.eta_min, self._progress(self.last_epoch)) for rate in self.base_lrs]
 
     def get_lr(self) -> list[float]:
         """Works from the current rates, so that another schedule's changes carry over."""
         if self._step_count == 1 or self.last_epoch == 0:
             return self._rates()
-        before, now = (cosine(1, 0, epoch / self.T_max) for epoch in (self.last_epoch - 1, self.last_epoch))
+        before, now = (cosine(1, 0, self._progress(epoch)) for epoch in (self.last_epoch - 1, self.last_epoch))
         if before == 0:
             return [rate + (base - self.eta_min) * now for rate, base in zip(self._rates(), self.base_lrs, strict=True)]
         return [self.eta_min + (rate - self.eta_min) * now / before for rate in self._rates()]

@@ -31,22 +31,7 @@ class _Scaling(LRScheduler):
         return [rate * self._factor(self.last_epoch) for rate in self.base_lrs]
 
 
-class _Drops(_Scaling):
-    """A schedule given by `_drops(epoch)`, the number of times that the rate has been multiplied by `gamma`."""
-
-    gamma: float
-
-    def _drops(self, epoch: int) -> int:
-        raise NotImplementedError
-
-    def _factor(self, epoch: int) -> float:
-        return self.gamma ** self._drops(epoch)
-
-    def _ratio(self, epoch: int) -> float:
-        return self.gamma ** (self._drops(epoch) - (self._drops(epoch - 1) if epoch else 0))
-
-
-class StepLR(_Drops):
+class StepLR(_Scaling):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
@@ -54,12 +39,15 @@ class StepLR(_Drops):
         self.step_size, self.gamma = step_size, gamma
         super().__init__(optimizer, last_epoch)
 
-    def _drops(self, epoch: int) -> int:
-        return epoch // self.step_size
+    def _factor(self, epoch: int) -> float:
+        return self.gamma ** (epoch // self.step_size)
+
+    def _ratio(self, epoch: int) -> float:
+        return self.gamma if epoch and epoch % self.step_size == 0 else 1.0
 
 
-class MultiStepLR(_Drops):
-    """Multiplies the rate by `gamma` at each milestone."""
+class MultiStepLR(_Scaling):
+    """Multiplies the rate by `gamma` at each milestone. As in PyTorch, `step()` never meets one such as 67.5."""
 
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
@@ -67,11 +55,14 @@ class MultiStepLR(_Drops):
         self.milestones, self.gamma = Counter(milestones), gamma
         super().__init__(optimizer, last_epoch)
 
-    def _drops(self, epoch: int) -> int:
-        return sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
+    def _factor(self, epoch: int) -> float:
+        return self.gamma ** sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
+
+    def _ratio(self, epoch: int) -> float:
+        return self.gamma ** self.milestones.get(epoch, 0)
 
 
-class ExponentialLR(_Drops):
+class ExponentialLR(_Scaling):
     """Multiplies the rate by `gamma` every epoch."""
 
     _resumes_in_place = True
@@ -80,8 +71,11 @@ class ExponentialLR(_Drops):
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
-    def _drops(self, epoch: int) -> int:
-        return epoch
+    def _factor(self, epoch: int) -> float:
+        return self.gamma**epoch
+
+    def _ratio(self, epoch: int) -> float:
+        return self.gamma if epoch else 1.0
 
 
 class ConstantLR(_Scaling):
@@ -128,9 +122,8 @@ class PolynomialLR(_Scaling):
     _resumes_in_place = True
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
-        require_positive(self, total_iters=total_iters)
         self.total_iters, self.power = total_iters, power
         super().__init__(optimizer, last_epoch)
 
     def _factor(self, epoch: int) -> float:
-        return (1 - min(epoch, self.total_iters) / self.total_iters) ** self.power
+        return (1 - min(epoch / self.total_iters, 1)) ** self.power if self.total_iters > 0 else 1.0
