@@ -58,3 +58,14 @@ def test_an_eager_optimizer_step_renews_the_copies_and_spares_those_that_backwar
         minidl.optim.SGD(weights, lr=1).step()
         assert all(weight._storage.low_copy.copied_at == weight._storage.changes for weight in weights)
         assert [copy.tolist() for copy in (*autocast_operands(*weights), *old)] == [[0, 0], [-1, -1], [1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("layer", [F.linear, F.conv1d], ids=["linear", "conv1d"])
+def test_second_derivatives_reach_the_weight_through_its_copy(backend, layer):
+    shape = (1, 2) if layer is F.linear else (1, 2, 1)
+    x, weight = (minidl.full(shape, value, requires_grad=True) for value in (3.0, 2.0))
+    with minidl.autocast(backend.device_type, minidl.bfloat16):
+        y = layer(x, weight)
+    (slope,) = minidl.autograd.grad(y.sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert (slope.dtype, weight.grad.dtype, weight.grad.flatten().tolist()) == (minidl.float32,) * 2 + ([4, 4],)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.primitives import Pointwise, Primitive, Slice, View
+from minidl.core.primitives import Permute, Pointwise, Primitive, Reshape, Slice, View
 from minidl.core.program import Program, Value
 
 Buffer = Any
@@ -46,35 +46,40 @@ class Interpreter:
 
     def __init__(self, backend: Backend, program: Program) -> None:
         self.backend, self.program = backend, program
-        self.kept = (*program.outputs, *(write.source for write in program.writes))
+        kept = (*program.outputs, *(write.source for write in program.writes))
         last_use = {
             value: step
             for step, node in enumerate(program.nodes)
             for value in (*node.operands, *node.results)
             if isinstance(value, Value)
         }
-        self.dropped: list[list[Value]] = [[] for _ in program.nodes]
-        for value in last_use.keys() - {*self.kept, *program.inputs}:
-            self.dropped[last_use[value]].append(value)
-        # What leaves the program must not change when an input, or another output, is written.
-        fresh = {value for node in program.nodes if not isinstance(node.primitive, View) for value in node.results}
-        self.copied = []
-        for value in self.kept:
-            self.copied.append(value not in fresh)
-            fresh.discard(value)
+        dropped: list[list[Value]] = [[] for _ in program.nodes]
+        for value in last_use.keys() - {*kept, *program.inputs}:
+            dropped[last_use[value]].append(value)
+        self.steps = [(*node, dead) for node, dead in zip(program.nodes, dropped, strict=True)]
+        # What leaves the program must not change when an input, or another output, is written. So each takes memory
+        # that a node made and no other has taken, or else is copied.
+        free = {value for node in program.nodes if not isinstance(node.primitive, View) for value in node.results}
+        rearranged = {
+            node.results[0]: node.operands[0] for node in program.nodes if isinstance(node.primitive, Reshape | Permute)
+        }
+        self.kept: list[tuple[Value, Primitive | None]] = []
+        for value in kept:
+            owner: Any = value
+            while owner in rearranged:
+                owner = rearranged[owner]
+            self.kept.append((value, None if owner in free else Pointwise("cast", value.spec.dtype)))
+            free.discard(owner)
 
     def __call__(self, *inputs: Buffer) -> tuple[Buffer, ...]:
-        backend, program = self.backend, self.program
-        buffers = dict(zip(program.inputs, inputs, strict=True))
-        for node, dropped in zip(program.nodes, self.dropped, strict=True):
-            operands = [buffers[operand] if isinstance(operand, Value) else operand for operand in node.operands]
-            buffers.update(zip(node.results, backend.run(node.primitive, *operands), strict=True))
+        run, program = self.backend.run, self.program
+        buffers: dict[Any, Buffer] = dict(zip(program.inputs, inputs, strict=True))
+        for primitive, operands, results, dropped in self.steps:
+            # A number is no key of `buffers`, so it stands for itself.
+            buffers.update(zip(results, run(primitive, *map(buffers.get, operands, operands)), strict=True))
             for value in dropped:
                 del buffers[value]
-        kept = [
-            backend.run(Pointwise("cast", value.spec.dtype), buffers[value])[0] if copied else buffers[value]
-            for value, copied in zip(self.kept, self.copied, strict=True)
-        ]
+        kept = [buffers[value] if copy is None else run(copy, buffers[value])[0] for value, copy in self.kept]
         for write, source in zip(program.writes, kept[len(program.outputs) :], strict=True):
-            backend.write(buffers[write.target], source)
+            self.backend.write(buffers[write.target], source)
         return tuple(kept[: len(program.outputs)])

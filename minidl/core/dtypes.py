@@ -48,6 +48,7 @@ bool_ = DType("bool", "bool", np.dtype(np.bool_))
 
 FLOATS = (float64, float32, float16, bfloat16)
 ALL = (*FLOATS, int64, int32, int16, int8, uint8, bool_)
+FOR_PYTHON_TYPES: dict[type, DType] = {float: float64, int: int64, bool: bool_}
 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}

@@ -75,6 +75,8 @@ class FusedOptimizer(Optimizer):
         if defaults.get("differentiable"):
             raise NotImplementedError(f"{type(self).__name__}: minidl does not support differentiable=True")
         for name, value in defaults.items():
+            if isinstance(value, str):  # as YAML reads 1e-3
+                raise TypeError(f"{type(self).__name__}: {name} must not be a string, got {value!r}")
             if isinstance(value, int | float) and name != "dampening" and not value >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
         super().__init__(params, defaults)

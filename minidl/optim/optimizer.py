@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from minidl.core.errors import type_name
 from minidl.tensor import Tensor
 from minidl.tracing import watch
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+required: Any = object()  # as a default: every group must have a value of its own
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
@@ -34,8 +37,10 @@ class Optimizer:
     _unguarded: tuple[str, ...] = ()  # the settings whose change a compiled step follows without a new trace
 
     def __init__(self, params: Params, defaults: Group) -> None:
-        if isinstance(params, Tensor):
-            raise TypeError("params must be an iterable of Tensors or of dicts, got one Tensor")
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            raise TypeError(
+                f"params must be an iterable of Tensors or of dicts, such as model.parameters(), got one {type_name(params)}"
+            )
         self.defaults = defaults
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.param_groups: list[Group] = []
@@ -66,7 +71,8 @@ class Optimizer:
             taken.add(id(parameter))
         param_group["params"] = parameters
         for name, default in self.defaults.items():
-            param_group.setdefault(name, default)
+            if param_group.setdefault(name, default) is required:
+                raise ValueError(f"a parameter group has no value for {name!r}, which has no default")
         self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

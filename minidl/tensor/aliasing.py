@@ -200,10 +200,10 @@ class Aliasing(Variable):
                 f"cannot write to an expanded tensor of shape {self._spec.shape}: more than one element of it refers "
                 "to a single memory location; clone() it first"
             )
-        old = self._root()._edge
-        new = value._history() if modes.grad_enabled else None
-        recorded = modes.grad_enabled and (old is not None or new is not None)
-        from_old = False
+        old = new = None
+        if modes.grad_enabled:
+            old, new = self._root()._edge, value._history()
+        recorded, from_old = old is not None or new is not None, False
         if recorded:
             self._check_writable()
             from_old = new is not None and _preserve_operands(new, storage, old)
@@ -211,6 +211,8 @@ class Aliasing(Variable):
             pass
         elif tracer is not None:
             tracer.write(self, tracer.read(value))
+        elif chain is None and value._view is None:
+            storage.take_values(value._storage.buffer, value._storage)
         else:
             buffer, region = locate_write(storage.backend.run, storage.buffer, storage.spec, chain, value._buffer())
             if (chain is None or chain.rearranges) and (value._view is None or value._view.rearranges):

@@ -50,8 +50,9 @@ class Tensor(Differentiable, TensorMethods):
         if len(data) == 1 and isinstance(data[0], Tensor):
             source = data[0] if device is None else data[0].to(device)
         else:
-            if len(data) == 1 and not isinstance(data[0], int | Size):
-                array = np.array(data[0], np.float32)
+            if len(data) == 1 and not isinstance(data[0], int | np.integer | Size):
+                with no_grad():  # or a loss in a list would refuse to be read
+                    array = np.array(data[0], np.float32)
             else:
                 array = np.zeros(data[0] if len(data) == 1 else data or 0, np.float32)
             source = from_host(array, backend_for(device))
@@ -156,7 +157,7 @@ class Tensor(Differentiable, TensorMethods):
         self,
         *args: Any,
         device: DeviceLike | None = None,
-        dtype: DType | None = None,
+        dtype: DType | type | None = None,
         non_blocking: bool = False,
         copy: bool = False,
         memory_format: object = None,
@@ -166,10 +167,12 @@ class Tensor(Differentiable, TensorMethods):
         for arg in args:
             if isinstance(arg, Tensor):
                 device, dtype = arg._backend, arg.dtype
-            elif isinstance(arg, DType):
+            elif isinstance(arg, DType | type):
                 dtype = arg
             elif arg is not None and not isinstance(arg, bool):
                 device = arg
+        if isinstance(dtype, type):
+            dtype = dtypes.FOR_PYTHON_TYPES.get(dtype, dtype)
         if dtype is not None and not isinstance(dtype, DType):
             raise DTypeError(f"to: dtype must be a minidl dtype such as minidl.float32, got {dtype!r}")
         result = self if device is None else self._moved(backend_for(device))

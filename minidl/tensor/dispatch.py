@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from minidl.core.primitives import Broadcast, Permute, Pointwise, Primitive, Res
 from minidl.core.registry import EMBEDDED, current_backend
 from minidl.core.spec import Spec, check_shape
 from minidl.tensor.aliasing import Aliasing, mixed_backends
-from minidl.tensor.storage import Storage, new_tensor
+from minidl.tensor.storage import Storage, new_tensors
 
 if TYPE_CHECKING:
     from minidl.tensor.base import Tensor
@@ -80,7 +79,7 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
         tracer.use_backend(backend)
         results = tuple([tracer.new_storage(value).tensor() for value in tracer.run(primitive, *arguments)])
     else:
-        results = tuple(map(new_tensor, repeat(backend), result_specs, backend.run(primitive, *arguments)))
+        results = tuple(new_tensors(backend, result_specs, backend.run(primitive, *arguments)))
     if recording and modes.grad_enabled and result_specs[0].dtype.kind == "float":
         given = [spec or operand for spec, operand in zip(specs, operands, strict=True)]
         node = PrimitiveNode(primitive, edges, given, operands, results)

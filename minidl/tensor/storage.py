@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from minidl.autograd.modes import modes
@@ -15,6 +16,8 @@ from minidl.tensor.views import ViewChain
 
 if TYPE_CHECKING:
     from minidl.tensor.base import Tensor
+
+_new_object = object.__new__
 
 
 class VersionCounter:
@@ -49,7 +52,7 @@ class Storage(VersionCounter):
         counter: VersionCounter | None = None,
         edge: Edge | None = None,
     ) -> Tensor:
-        tensor = object.__new__(self.tensor_class)
+        tensor = _new_object(self.tensor_class)
         tensor._storage, tensor._view, tensor._spec = self, view, spec or self.spec
         tensor._counter, tensor._edge, tensor._base = counter or self, edge, None
         if modes.tracer is not None:
@@ -139,12 +142,16 @@ class Storage(VersionCounter):
         self.generation += 1
 
 
-def new_tensor(backend: Backend, spec: Spec, buffer: Buffer) -> Tensor:
-    """`Storage(...).tensor()` outside a trace. Every eager result is made here."""
-    tensor = object.__new__(Storage.tensor_class)
-    tensor._storage = storage = Storage(backend, spec, buffer)
-    tensor._view, tensor._spec, tensor._counter, tensor._edge, tensor._base = None, spec, storage, None, None
-    return tensor
+def new_tensors(backend: Backend, specs: Sequence[Spec], buffers: Sequence[Buffer]) -> list[Tensor]:
+    """`Storage(...).tensor()` for each buffer, outside a trace. Every eager result is made here, so it calls little."""
+    tensors: list[Tensor] = []
+    for buffer in buffers:
+        tensor = _new_object(Storage.tensor_class)
+        tensor._spec = spec = specs[len(tensors)]
+        tensor._storage = tensor._counter = Storage(backend, spec, buffer)
+        tensor._view = tensor._edge = tensor._base = None
+        tensors.append(tensor)
+    return tensors
 
 
 def _members(sharers: list[weakref.ref[Storage]]) -> dict[Storage, None]:

@@ -36,7 +36,7 @@ def require_hashable(name: str, structure: Structure) -> None:
 
 
 class TraceCache:
-    """At most `limit` traces. The one that has gone unused longest makes room."""
+    """At most `limit` traces. Those that have gone unused longest make room: one step, or many small programs."""
 
     def __init__(self, name: str, limit: int, *, whole_step: bool) -> None:
         self.name, self.limit, self.whole_step = name, limit, whole_step
@@ -118,11 +118,13 @@ class TraceCache:
         """Done before a new program takes its memory."""
         with self._changing:
             self.latest = None
+            if not self.whole_step and sum(map(len, self.recordings.values())) < self.limit:
+                return  # a small program holds no memory that is worth the search
             entries = [(item, key) for key, items in self.recordings.items() for item in items]
             valid = [entry for entry in entries if not entry[0].guards.outdated()]
             if len(valid) < len(entries) or len(valid) >= self.limit:
                 valid.sort(key=lambda entry: -entry[0].last_used)
                 recordings: dict[Any, list[Recording]] = {}
-                for item, key in valid[: self.limit - 1]:
+                for item, key in valid[: self.limit - 1 if self.whole_step else self.limit * 3 // 4]:
                     recordings.setdefault(key, []).append(item)
                 self.recordings = recordings

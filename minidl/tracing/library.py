@@ -57,7 +57,7 @@ def composite(function: Function) -> Function:
         try:
             return cache.run((structure, not kwargs, ambient()), traceable, tensors)
         except TypeError:
-            require_hashable(function.__name__, structure)
+            require_hashable(cache.name, structure)
             raise
 
     return cast(Function, call)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.registry import current_backend
 from minidl.core.spec import Spec
 from minidl.tensor import Tensor
-from minidl.tensor.storage import Storage, new_tensor
+from minidl.tensor.storage import Storage, new_tensors
 from minidl.tracing.programs import live_nodes
 from minidl.tracing.tracer import HostScalar, Source, Tracer
 
@@ -111,7 +110,7 @@ class Runner:
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         """Call `refresh` first."""
         results = self._run_with_writes(inputs) if self.writes else self.executable(*self.buffers(inputs))
-        return list(map(new_tensor, repeat(self.backend), self._specs, results))
+        return new_tensors(self.backend, self._specs, results)
 
     def _run_with_writes(self, inputs: list[Tensor]) -> tuple[Buffer, ...]:
         operands, staged, weights = list(inputs), [], []

@@ -6,13 +6,17 @@ from operator import itemgetter
 from typing import Any
 
 from minidl.autograd.tape import Leaf
+from minidl.core.dtypes import DType
+from minidl.core.primitives import Conv, ConvInputGrad
 from minidl.tensor import Tensor
 
 Structure = tuple[Any, ...]  # a tag, then its details; hashable if the plain values in it are
 
 NO_HISTORY, LEAF, COMPUTED = range(3)
 _TENSOR, _PLAIN, _SEQUENCE, _MAPPING, _RECORD = range(5)
-_ATOMS = frozenset({bool, int, str, type(None)})
+_ATOMS = frozenset(
+    {bool, int, str, type(None), DType, Conv, ConvInputGrad}
+)  # what is often passed, and holds no tensor
 
 
 def history_kind(tensor: Tensor) -> int:

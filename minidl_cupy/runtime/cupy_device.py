@@ -1,28 +1,26 @@
 """A real card, through CuPy's memory pool, streams and RawKernel."""
 
-import ctypes
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from ctypes import c_char_p, string_at
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import cupy
 import numpy as np
 from cuda.bindings import driver
+from cupy.cuda import alloc, get_current_stream, runtime
 
 from minidl_cupy.runtime.compiler import build_in_parallel, checked, compile_kernel
 from minidl_cupy.runtime.device import Allocation, Device, DeviceFacts
 from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
-_STREAMS_KEPT = 4
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-
-_allocate, _current_index, _current_stream = cupy.cuda.alloc, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
 # Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
 capturing = threading.RLock()
@@ -34,7 +32,7 @@ class CupyDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
         self.index = index
-        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        properties = runtime.getDeviceProperties(index)
         self.architecture = 10 * properties["major"] + properties["minor"]
         self.facts = DeviceFacts(
             properties["name"].decode(),
@@ -46,32 +44,32 @@ class CupyDevice(Device):
         self.overlap_launches = self.architecture >= 90
 
     def _select(self) -> None:
-        if _current_index() != self.index:
-            cupy.cuda.runtime.setDevice(self.index)
+        if runtime.getDevice() != self.index:
+            runtime.setDevice(self.index)
 
     def stream(self) -> int:
         self._select()
-        return _current_stream().ptr
+        return get_current_stream(self.index).ptr
 
     def allocate(self, nbytes: int) -> Allocation:
         self._select()
-        return _allocate(nbytes)
+        return alloc(nbytes)
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        runtime, source = cupy.cuda.runtime, array.ctypes.data
+        source = array.ctypes.data
         self._copy(address, source, array.nbytes, runtime.memcpyHostToDevice)
         # A copy from pageable memory has read its source by the time that it returns. One from pinned memory has not.
         if array.nbytes and runtime.pointerGetAttributes(source).type == runtime.memoryTypeHost:
-            cupy.cuda.get_current_stream().synchronize()
+            get_current_stream().synchronize()
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self._copy(array.ctypes.data, address, array.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
-        cupy.cuda.get_current_stream().synchronize()
+        self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        get_current_stream().synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
         stream = self.stream()
         if nbytes:
-            cupy.cuda.runtime.memcpyAsync(target, source, nbytes, direction, stream)
+            runtime.memcpyAsync(target, source, nbytes, direction, stream)
 
     def synchronize(self) -> None:
         self._select()
@@ -92,26 +90,21 @@ class CupyDevice(Device):
         return raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        self._select()
         return _encoder(tensor_map)(address)
 
     def start(self, function: Any, launch: Launch, params: bytes) -> None:
-        by_value = np.frombuffer(params, _struct_of(len(params)))
-        function[0](launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
-
-    def starter(self, function: Any, launch: Launch) -> Callable[[bytes, int], None]:
+        (raw_kernel, handle), stream = function, self.stream()
         if not self.overlap_launches:
-            return super().starter(function, launch)
+            by_value = np.frombuffer(params, _struct_of(len(params)))
+            raw_kernel(launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
+            return
         # RawKernel's call has no way to ask for the overlap, so the driver launches its function.
-        handle, launch_kernel, pointer_to = function[1], driver.cuLaunchKernelEx, ctypes.c_char_p
-        config_for = lru_cache(_STREAMS_KEPT)(partial(_launch_config, launch.grid, launch.threads, launch.shared_bytes))
-
-        def start(params: bytes, stream: int) -> None:
-            # The memory of a ctypes pointer is the array of one address that the driver wants.
-            status = launch_kernel(config_for(stream), handle, pointer_to(params), 0)
-            if status[0] is not _SUCCESS:
-                _checked_in_context(status, launch_kernel, config_for(stream), handle, pointer_to(params), 0)
-
-        return start
+        config = _launch_config(launch.grid, launch.threads, launch.shared_bytes, stream)
+        arguments = c_char_p(params)  # the memory of this pointer is the array of one address that the driver wants
+        status = driver.cuLaunchKernelEx(config, handle, arguments, 0)
+        if status[0] is not _SUCCESS:
+            _checked_in_context(status, driver.cuLaunchKernelEx, config, handle, arguments, 0)
 
 
 @cache
@@ -120,13 +113,13 @@ def device_at(index: int) -> CupyDevice:
 
 
 def current_device() -> CupyDevice:
-    return device_at(cupy.cuda.runtime.getDevice())
+    return device_at(runtime.getDevice())
 
 
 def _checked_in_context(status: tuple[Any, ...], function: Callable[..., Any], *arguments: Any) -> Any:
     """A thread has no context until it first needs the runtime, so a driver call that lacked one is made again."""
     if status[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-        cupy.cuda.runtime.free(0)
+        runtime.free(0)
         status = function(*arguments)
     return checked(status)
 
@@ -169,12 +162,12 @@ def _encoder(spec: TensorMap) -> Callable[[int], bytes]:
         function, box = driver.cuTensorMapEncodeIm2col, (*map(list, spec.corners), *spec.box)
     strides = (spec.dtype.itemsize, *spec.byte_strides)
     extent = strides[0] + sum((size - 1) * stride for size, stride in zip(spec.sizes, strides, strict=True))
-    mend = extent < _SMALL_TENSOR_BYTES and cupy.cuda.runtime.driverGetVersion() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT
+    mend = extent < _SMALL_TENSOR_BYTES and runtime.driverGetVersion() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT
 
     def encode(address: int) -> bytes:
         arguments = (*kind, address, *array, *box, *traversal)
         tensor_map = _checked_in_context(function(*arguments), function, *arguments)
-        encoded = bytearray(ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
+        encoded = bytearray(string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
         if mend:
             encoded[10] &= ~0x20  # these drivers set bit 21 of the second word, which is unsafe on a small tensor
         return bytes(encoded)

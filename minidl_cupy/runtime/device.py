@@ -12,7 +12,7 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, TensorMap
 
 # Where each buffer that a launch's pointers name begins: by name, or by position.
 Addresses = Mapping[Any, int] | Sequence[int]
-Launcher = Callable[[Addresses, int], None]  # the second argument is `Device.stream()`
+Launcher = Callable[[Addresses], None]
 
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _LAUNCHERS_KEPT = 1024
@@ -78,10 +78,6 @@ class Device(ABC):
         """Makes this the calling thread's card, and returns the handle of its current stream."""
         return 0
 
-    def starter(self, function: Any, launch: Launch) -> Callable[[bytes, int], None]:
-        """`start` as a function of the parameters and the stream, for a launch that will be repeated."""
-        return lambda params, stream: self.start(function, launch, params)
-
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         """Compiles, side by side, those kernels that are not loaded yet."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
@@ -91,7 +87,7 @@ class Device(ABC):
         """Does once all the work of a launch that does not depend on addresses."""
         if launch.kernel not in self.functions:
             self.prepare([launch.kernel])
-        start = self.starter(self.functions[launch.kernel], launch)
+        function = self.functions[launch.kernel]
         pack, constants, holes = launch.packed.fields()
         places = [(at, *(hole.pointer if isinstance(hole, TensorMap) else hole)) for at, hole in holes]
         encoders = [
@@ -100,15 +96,15 @@ class Device(ABC):
             if isinstance(hole, TensorMap)
         ]
 
-        def run(addresses: Addresses, stream: int) -> None:
+        def run(addresses: Addresses) -> None:
             fields = constants.copy()
             for at, buffer, offset in places:
                 fields[at] = addresses[buffer] + offset
             for at, encode in encoders:
                 fields[at] = encode(fields[at])
-            start(pack(*fields), stream)
+            self.start(function, launch, pack(*fields))
 
         return run
 
     def launch(self, launch: Launch, addresses: Addresses) -> None:
-        self._kept_launcher(launch)(addresses, self.stream())
+        self._kept_launcher(launch)(addresses)

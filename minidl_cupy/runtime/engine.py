@@ -89,7 +89,8 @@ class Engine:
     def launcher(self, task: Task) -> Launcher:
         return self.device.launcher(task.work) if isinstance(task.work, Launch) else partial(self._call, task.work)
 
-    def _call(self, call: Call, addresses: Addresses, stream: int) -> None:
+    def _call(self, call: Call, addresses: Addresses) -> None:
+        self.device.stream()  # a handler works on the thread's current card
         operands, results = (
             [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout, _ in arrays]
             for arrays in (call.operands, call.results)
@@ -101,7 +102,7 @@ class Engine:
             if isinstance(task.work, Launch):
                 self.device.launch(task.work, addresses)
             else:
-                self._call(task.work, addresses, self.device.stream())
+                self._call(task.work, addresses)
 
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
         """Returns a function that runs the tasks, and runs nothing itself."""

@@ -1,8 +1,6 @@
 """Programs that launch their kernels one by one, on memory that each call allocates."""
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import starmap
-from operator import attrgetter
 from typing import Any
 
 from minidl.core.capabilities import KernelTime
@@ -18,8 +16,6 @@ from minidl_cupy.runtime.engine import Engine
 from minidl_cupy.runtime.layout import VECTOR_BYTES, default_order, dense_layout
 
 MAX_VARIANTS = 16  # of one program, for inputs in different layouts
-
-_address, _layout = attrgetter("address"), attrgetter("layout")
 
 
 def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
@@ -48,16 +44,17 @@ class Routine:
 
     def allocate(self, addresses: list[int]) -> list[Block]:
         """Completes the caller's addresses, and returns the blocks behind them."""
-        blocks = list(starmap(self.engine.memory.allocate, self.blocks))
+        memory, blocks = self.engine.memory, []
+        for nbytes, layout in self.blocks:
+            blocks.append(memory.allocate(nbytes, layout))
         for number, offset in self.slots:
             addresses.append(blocks[number].address + offset)
         addresses.append(self.fault_address)
         return blocks
 
     def run(self, addresses: list[int], blocks: list[Block]) -> tuple[Buffer, ...]:
-        stream = self.engine.device.stream()
         for launcher in self.launchers:
-            launcher(addresses, stream)
+            launcher(addresses)
         if self.checks_indices:
             self.engine.expect_fault()
         return tuple(blocks[: self.output_count])
@@ -120,13 +117,14 @@ class Executable:
 
     def routine(self, inputs: Sequence[Buffer]) -> Routine:
         in_place = not (self.written and any_overlaps(inputs, self.written))
-        key = (in_place, switches.autotune, *map(_layout, inputs))
+        layouts = [buffer.layout for buffer in inputs]
+        key = (in_place, switches.autotune, *layouts)
         return self.routines.get(key) or remember(
-            self.routines, key, Routine(self.engine, self.engine.lower(self.program, key[2:], in_place)), MAX_VARIANTS
+            self.routines, key, Routine(self.engine, self.engine.lower(self.program, layouts, in_place)), MAX_VARIANTS
         )
 
     def __call__(self, *inputs: Buffer) -> tuple[Buffer, ...]:
-        routine, addresses = self.routine(inputs), list(map(_address, inputs))
+        routine, addresses = self.routine(inputs), [buffer.address for buffer in inputs]
         return routine.run(addresses, routine.allocate(addresses))
 
     def describe(self) -> str:

@@ -83,3 +83,27 @@ def test_dropout_takes_the_ends_of_its_range_and_nothing_beyond():
     assert F.dropout(input, 1.0, inplace=True) is input and not host(input).any()
     with pytest.raises(ValueError, match="between 0 and 1"):
         nn.Dropout(1.5)
+
+
+def test_a_layer_refuses_a_setting_in_its_call():
+    with pytest.raises(TypeError, match="inplace is a setting of the layer"):
+        nn.ReLU()(minidl.ones(1), inplace=True)
+
+
+@pytest.mark.parametrize("wrong", [np.ones((1, 1, 1), np.float32), [1.0]], ids=["array", "list"])
+@pytest.mark.parametrize(
+    ("label", "call"),
+    [
+        ("input", lambda wrong, x: F.gelu(wrong)),
+        ("input", lambda wrong, x: F.softmax(wrong, 0)),
+        ("input", lambda wrong, x: F.batch_norm(wrong, None, None)),
+        ("input", lambda wrong, x: nn.BatchNorm1d(1)(wrong)),
+        ("weight", lambda wrong, x: F.layer_norm(x, (1,), wrong)),
+        ("weight", lambda wrong, x: F.conv1d(x, wrong)),
+        ("bias", lambda wrong, x: F.conv1d(x, x, wrong)),
+        ("bias", lambda wrong, x: F.linear(x, x[0], wrong)),
+    ],
+)
+def test_what_is_no_tensor_is_named(wrong, label, call):
+    with pytest.raises(TypeError, match=f"'{label}' must be a Tensor"):
+        call(wrong, minidl.ones(1, 1, 1))

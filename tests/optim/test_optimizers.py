@@ -6,6 +6,7 @@ import torch
 
 import minidl
 from minidl import nn, optim
+from minidl.optim.optimizer import required
 from tests.nn.oracle import assert_close, host, leaves, normal
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -158,3 +159,14 @@ def test_a_closure_runs_with_gradients_on_and_its_loss_is_returned():
 def test_bad_arguments_are_refused(build, error):
     with pytest.raises(error):
         build(nn.Parameter(minidl.ones(2)))
+
+
+def test_a_required_setting_a_method_for_parameters_and_a_string_for_a_number_are_named():
+    layer = nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="no value for 'lr'"):
+        optim.Optimizer(layer.parameters(), {"lr": required})
+    assert optim.Optimizer([{"params": layer.parameters(), "lr": 1}], {"lr": required}).param_groups[0]["lr"] == 1
+    with pytest.raises(TypeError, match=r"such as model.parameters\(\), got one method"):
+        optim.SGD(layer.parameters)
+    with pytest.raises(TypeError, match="lr must not be a string"):
+        optim.SGD(layer.parameters(), "1e-3")

@@ -138,3 +138,15 @@ def test_cuda_namespace_describes_the_card():
 def test_parts_and_sums_of_a_size_are_sizes():
     shape = minidl.ones(2, 3, 4).shape
     assert (shape[1], shape[1:].numel(), (shape[:1] + shape[2:]).numel(), shape) == (3, 12, 8, (2, 3, 4))
+
+
+def test_the_constructor_takes_numpy_sizes_and_lists_of_losses():
+    loss = minidl.ones((), requires_grad=True) * 2
+    assert minidl.Tensor(np.int64(3)).shape == (3,)
+    assert minidl.Tensor([loss, loss]).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("kind", [float, int, bool])
+def test_pythons_types_name_dtypes(kind):
+    expected = str(torch.ones(1).to(kind).dtype).removeprefix("torch.")
+    assert minidl.ones(1).to(kind).dtype.name == minidl.ones(1).to(dtype=kind).dtype.name == expected

@@ -267,3 +267,13 @@ def test_a_method_can_be_compiled_and_compiled_functions_nest(backend):
 def test_host_random_numbers_that_a_replay_would_repeat_are_reported(draw):
     with pytest.warns(RuntimeWarning, match="random numbers"):
         minidl.compile(lambda x: x * draw())(minidl.ones(1))
+
+
+def test_a_composite_that_meets_ever_new_shapes_keeps_the_one_in_use(monkeypatch):
+    monkeypatch.setattr(minidl.tracing.library, "_SIGNATURES_KEPT", 8)
+    traced = []
+    doubled = composite(lambda x: traced.append(len(x)) or x * 2)
+    for size in range(2, 40):
+        assert doubled(minidl.ones(1)).tolist() == [2] and doubled(minidl.ones(size)).sum().item() == 2 * size
+    doubled(minidl.ones(2))
+    assert traced == [1, *range(2, 40), 2]

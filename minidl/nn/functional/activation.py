@@ -10,6 +10,7 @@ from minidl.autograd import Function
 from minidl.core.dtypes import DType
 from minidl.core.errors import ShapeError
 from minidl.nn.functional.arguments import require_float
+from minidl.ops.calling import checks_tensors, require_tensor
 from minidl.ops.elementary import along, widened
 from minidl.tensor import Tensor
 from minidl.tracing import composite
@@ -111,14 +112,15 @@ ALSO_FOR_INTEGERS = ("hardtanh", "relu6", "threshold")
 
 
 @composite
-def _evaluate(name: str, input: Tensor, constants: tuple[float, ...]) -> Tensor:
+def _evaluate(name: str, input: Tensor, *constants: float) -> Tensor:
     if name not in ALSO_FOR_INTEGERS:
         require_float(name, input)
     return _Activate.apply(input, FORMULAS[name], constants)
 
 
 def _activate(name: str, input: Tensor, *constants: float, inplace: bool = False) -> Tensor:
-    output = _evaluate(name, input, constants)
+    require_tensor(name, "input", input)
+    output = _evaluate(name, input, *constants)
     if not inplace:
         return output
     input._assign(output)
@@ -218,11 +220,13 @@ def _prelu(input: Tensor, weight: Tensor) -> Tensor:
     return _leak(input, input, along(weight, 1, input.ndim) if input.ndim > 1 else weight.reshape(()))
 
 
+@checks_tensors
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x where it is positive, else weight * x."""
     return _prelu(*autocast_operands(input, weight))
 
 
+@checks_tensors
 @composite
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of `dim`, times the sigmoid of the second."""
@@ -237,11 +241,13 @@ def _class_axis(input: Tensor, dim: int | None) -> int:
     return dim if dim is not None else 0 if input.ndim in (0, 1, 3) else 1
 
 
+@checks_tensors
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
     """exp(x), scaled to sum to 1 along `dim`."""
     return input.softmax(_class_axis(input, dim), dtype=dtype)
 
 
+@checks_tensors
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
     """log(softmax(x)), without underflow."""
     return input.log_softmax(_class_axis(input, dim), dtype=dtype)

@@ -11,6 +11,7 @@ from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, Precision
 from minidl.core.spec import Shape
 from minidl.core.switches import switches
 from minidl.nn.functional.arguments import Sizes, family, frozen, with_batch
+from minidl.ops.calling import require_tensor
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
 
@@ -70,10 +71,15 @@ def _convolution(
 def _run(
     plan: Callable[..., ConvPass], name: str, rank: int, input: Tensor, weight: Tensor, bias: Any, *settings: Any
 ) -> Tensor:
-    input, unbatched = with_batch(name, input, rank)
-    primitive = plan(name, input._spec.shape, weight._spec.shape, switches.conv_precision, *map(frozen, settings))
-    output = _convolution(primitive, input, weight, lasting_copy(weight), bias, lasting_copy(bias))
-    return output.squeeze(0) if unbatched else output
+    if not isinstance(weight, Tensor) or not (bias is None or isinstance(bias, Tensor)):
+        require_tensor(name, "weight", weight)
+        require_tensor(name, "bias", bias)
+    if not isinstance(input, Tensor) or len(input._spec.shape) != rank + 2:
+        return _run(plan, name, rank, with_batch(name, input, rank)[0], weight, bias, *settings).squeeze(0)
+    if list in map(type, settings):
+        settings = tuple(map(frozen, settings))
+    primitive = plan(name, input._spec.shape, weight._spec.shape, switches.conv_precision, *settings)
+    return _convolution(primitive, input, weight, lasting_copy(weight), bias, lasting_copy(bias))
 
 
 def convolution(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:

@@ -1,26 +1,37 @@
 """Fully connected products and table lookups."""
 
+from typing import Any
+
 from minidl import ops
-from minidl.amp import autocast_operands
+from minidl.amp import autocast_operand, lasting_copy
 from minidl.autograd import no_grad
 from minidl.core import dtypes
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Gather
+from minidl.ops.calling import checks_tensors
 from minidl.tensor import Tensor, apply
+from minidl.tracing import composite
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """input @ weight.T + bias."""
+@composite
+def _linear(input: Tensor, weight: Tensor, weight_copy: Any, bias: Any, bias_copy: Any) -> Tensor:
     if input.ndim < 1 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ShapeError(
             f"linear: input [..., in_features] and weight [out_features, in_features] must agree on in_features, "
             f"got input {tuple(input.shape)} and weight {tuple(weight.shape)}"
         )
-    input, weight, bias = autocast_operands(input, weight, bias)
+    input, weight = autocast_operand(input, None), autocast_operand(weight, weight_copy)
+    bias = None if bias is None else autocast_operand(bias, bias_copy)
     if bias is not None and bias.dtype is not weight.dtype:
         raise DTypeError(f"linear: bias must have the weight's dtype, {weight.dtype.name}, got {bias.dtype.name}")
     product = ops.matmul(input, weight.t())
     return product if bias is None else product + bias
+
+
+@checks_tensors
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias."""
+    return _linear(input, weight, lasting_copy(weight), bias, lasting_copy(bias))
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -29,6 +40,7 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
     return None if padding_idx is None else padding_idx % rows
 
 
+@checks_tensors
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -57,6 +69,7 @@ def embedding(
     return rows.reshape(*input.shape, weight.shape[1])
 
 
+@checks_tensors
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Class numbers as int64 rows with a single 1. With -1, the count is read from the largest class."""
     if tensor.dtype is not dtypes.int64:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from minidl.autograd import Function, no_grad
@@ -10,6 +11,7 @@ from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Reduce
 from minidl.nn.functional.arguments import require_float
 from minidl.nn.functional.padding import pad
+from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import along, autocast_widens, widened
 from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
@@ -157,11 +159,11 @@ def _channel_norm(
     return output
 
 
-def counted_batch_norm(*arguments: Any) -> Tensor:
-    """`batch_norm` with a count of batches after `running_var`, which it advances in the same fused program."""
-    return _channel_norm("batch_norm", *arguments)
+# `batch_norm` with a count of batches after `running_var`, which it advances in the same fused program.
+counted_batch_norm = partial(_channel_norm, "batch_norm")
 
 
+@checks_tensors
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -176,6 +178,7 @@ def batch_norm(
     return counted_batch_norm(input, running_mean, running_var, None, weight, bias, training, momentum, eps)
 
 
+@checks_tensors
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -202,6 +205,7 @@ def _group_norm(input: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
     return output.reshape(input.shape)
 
 
+@checks_tensors
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -219,6 +223,7 @@ def _layer_norm(input: Tensor, shape: Axes, weight: Any, bias: Any, eps: float, 
     return _normalize(input, tuple(range(leading, input.ndim)), weight, bias, eps, dtype)[0]
 
 
+@checks_tensors
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -230,6 +235,7 @@ def layer_norm(
     return _layer_norm(input, tuple(normalized_shape), weight, bias, eps, _output_dtype(input))
 
 
+@checks_tensors
 @composite
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """input / (k + alpha * mean of the squares of `size` neighbouring channels) ** beta."""

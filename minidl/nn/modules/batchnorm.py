@@ -9,6 +9,7 @@ from minidl.nn import functional as F
 from minidl.nn import init
 from minidl.nn.functional.normalization import counted_batch_norm
 from minidl.nn.modules.normalization import AffineNorm
+from minidl.ops.calling import require_tensor
 from minidl.tensor import Tensor
 
 
@@ -53,7 +54,8 @@ class _NormBase(AffineNorm):
         super().reset_parameters()
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim not in self.input_ranks:
+        require_tensor(type(self).__name__, "input", input)
+        if len(input._spec.shape) not in self.input_ranks:
             expected = " or ".join(f"{rank}D" for rank in self.input_ranks)
             raise ShapeError(f"{type(self).__name__}: expected {expected} input, got shape {tuple(input.shape)}")
 

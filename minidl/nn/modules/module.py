@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from minidl import ops
 from minidl.autograd import RemovableHandle, no_grad
+from minidl.autograd.modes import modes
 from minidl.core import dtypes
 from minidl.nn.modules.hooks import Hook, add_hook, forward_with_hooks
 from minidl.nn.modules.state import IncompatibleKeys, load_state, read_state
@@ -32,7 +33,8 @@ class Module(ModuleTree):
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        watch(self)
+        if modes.tracer is not None:
+            watch(self)
         if self._call_hooks:
             return forward_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
@@ -184,5 +186,9 @@ class FunctionLayer(Layer):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for name in self._settings:
+            if name in kwargs:
+                raise TypeError(
+                    f"{type(self).__name__}: {name} is a setting of the layer, so give it to the constructor"
+                )
             kwargs[name] = getattr(self, name)
         return self.function(*args, **kwargs)
