@@ -47,7 +47,7 @@ class CupyBackend(backend.Backend):
         buffer = self._dense(buffer, row_major(len(shape)))
         array = np.empty(shape, dtype.numpy)
         self.engine.device.download(array, buffer.address)
-        self.engine.raise_fault({self.engine.device.stream()})
+        self.engine.raise_fault({self.engine.device.stream_key()})
         return array
 
     def run(self, primitive: Primitive, *operands: Any) -> tuple[Buffer, ...]:

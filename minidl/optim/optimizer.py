@@ -39,7 +39,8 @@ class Optimizer:
     def __init__(self, params: Params, defaults: Group) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise TypeError(
-                f"params must be an iterable of Tensors or of dicts, such as model.parameters(), got one {type_name(params)}"
+                "params must be an iterable of Tensors or of dicts, such as model.parameters(), "
+                f"got one {type_name(params)}"
             )
         self.defaults = defaults
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)

@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_char_p, string_at
 from functools import cache, lru_cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorM
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
+_PER_THREAD_STREAM = 2  # one handle, which names another stream in each thread
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 # Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
@@ -43,16 +44,20 @@ class CupyDevice(Device):
         # From Hopper on a kernel is started while the one before it drains; `follow_previous_kernel` then waits.
         self.overlap_launches = self.architecture >= 90
 
-    def _select(self) -> None:
+    def select(self) -> None:
         if runtime.getDevice() != self.index:
             runtime.setDevice(self.index)
 
-    def stream(self) -> int:
-        self._select()
+    def _stream(self) -> int:
+        self.select()
         return get_current_stream(self.index).ptr
 
+    def stream_key(self) -> Hashable:
+        stream = self._stream()
+        return (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+
     def allocate(self, nbytes: int) -> Allocation:
-        self._select()
+        self.select()
         return alloc(nbytes)
 
     def upload(self, address: int, array: np.ndarray) -> None:
@@ -67,18 +72,18 @@ class CupyDevice(Device):
         get_current_stream().synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
-        stream = self.stream()
+        stream = self._stream()
         if nbytes:
             runtime.memcpyAsync(target, source, nbytes, direction, stream)
 
     def synchronize(self) -> None:
-        self._select()
+        self.select()
         with capturing:
             cupy.cuda.Device(self.index).synchronize()
 
     def build(self, kernels: Sequence[Kernel]) -> list[Any]:
         compiled = build_in_parallel(lambda kernel: compile_kernel(kernel, self.architecture), kernels)
-        self._select()
+        self.select()
         return [self._load(kernel, result.cubin) for kernel, result in zip(kernels, compiled, strict=True)]
 
     def _load(self, kernel: Kernel, cubin: bytes) -> tuple[Any, Any]:
@@ -90,11 +95,11 @@ class CupyDevice(Device):
         return raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        self._select()
+        self.select()
         return _encoder(tensor_map)(address)
 
     def start(self, function: Any, launch: Launch, params: bytes) -> None:
-        (raw_kernel, handle), stream = function, self.stream()
+        (raw_kernel, handle), stream = function, self._stream()
         if not self.overlap_launches:
             by_value = np.frombuffer(params, _struct_of(len(params)))
             raw_kernel(launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)

@@ -1,7 +1,7 @@
 """What the backend asks of a card. Tests put a CPU emulator behind the same interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -47,7 +47,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.functions: dict[Kernel, Any] = {}
-        self._kept_launcher = lru_cache(_LAUNCHERS_KEPT)(self.launcher)
+        self.launcher = lru_cache(_LAUNCHERS_KEPT)(self._new_launcher)
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Allocation:
@@ -74,16 +74,19 @@ class Device(ABC):
     @abstractmethod
     def start(self, function: Any, launch: Launch, params: bytes) -> None: ...
 
-    def stream(self) -> int:
-        """Makes this the calling thread's card, and returns the handle of its current stream."""
-        return 0
+    def select(self) -> None:  # noqa: B027 - an emulator has nothing to choose
+        """Makes this the calling thread's current card, for code that calls CUDA by itself."""
+
+    def stream_key(self) -> Hashable:
+        """Tells apart the queues whose work may run at the same time."""
+        return None
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         """Compiles, side by side, those kernels that are not loaded yet."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
         self.functions.update(zip(missing, self.build(missing), strict=True))
 
-    def launcher(self, launch: Launch) -> Launcher:
+    def _new_launcher(self, launch: Launch) -> Launcher:
         """Does once all the work of a launch that does not depend on addresses."""
         if launch.kernel not in self.functions:
             self.prepare([launch.kernel])
@@ -107,4 +110,4 @@ class Device(ABC):
         return run
 
     def launch(self, launch: Launch, addresses: Addresses) -> None:
-        self._kept_launcher(launch)(addresses)
+        self.launcher(launch)(addresses)

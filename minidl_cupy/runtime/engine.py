@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -49,9 +49,9 @@ class Engine:
         self.device = device
         self.memory = Memory(device)
         self.handlers: dict[type[Primitive], Handler] = {}
-        self.arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
+        self.arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
         self.fault = device.allocate(24)
-        self.unchecked_streams: set[int] = set()  # those that have checked indices since `fault` was read
+        self.unchecked_streams: set[Hashable] = set()  # those that have checked indices since `fault` was read
         device.upload(self.fault.ptr, np.zeros(3, np.int64))
 
     def plan(self, problem: Problem, epilogue: Epilogue) -> Plan:
@@ -71,9 +71,9 @@ class Engine:
         return any(FAULT.buffer in task.slots for task in tasks)
 
     def expect_fault(self) -> None:
-        self.unchecked_streams.add(self.device.stream())
+        self.unchecked_streams.add(self.device.stream_key())
 
-    def raise_fault(self, streams: Set[int]) -> None:
+    def raise_fault(self, streams: Set[Hashable]) -> None:
         """Raises what the kernels that check indices have found, if any ran on these streams, which must be done."""
         if self.unchecked_streams.isdisjoint(streams):
             return
@@ -90,7 +90,7 @@ class Engine:
         return self.device.launcher(task.work) if isinstance(task.work, Launch) else partial(self._call, task.work)
 
     def _call(self, call: Call, addresses: Addresses) -> None:
-        self.device.stream()  # a handler works on the thread's current card
+        self.device.select()
         operands, results = (
             [Buffer(None, addresses[slot] + offset, layout) for (slot, offset), layout, _ in arrays]
             for arrays in (call.operands, call.results)
@@ -99,10 +99,7 @@ class Engine:
 
     def run(self, tasks: Sequence[Task], addresses: Sequence[int]) -> None:
         for task in tasks:
-            if isinstance(task.work, Launch):
-                self.device.launch(task.work, addresses)
-            else:
-                self._call(task.work, addresses)
+            self.launcher(task)(addresses)
 
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
         """Returns a function that runs the tasks, and runs nothing itself."""

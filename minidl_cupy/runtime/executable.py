@@ -7,10 +7,9 @@ from minidl.core.capabilities import KernelTime
 from minidl.core.program import Program, Value, Write
 from minidl.core.spec import Spec
 from minidl.core.switches import switches
-from minidl.fusion.printing import Printer, title
 from minidl_cupy.lowering.arena import plan_arena
+from minidl_cupy.lowering.printing import describe, task_title
 from minidl_cupy.lowering.program import Lowered
-from minidl_cupy.lowering.tasks import FOLLOW_UP, Task
 from minidl_cupy.runtime.buffer import NO_ARRAY, Block, Buffer, any_overlaps
 from minidl_cupy.runtime.engine import Engine
 from minidl_cupy.runtime.layout import VECTOR_BYTES, default_order, dense_layout
@@ -65,28 +64,6 @@ class Routine:
         seconds = self.engine.time(self.lowered.tasks, addresses)
         del blocks  # only now, when the kernels are done with them
         return list(map(KernelTime, [task_title(self.lowered, task) for task in self.lowered.tasks], seconds))
-
-
-def task_title(lowered: Lowered, task: Task) -> str:
-    first = task.units[0]
-    if task.note == FOLLOW_UP:
-        return f"second pass of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
-    values = {value for unit in task.units for value in (*unit.reads, *unit.stores)}
-    packed = {value for value in values if value in lowered.arrays and lowered.arrays[value].is_packed}
-    megabytes = sum(value.spec.nbytes / (8 if value in packed else 1) for value in values) / 1e6
-    name = title(first) if len(task.units) == 1 else f"batch of {len(task.units)} groups"
-    return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
-
-
-def describe(lowered: Lowered) -> str:
-    printer, lines = Printer(lowered.inputs), []
-    previous = None
-    for number, task in enumerate(lowered.tasks):
-        lines.append(f"{number}: {task_title(lowered, task)}")
-        if task.units[0] is not previous:
-            lines += [f"    {line}" for unit in task.units for line in printer.lines(unit)]
-        previous = task.units[0]
-    return "\n".join(lines)
 
 
 def copying(engine: Engine, specs: Iterable[Spec]) -> "Executable":

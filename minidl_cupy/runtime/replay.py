@@ -15,9 +15,10 @@ from minidl.core.dtypes import DType
 from minidl.core.primitives import Pointwise, Primitive
 from minidl.core.program import Program, Value, Write, make_node
 from minidl_cupy.lowering.arena import find_branches, plan_arena
+from minidl_cupy.lowering.printing import describe
 from minidl_cupy.runtime.buffer import Buffer, any_overlaps
 from minidl_cupy.runtime.engine import Arena, Engine
-from minidl_cupy.runtime.executable import Executable, Routine, copy_some, copying, describe
+from minidl_cupy.runtime.executable import Executable, Routine, copy_some, copying
 from minidl_cupy.runtime.layout import default_order, dense_layout
 
 # An input that was promised to stay, but has moved between so many calls in a row, gets a mirror after all.
@@ -136,7 +137,7 @@ class ReplayedExecutable:
         self.in_place = True
         self.recording: Recording | None = None
         self.arena = Arena()
-        self.stream: int | None = None
+        self.stream: object = self  # no stream yet
         self.lock = threading.Lock()
 
     def _note_moves(self, inputs: Sequence[Buffer]) -> None:
@@ -160,9 +161,9 @@ class ReplayedExecutable:
             key = [self.in_place, *[inputs[at].layout for at in self.staying]]
             if self.recording is None or key != self.key:
                 self.recording, self.key = Recording(self.engine, self.program, self.moving, inputs, self.in_place), key
-            stream = self.engine.device.stream()
+            stream = self.engine.device.stream_key()
             if stream != self.stream:
-                if self.stream is not None:
+                if self.stream is not self:
                     self.engine.device.synchronize()  # the mirrors may still be in use on the other stream
                 self.arena, self.stream = self.engine.arenas.setdefault(stream, Arena()), stream
             with self.arena.lock:

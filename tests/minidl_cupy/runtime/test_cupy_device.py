@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,6 +89,18 @@ def test_memory_and_copies_are_the_chosen_cards_in_a_new_thread(machine):
     machine.card = 0
     machine.device.download(np.empty(2), 1024)
     assert machine.seen == [(3, 103)]
+
+
+def test_each_threads_default_stream_is_a_queue_of_its_own(machine, monkeypatch):
+    def keys():
+        with ThreadPoolExecutor(1) as pool:
+            return {machine.device.stream_key(), pool.submit(machine.device.stream_key).result()}
+
+    assert len(keys()) == 1
+    monkeypatch.setattr(
+        cupy_device, "get_current_stream", lambda card: SimpleNamespace(ptr=driver.CU_STREAM_PER_THREAD)
+    )
+    assert len(keys()) == 2
 
 
 def test_a_refused_launch_raises(machine):
