@@ -59,10 +59,8 @@ def as_dataset(images, labels):
 
 def fit(model, data, recipe):
     """Trains the model. After each epoch, yields that epoch's losses and the predictions for the test images."""
-    train_set, test_set = (
-        as_dataset(data.train_images, data.train_labels),
-        as_dataset(data.test_images, data.test_labels),
-    )
+    train_set = as_dataset(data.train_images, data.train_labels)
+    test_set = as_dataset(data.test_images, data.test_labels)
     batches = DataLoader(train_set, recipe.batch_size, shuffle=True, drop_last=True)
     optimizer = minidl.optim.SGD(
         model.parameters(), PEAK_LEARNING_RATE, momentum=0.9, weight_decay=WEIGHT_DECAY, nesterov=True

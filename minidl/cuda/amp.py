@@ -4,6 +4,7 @@ from typing import Any
 
 from minidl import amp
 from minidl.core.dtypes import DType, float16
+from minidl.namespaces import missing_names
 from minidl.optim.grad_scaler import GradScaler as _GradScaler
 
 __all__ = ["GradScaler", "autocast"]
@@ -17,3 +18,6 @@ class autocast(amp.autocast):
 class GradScaler(_GradScaler):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__("cuda", *args, **options)
+
+
+__getattr__ = missing_names(globals())

@@ -1,4 +1,4 @@
-"""The calling conventions that PyTorch's functions share: `out=`, NumPy's keyword names, and in-place forms."""
+"""The calling conventions that PyTorch's functions share: checks, `out=`, other spellings, and in-place forms."""
 
 import inspect
 import math
@@ -35,7 +35,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 def _tensor_check(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], None]:
     """Makes the check of a call's arguments against the annotations `Tensor` and `Tensor | None`."""
     allowed: dict[Any, Any] = {Tensor: Tensor, Tensor | None: (Tensor, NoneType)}
-    positional = inspect.unwrap(function).__code__.co_argcount
+    positional = inspect.unwrap(function).__code__.co_argcount  # the other parameters come by keyword alone
     wanted: list[Any] = [
         (at if at < positional else math.inf, name, allowed[annotation])
         for at, name in enumerate(_parameters(function))

@@ -180,9 +180,9 @@ def normal(
         raise RuntimeError(f"normal: std must be at least 0, got {std}")
     if not tensors:
         target = target_of("normal", options.pop("dtype", None), options.pop("device", None), options)
-        return target.finish(
-            _floats("normal", _normal, size, generator, target._replace(requires_grad=False)) * std + mean
-        )
+        shape = integers("normal", "size", (size,))
+        noise = _floats("normal", _normal, shape, generator, target._replace(requires_grad=False))
+        return target.finish(noise * std + mean)
     shape = broadcast_shapes("normal", *[tuple(tensor.shape) for tensor in tensors])
     noise = _floats("normal", _normal, shape, generator, target_of("normal", None, None, options, tensors[0]))
     return (noise * std + mean).detach()
@@ -247,6 +247,5 @@ def random_(input: Tensor, low: int | None = None, to: int | None = None, *, gen
     """Whole numbers in [low, to), in [0, to), or from 0 to the largest that the dtype holds exactly."""
     if to is None:
         low, to = 0, _whole_range(input.dtype)[1] + 1 if low is None else low
-    return input.copy_(
-        _integers("random_", low or 0, to, input.shape, generator, Target(input.dtype, input._backend, False))
-    )
+    target = Target(input.dtype, input._backend, False)
+    return input.copy_(_integers("random_", low or 0, to, input.shape, generator, target))

@@ -56,10 +56,8 @@ class GradScaler:
         self._enabled = enabled
         self._rates = (growth_factor, backoff_factor, growth_interval)
         with untraced():
-            self._scale, self._streak = (
-                ops.full((), init_scale, dtype=float32, device="cpu"),
-                ops.zeros((), dtype=int32, device="cpu"),
-            )
+            self._scale = ops.full((), init_scale, dtype=float32, device="cpu")
+            self._streak = ops.zeros((), dtype=int32, device="cpu")
         self._found_inf: dict[Optimizer, Tensor] = {}
         self._stepped: set[Optimizer] = set()
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from minidl.autograd import no_grad
 from minidl.core.errors import type_name
-from minidl.nn.modules.tree import ModuleTree
+from minidl.nn.modules.tree import ModuleTree, join
 from minidl.nn.parameter import Parameter
 from minidl.tensor import Tensor
 
@@ -32,7 +32,7 @@ def _entries(root: ModuleTree) -> Iterator[tuple[str, Any, str]]:
             names.append(EXTRA_STATE)
         for name in names:
             if name not in module._non_persistent_buffers_set:
-                yield f"{path}.{name}" if path else name, module, name
+                yield join(path, name), module, name
 
 
 def read_state(root: ModuleTree, prefix: str, keep_vars: bool) -> "OrderedDict[str, Any]":

@@ -2,6 +2,7 @@
 
 from minidl import ops
 from minidl.autograd import no_grad
+from minidl.namespaces import missing_names
 from minidl.nn.functional.distance import normalize
 from minidl.nn.modules.module import Module
 from minidl.nn.utils.parametrize import register_parametrization
@@ -106,3 +107,6 @@ def spectral_norm(
     require_iterations(n_power_iterations)
     norm = _SpectralNorm(getattr(module, name), n_power_iterations, output_axis(module, dim), eps)
     return register_parametrization(module, name, norm)
+
+
+__getattr__ = missing_names(globals())

@@ -3,6 +3,7 @@
 from typing import Any
 
 from minidl.autograd import no_grad
+from minidl.namespaces import missing_names
 from minidl.nn.modules.container import ModuleDict, ModuleList
 from minidl.nn.modules.module import Module
 from minidl.nn.parameter import Parameter
@@ -116,3 +117,6 @@ def remove_parametrizations(module: Module, tensor_name: str, leave_parametrized
     else:
         module.register_buffer(tensor_name, tensor)
     return module
+
+
+__getattr__ = missing_names(globals())

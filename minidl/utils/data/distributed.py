@@ -26,9 +26,8 @@ class DistributedSampler(ResumableSampler):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self.num_replicas = whole_number(
-            _NAME, "num_replicas", get_world_size() if num_replicas is None else num_replicas
-        )
+        num_replicas = get_world_size() if num_replicas is None else num_replicas
+        self.num_replicas = whole_number(_NAME, "num_replicas", num_replicas)
         self.rank = whole_number(_NAME, "rank", get_rank() if rank is None else rank, 0)
         if self.rank >= self.num_replicas:
             raise ValueError(f"{_NAME}: rank must be from 0 to {self.num_replicas - 1}, got {rank}")
