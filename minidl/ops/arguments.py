@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.dtypes import DType, Number, bool_, float64, int64
+from minidl.core.dtypes import FOR_PYTHON_TYPES, DType, Number
 from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.core.spec import Shape
 from minidl.tensor import Tensor
 
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None
-
-_PYTHON_TYPES = {float: float64, int: int64, bool: bool_}
 
 
 def axis_of(name: str, dim: int, rank: int) -> int:
@@ -92,8 +90,8 @@ def as_dtype(name: str, dtype: object) -> DType:
     """Python's `float`, `int` and `bool` name dtypes too."""
     if isinstance(dtype, DType):
         return dtype
-    if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
-        return _PYTHON_TYPES[dtype]
+    if isinstance(dtype, type) and dtype in FOR_PYTHON_TYPES:
+        return FOR_PYTHON_TYPES[dtype]
     raise TypeError(f"{name}: dtype must be a minidl dtype such as minidl.float32, got {dtype!r}")
 
 
