@@ -196,3 +196,16 @@ def test_a_wrong_backward_is_caught():
     y = function_with(once_differentiable(lambda ctx, gradient: gradient * 2))(x)
     with pytest.raises(RuntimeError, match="once_differentiable"):
         grad((y * y).sum(), x, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_linear_layers_input_may_change_before_backward_only_if_it_had_to_be_copied(transposed):
+    weight, x = minidl.ones(1, 3, requires_grad=True), minidl.ones(2, 3, 3)
+    total = minidl.nn.functional.linear(x.transpose(1, 2) if transposed else x, weight).sum()
+    x.add_(1)
+    if transposed:
+        total.backward()
+        assert weight.grad.tolist() == [[6, 6, 6]]
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            total.backward()

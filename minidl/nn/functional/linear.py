@@ -31,6 +31,8 @@ def _linear(input: Tensor, weight: Tensor, weight_copy: Any, bias: Any, bias_cop
 @checks_tensors
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias."""
+    if input.ndim > 2:  # folding its axes may take a copy, and then the input is free to change before backward
+        input = input.contiguous()
     return _linear(input, weight, lasting_copy(weight), bias, lasting_copy(bias))
 
 
