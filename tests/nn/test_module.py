@@ -200,3 +200,17 @@ def test_repr_is_pytorchs_for_a_common_model():
         return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.Sequential(nn.Flatten(), nn.Linear(8, 2)))
 
     assert repr(build(nn)) == repr(build(torch.nn))
+
+
+def test_a_cast_reaches_a_childs_own_apply_and_keeps_shared_buffers_shared():
+    class Head(nn.Module):
+        def _apply(self, fn):
+            self.grid = fn(self.grid)
+            return super()._apply(fn)
+
+    head, other, shared = Head(), nn.Module(), minidl.ones(1)
+    head.grid = minidl.ones(2)
+    for module in (head, other):
+        module.register_buffer("scale", shared)
+    nn.Sequential(nn.Sequential(head), other).double()
+    assert head.grid.dtype is head.scale.dtype is minidl.float64 and head.scale is other.scale

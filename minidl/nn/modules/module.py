@@ -18,6 +18,22 @@ from minidl.tensor import Tensor
 from minidl.tracing import watch
 
 
+class _Conversion:
+    """A function on tensors, which gives modules that share a buffer the same result."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self._function(tensor)
+
+    def buffer(self, buffer: Tensor) -> Tensor:
+        if id(buffer) not in self._buffers:
+            self._buffers[id(buffer)] = buffer, self._function(buffer)
+        return self._buffers[id(buffer)][1]
+
+
 class Module(ModuleTree):
     """A callable with parameters. Subclasses assign parameters and modules in `__init__`, and define `forward`."""
 
@@ -96,20 +112,24 @@ class Module(ModuleTree):
 
     register_backward_hook = register_full_backward_hook
 
-    def _apply(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        """Converts each tensor in place, so that optimizers and tied weights keep pointing at the right one."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Converts each tensor in place, so that optimizers and tied weights keep pointing at the right one.
+
+        Subclasses extend it to move tensors that are not registered, so it is called on every child.
+        """
+        convert = fn if isinstance(fn, _Conversion) else _Conversion(fn)
+        for child in self.children() if recurse else ():
+            child._apply(convert)
         with no_grad():
-            for parameter in self.parameters():
+            for parameter in self.parameters(recurse=False):
                 converted, gradient = convert(parameter), parameter.grad
                 if converted is not parameter:
                     parameter.grad = None
                     parameter.data = converted
                     parameter.grad = None if gradient is None else convert(gradient)
-            buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
-        for module in self.modules():
-            for name, buffer in module._buffers.items():
+            for name, buffer in self._buffers.items():
                 if buffer is not None:
-                    setattr(module, name, buffers[id(buffer)][1])
+                    setattr(self, name, convert.buffer(buffer))
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
