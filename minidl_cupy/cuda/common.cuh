@@ -28,11 +28,14 @@ template <class To, class From, int COUNT> DEVICE Vector<To, COUNT> convert(cons
 #pragma unroll
     for (int i = 0; i < COUNT / 2; ++i) pairs[i] = pack<To>(from[2 * i], from[2 * i + 1]);
     return bit_cast<Vector<To, COUNT>>(pairs);
-  } else if constexpr (same_type<From, bfloat16> && same_type<To, float> && COUNT % 2 == 0) {
+  } else if constexpr (is_16_bit_float<From> && same_type<To, float> && COUNT % 2 == 0) {
     const auto pairs = bit_cast<Vector<u32, COUNT / 2>>(from);
     Vector<float, COUNT> to;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) to[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+    for (int i = 0; i < COUNT; ++i) {
+      if constexpr (same_type<From, half>) to[i] = widen(half{u16(pairs[i / 2] >> i % 2 * 16)});
+      else to[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+    }
     return to;
   } else {
     Vector<To, COUNT> to;
