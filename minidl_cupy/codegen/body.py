@@ -115,7 +115,6 @@ class BodyWriter:
         self.reducers = "NoReducer"
         self.opening = _Block(self.addressing.split(domain.fixed))
         self.fetching = self.addressing.split(domain.swept, "[[maybe_unused]] const Index ")
-        self.prefetching = list(self.fetching)
         self.storing = _Block(list(self.fetching))
 
     def locate(self, operand: Operand) -> Array:
@@ -138,12 +137,10 @@ class BodyWriter:
 
     def load(self, access: Access, strides: Strides) -> None:
         array = self.arrays[access.value]
-        key = object()
-        source = self.addressing.load(array, strides, key=key)
+        source = self.addressing.load(array, strides)
         if self.domain.varies(strides):
             lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
             self.take_lanes(access, self.fetch(lanes, source), self.storing)
-            self.prefetching.append(f"prefetch_to_l2({self.addressing.address(array, strides, key)});")
             return
         name = self.new_name()
         self.state.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
@@ -258,9 +255,6 @@ class BodyWriter:
             "}",
             "DEVICE Fetched fetch(const SELF& body, Index at) const {",
             *_indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
-            "}",
-            "DEVICE void prefetch(const SELF& body, Index at) const {",
-            *_indent(self.prefetching),
             "}",
             "template <class Given>",
             "DEVICE void store(const SELF& body, Index at, const Given& given, const Fetched& fetched) {",

@@ -1,7 +1,7 @@
 """A group's axes as a kernel sees them: in memory order, merged where every tensor allows, and cut into vectors."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from minidl.core.spec import Shape
@@ -118,13 +118,9 @@ class Addressing:
         terms = [f"cell.{name} * {self.members.index('stride', stride)}" for name, stride in cell]
         return f"({' + '.join([self.offset(strides), *terms])})"
 
-    def address(self, array: Array, strides: Strides, key: Hashable) -> str:
-        """Of the first lane. It shares its pointer with the load of the same `key`."""
-        return f"{self.members.tensor(array, key)} + ({self.offset(strides)}{' >> 3' if array.is_packed else ''})"
-
-    def load(self, array: Array, strides: Strides, cell_strides: Strides = (), key: Hashable = None) -> str:
+    def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
         """With `cell_strides`, the load is also offset by the pooling coordinates in `cell`."""
-        tensor, offset = self.members.tensor(array, key), self._offset_with_cell(strides, cell_strides)
+        tensor, offset = self.members.tensor(array), self._offset_with_cell(strides, cell_strides)
         is_vector = self._is_vector(array, strides, cell_strides)
         step = "" if is_vector else f", {self.stride(strides, self.domain.lane_axis)}"
         if array.is_packed:
