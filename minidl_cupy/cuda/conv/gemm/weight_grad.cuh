@@ -51,12 +51,15 @@ template <class Cores, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class Orde
       row += first_row, column += first_column;
       if (row >= p.out_channels || column >= columns) return;
       Stored* line = matrix + row * columns;
-      if constexpr (same_type<StoredOrder, ChannelsLast> && INPUT_VECTOR > 1) return store_vector(line + column, convert<Stored>(sums));
+      if constexpr (same_type<StoredOrder, ChannelsLast> && INPUT_VECTOR > 1) {
+        store_vector(line + column, convert<Stored>(sums));
+      } else {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        int tap = column + i;
-        const int channel = p.in_channels.peel(tap);
-        if (tap < order.taps) line[order.column(tap, channel)] = convert<Stored>(sums[i]);
+        for (int i = 0; i < 2; ++i) {
+          int tap = column + i;
+          const int channel = p.in_channels.peel(tap);
+          if (tap < order.taps) line[order.column(tap, channel)] = convert<Stored>(sums[i]);
+        }
       }
     });
   }

@@ -191,7 +191,9 @@ template <class Loader, int OPERANDS> struct Ring {
       if constexpr (Loader::USES_ENGINE) {
         const int next = tile + stages * gridDim.y;
         __syncwarp();
-        if (next < tiling.count && lane_index() == 0 && atomicAdd(&ring_header().departures[stage], 1u) + 1 == (lap + 1) * (blockDim.x / WARP)) fill(stage, next);
+        // The count needs no release: the products have used what the warp read from the stage.
+        if (next < tiling.count && lane_index() == 0 && atomicAdd(&ring_header().departures[stage], 1u) + 1 == (lap + 1) * (blockDim.x / WARP))
+          fence_async_proxy(), fill(stage, next);
       }
       if (++stage == stages) stage = 0, ++lap;
     }
