@@ -146,18 +146,37 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 }
 // Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// True in one lane of the whole warp. Unlike a test of the lane's index, it tells the compiler that the lane is alone,
+// which the instructions for barriers and the copy engine need; otherwise each becomes a slow loop over the lanes.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 // Moves registers between a block's warpgroups.
 template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// ---- Hopper: clusters of blocks, which run together and can read each other's shared memory
+
+// A barrier among the cluster's threads that have not exited. It waits for no access to memory.
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+// The same, and what a thread wrote to its block's shared memory before it is visible to the cluster after it.
+DEVICE void sync_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+}
+// Four floats from the shared memory of the cluster's block `rank`.
+DEVICE Vector<float, 4> load_from_block(u32 address, int rank) {
+  Vector<float, 4> to;
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(address), "r"(rank) : "memory");
+  return to;
+}
+
 // ---- Hopper: the copy engine (TMA). Coordinates have the innermost axis first; cells outside the array read as zero.
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-// Copies contiguous bytes. Both addresses and the size are multiples of 16.
-DEVICE void load_bytes(u32 target, const void* source, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
-}
 
 #define BULK_LOAD(mode, operands, ...)                                                                                  \
   asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";"  \
@@ -191,6 +210,8 @@ template <bool TRANSPOSE> DEVICE void store_matrices(u32 row, const u32 (&from)[
   else STORE_MATRICES("");
 #undef STORE_MATRICES
 }
+// Two adjacent words of shared memory.
+DEVICE void load_words(u32& first, u32& second, u32 address) { asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(first), "=r"(second) : "r"(address) : "memory"); }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -198,7 +219,7 @@ template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // PTX names each register of the sum, so the lists are spelled out, sixteen columns at a time. The sum's operands
-// come first, so the five inputs' numbers depend on the width.
+// come first, so the inputs' numbers depend on the width.
 #define SUMS_AT(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
 #define SUMS_16 SUMS_AT(0)
 #define SUMS_32 SUMS_16, SUMS_AT(8)
@@ -232,26 +253,32 @@ DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"
 #define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define WGMMA_AS(width, shape, a_at, b_at, add_at, transposes)                                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #add_at ", 0; wgmma.mma_async.sync.aligned.m64n" #width shape         \
-               " {" NAMES_##width "}, %" #a_at ", %" #b_at ", p, 1, 1" transposes "; }"                                 \
-               : SUMS_##width : "l"(a), "l"(b), "r"(int(add)), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
-#define WGMMA(width, a_at, b_at, add_at, transpose_a_at, transpose_b_at)                                                \
+#define EACH_WIDTH(USE)                                                                                                 \
+  static_assert(COUNT % 8 == 0 && COUNT <= 128, "the width is a multiple of 16, up to 256");                            \
+  USE(16, 8, 9, 10, 11, 12) USE(32, 16, 17, 18, 19, 20) USE(48, 24, 25, 26, 27, 28) USE(64, 32, 33, 34, 35, 36)         \
+  USE(80, 40, 41, 42, 43, 44) USE(96, 48, 49, 50, 51, 52) USE(112, 56, 57, 58, 59, 60) USE(128, 64, 65, 66, 67, 68)     \
+  USE(144, 72, 73, 74, 75, 76) USE(160, 80, 81, 82, 83, 84) USE(176, 88, 89, 90, 91, 92) USE(192, 96, 97, 98, 99, 100)  \
+  USE(208, 104, 105, 106, 107, 108) USE(224, 112, 113, 114, 115, 116) USE(240, 120, 121, 122, 123, 124) USE(256, 128, 129, 130, 131, 132)
+#define WGMMA(width, shape, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width shape " {" NAMES_##width "}, " operands ";" : SUMS_##width : __VA_ARGS__)
+
+// sum (64 x 2 COUNT) += a (64 x 32 bytes) * b (32 bytes x 2 COUNT). The operands are descriptors of shared memory.
+// Warp w of the four holds rows 16w on, as COUNT / 4 of mma's sums. TF32 operands cannot be transposed.
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> DEVICE void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
+#define INPUTS "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B))
+#define FROM_SHARED(width, A, B, TA, TB, unused)                                                                        \
   if constexpr (2 * COUNT == width) {                                                                                   \
-    if constexpr (same_type<T, float>) WGMMA_AS(width, "k8.f32.tf32.tf32", a_at, b_at, add_at, "");                     \
-    else if constexpr (same_type<T, half>) WGMMA_AS(width, "k16.f32.f16.f16", a_at, b_at, add_at, ", %" #transpose_a_at ", %" #transpose_b_at); \
-    else WGMMA_AS(width, "k16.f32.bf16.bf16", a_at, b_at, add_at, ", %" #transpose_a_at ", %" #transpose_b_at);         \
+    if constexpr (same_type<T, float>) WGMMA(width, "k8.f32.tf32.tf32", "%" #A ", %" #B ", 1, 1, 1", INPUTS);           \
+    else if constexpr (same_type<T, half>) WGMMA(width, "k16.f32.f16.f16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS); \
+    else WGMMA(width, "k16.f32.bf16.bf16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS);                       \
   }
-// sum (64 x 2 COUNT) = a (64 x 32 bytes) * b (32 bytes x 2 COUNT), plus sum if `add`. The operands are descriptors of
-// shared memory. Warp w of the four holds rows 16w on, as COUNT / 4 of mma's sums. TF32 operands cannot be transposed.
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> DEVICE void wgmma(float (&sum)[COUNT], u64 a, u64 b, bool add) {
-  static_assert(COUNT % 8 == 0 && COUNT <= 128, "the width is a multiple of 16, up to 256");
-  WGMMA(16, 8, 9, 10, 11, 12) WGMMA(32, 16, 17, 18, 19, 20)
-  WGMMA(48, 24, 25, 26, 27, 28) WGMMA(64, 32, 33, 34, 35, 36)
-  WGMMA(80, 40, 41, 42, 43, 44) WGMMA(96, 48, 49, 50, 51, 52)
-  WGMMA(112, 56, 57, 58, 59, 60) WGMMA(128, 64, 65, 66, 67, 68)
-  WGMMA(144, 72, 73, 74, 75, 76) WGMMA(160, 80, 81, 82, 83, 84)
-  WGMMA(176, 88, 89, 90, 91, 92) WGMMA(192, 96, 97, 98, 99, 100)
-  WGMMA(208, 104, 105, 106, 107, 108) WGMMA(224, 112, 113, 114, 115, 116)
-  WGMMA(240, 120, 121, 122, 123, 124) WGMMA(256, 128, 129, 130, 131, 132)
+  EACH_WIDTH(FROM_SHARED)
+#undef INPUTS
+}
+// The same in TF32, with each warp's rows of `a` in registers as mma takes them. They stay untouched until the wait.
+template <int COUNT> DEVICE void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) {
+#define FROM_REGISTERS(width, A0, A1, A2, A3, B)                                                                        \
+  if constexpr (2 * COUNT == width)                                                                                     \
+    WGMMA(width, "k8.f32.tf32.tf32", "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  EACH_WIDTH(FROM_REGISTERS)
 }

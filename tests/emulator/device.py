@@ -28,12 +28,12 @@ TURING = DeviceFacts("emulated Turing", 75, 4, 64 << 10)
 
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
-const char* launch(const void* bytes, int size, const int* grid, int threads, int shared) {
+const char* launch(const void* bytes, int size, const int* grid, int cluster, int threads, int shared) {
   if (size != sizeof(Operation::Params)) return "the arguments do not have the size of Params";
   if (threads > Operation::THREADS) return "more threads than the launch bounds allow";
   static Operation::Params params;
   memcpy(&params, bytes, size);
-  return emulator::run_grid([] { KERNEL_NAME(params); }, grid, threads, shared);
+  return emulator::run_grid([] { KERNEL_NAME(params); }, grid, cluster, threads, shared);
 }
 """
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fwrapv"]
@@ -153,8 +153,10 @@ class EmulatedDevice(Device):
         assert min(grid) >= 1 and grid[0] < 1 << 31 and max(grid[1:]) <= 65535, f"illegal grid {grid}"
         assert launch.shared_bytes <= self.facts.shared_bytes, f"{launch.shared_bytes} bytes of shared memory"
         assert 1 <= launch.threads <= 1024 and len(params) <= 32764
+        assert launch.kernel.cluster <= 8 and grid[0] % launch.kernel.cluster == 0, f"grid {grid} splits a cluster"
+        shape = ((ctypes.c_int * 3)(*grid), launch.kernel.cluster, launch.threads, launch.shared_bytes)
         with _running:
-            fault = function(bytes(params), len(params), (ctypes.c_int * 3)(*grid), launch.threads, launch.shared_bytes)
+            fault = function(bytes(params), len(params), *shape)
         assert fault is None, f"{launch.kernel.operation}: {fault.decode()}"
 
 

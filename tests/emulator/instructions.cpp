@@ -6,6 +6,7 @@ namespace emulator {
 using u16 = uint16_t;
 
 char* shared_at(unsigned address, unsigned bytes, unsigned alignment) {
+  address &= 0xFFFFFF;
   if (address % alignment) fail("misaligned shared memory address");
   if (uint64_t(address) + bytes > unsigned(shared_limit)) fail("shared memory address out of bounds");
   return shared + address;
@@ -101,12 +102,6 @@ void deliver(unsigned address, int bytes) {
   barrier.bytes -= bytes, barrier.settle();
 }
 
-void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier) {
-  if (uintptr_t(source) % 16 || bytes % 16) fail("misaligned bulk copy");
-  memcpy(shared_at(target, bytes, 16), source, bytes);
-  deliver(barrier, bytes);
-}
-
 // Swizzles depend on the absolute address alone.
 unsigned swizzled(unsigned address, int span) { return span ? address ^ (address >> 7 & (span / 16 - 1)) << 4 : address; }
 
@@ -165,27 +160,27 @@ float described(Element element, uint64_t descriptor, bool transposed, int index
   return element_at(element, shared_at(swizzled(start + address, span), size, size), 0);
 }
 
-void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, unsigned long long b, bool add) {
+void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b) {
   if (element == TF32 && (transpose_a || transpose_b)) fail("TF32 operands cannot be transposed");
-  struct Operands { float* sum; } own{sum};
+  struct Operands { float* sum; const unsigned* a; } own{sum, held_a};
   across_warp(own, [&](Operands** lanes) {
     std::vector<float*> sums;
+    std::vector<unsigned> held;
+    for (int i = 0; held_a && i < 128; ++i) held.push_back(lanes[i / 4]->a[i % 4]);
     for (int l = 0; l < 32; ++l) sums.push_back(lanes[l]->sum);
     const int first_row = current->thread / 32 % 4 * 16, depth = element == TF32 ? 8 : 16;
     own_warp().products.open.push_back([=] {
       float left[16][16];
       for (int k = 0; k < depth; ++k)
-        for (int row = 0; row < 16; ++row) left[k][row] = described(element, a, transpose_a, first_row + row, k);
+        for (int row = 0; row < 16; ++row)
+          left[k][row] = held_a ? element_at(element, &held[(row % 8 * 4 + k % 4) * 4 + k / 4 * 2 + row / 8], 0) : described(element, a, transpose_a, first_row + row, k);
       for (int column = 0; column < width; ++column) {
         float total[16] = {};
         for (int k = 0; k < depth; ++k) {
           const float right = described(element, b, transpose_b, column, k);
           for (int row = 0; row < 16; ++row) total[row] += left[k][row] * right;
         }
-        for (int row = 0; row < 16; ++row) {
-          float& cell = sums[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2];
-          cell = add ? cell + total[row] : total[row];
-        }
+        for (int row = 0; row < 16; ++row) sums[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2] += total[row];
       }
     });
   });

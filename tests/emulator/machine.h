@@ -1,4 +1,4 @@
-// The emulated machine, as kernels see it. Each CUDA thread is a fiber; blocks run one after another.
+// The emulated machine, as kernels see it. Each CUDA thread is a fiber; clusters run one after another.
 #pragma once
 
 struct Dim3 { unsigned x, y, z; };
@@ -9,12 +9,15 @@ namespace emulator {
 enum Element { HALF, BFLOAT16, TF32 };
 
 // Returns null, or what went wrong.
-const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes);
+const char* run_grid(void (*kernel)(), const int* grid, int cluster, int threads, int shared_bytes);
 [[noreturn]] void fail(const char* message);
 
 char* shared_base();
 void sync_block();
 void sync_warp();
+void sync_cluster();
+int cluster_rank();  // which a shared address carries from bit 24 on
+const void* in_block(unsigned address, int bytes, int rank);
 void named_barrier(int barrier, int threads, bool wait);
 unsigned shuffle(unsigned value, int source);
 
@@ -31,9 +34,8 @@ void mma(Element element, int halves, float* sum, const unsigned* a, const unsig
 void barrier_init(unsigned barrier, int arrivals);
 void barrier_arrive(unsigned barrier, int bytes);
 void barrier_wait(unsigned barrier, unsigned parity);
-void load_bytes(unsigned target, const void* source, unsigned bytes, unsigned barrier);
 void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset);
-void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, unsigned long long b, bool add);
+void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b);
 void wgmma_commit();
 void wgmma_wait(int pending);
 

@@ -10,6 +10,7 @@
 #define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static  // blocks run one after another
 
 #include <types.cuh>
@@ -56,7 +57,7 @@ template <class T> constexpr emulator::Element ELEMENT = same_type<T, half> ? em
 
 inline void follow_previous_kernel() {}
 inline char* shared_memory() { return emulator::shared_base(); }
-inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base(); }
+inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base() | emulator::cluster_rank() << 24; }
 inline void sync_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
 inline void signal_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
@@ -89,10 +90,11 @@ template <class T> void mma_short(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
   emulator::mma(ELEMENT<T>, 1, sum, a, &b_0);
 }
 
-using emulator::barrier_init, emulator::barrier_wait, emulator::load_bytes, emulator::wgmma_commit;
+using emulator::barrier_init, emulator::barrier_wait, emulator::wgmma_commit;
 inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
 inline void barrier_expect(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, bytes); }
 inline void fence_async_proxy() {}
+inline bool is_elected() { return emulator::sync_warp(), threadIdx.x % 32 == 0; }
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
@@ -100,9 +102,17 @@ template <int RANK> void load_pixels(u32 target, const TensorMap& map, u32 barri
   emulator::load_tensor(target, &map, barrier, RANK, at, offset);
 }
 template <int RANK> void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) { load_pixels(target, map, barrier, at, nullptr); }
+using emulator::sync_cluster;
+inline void meet_cluster() { sync_cluster(); }
+inline Vector<float, 4> load_from_block(u32 address, int rank) { return *static_cast<const Vector<float, 4>*>(emulator::in_block(address, 16, rank)); }
+inline void load_words(u32& first, u32& second, u32 address) {
+  const auto words = *reinterpret_cast<const Vector<u32, 2>*>(emulator::in_block(address, 8, emulator::cluster_rank()));
+  first = words[0], second = words[1];
+}
 inline void wgmma_begin() {}
 template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
 inline void pin_register(float&) {}
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b, bool add) {
-  emulator::wgmma(ELEMENT<T>, TRANSPOSE_A, TRANSPOSE_B, sum, 2 * COUNT, a, b, add);
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
+  emulator::wgmma(ELEMENT<T>, TRANSPOSE_A, TRANSPOSE_B, sum, 2 * COUNT, a, nullptr, b);
 }
+template <int COUNT> void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) { emulator::wgmma(emulator::TF32, false, false, sum, 2 * COUNT, 0, a, b); }

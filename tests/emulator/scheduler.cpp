@@ -16,7 +16,7 @@ Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int STACK_BYTES = 128 << 10, MAX_FIBERS = 1024, SHARED_BYTES = 256 << 10;
+constexpr int STACK_BYTES = 128 << 10, MAX_CLUSTER = 8, MAX_FIBERS = 1024 * MAX_CLUSTER, SHARED_BYTES = 256 << 10;
 
 // Asynchronous work happens at the last moment that its wait allows.
 struct Deferred {
@@ -59,13 +59,15 @@ struct Fiber {
 };
 
 Fiber fibers[MAX_FIBERS], *current;
-Block block;
-int shared_limit, started_fibers;
+Block blocks[MAX_CLUSTER], *block;
+Barrier whole_cluster;
+int cluster_size, shared_limit, started_fibers;
 void* scheduler_context[5];
 void (*running_kernel)();
 sigjmp_buf on_fault;
 char fault[256];
-alignas(1024) char shared[SHARED_BYTES];
+alignas(1024) char shared_memories[MAX_CLUSTER][SHARED_BYTES];
+char* shared;
 
 void fail(const char* message) {
   snprintf(fault, sizeof fault, "%s (block %u, thread %u)", message, blockIdx.x, threadIdx.x);
@@ -89,7 +91,7 @@ bool arrive(Barrier& barrier, int members, bool wait = true) {
 }
 void meet(Barrier& barrier) { if (arrive(barrier, barrier.members)) barrier.release(); }
 void leave(Barrier& barrier) { if (--barrier.members == barrier.arrived) barrier.release(); }
-Warp& own_warp() { return block.warps[current->thread / 32]; }
+Warp& own_warp() { return block->warps[current->thread / 32]; }
 
 // Every lane posts its operands, and the last to arrive carries the instruction out for all.
 template <class Operands, class Work> void across_warp(Operands& operands, Work work) {
@@ -101,11 +103,19 @@ template <class Operands, class Work> void across_warp(Operands& operands, Work 
 }
 
 char* shared_base() { return shared; }
-void sync_block() { meet(block.all); }
+void sync_block() { meet(block->all); }
 void sync_warp() { meet(own_warp().barrier); }
+void sync_cluster() { meet(whole_cluster); }
+int cluster_rank() { return block - blocks; }
+const void* in_block(unsigned address, int bytes, int rank) {
+  address &= 0xFFFFFF;
+  if (rank < 0 || rank >= cluster_size || !blocks[rank].all.members) fail("read from a block that is not running");
+  if (address + bytes > shared_limit) fail("read past the end of shared memory");
+  return shared_memories[rank] + address;
+}
 void named_barrier(int number, int threads, bool wait) {
   if (number < 0 || number > 15 || threads % 32) fail("illegal named barrier");
-  Barrier& barrier = block.named[number];
+  Barrier& barrier = block->named[number];
   if (arrive(barrier, threads, wait)) barrier.release();
 }
 
@@ -114,7 +124,7 @@ void fiber_main() {
     switch_context(current->context, scheduler_context);
     running_kernel();
     current->finished = true;
-    leave(block.all);
+    leave(block->all), leave(whole_cluster);
     if (--own_warp().barrier.members == 0) own_warp().barrier.release();
   }
 }
@@ -146,43 +156,59 @@ bool run_warp(Fiber* lanes, int count) {
   return ran;
 }
 
-void run_block(int threads) {
-  block = {{threads}};
-  memset(shared, 0xFF, shared_limit + 1024);
+void start_block(int rank, int threads) {
+  blocks[rank] = {{threads}};
+  memset(shared_memories[rank], 0xFF, shared_limit + 1024);
   for (int t = 0; t < threads; ++t) {
-    Fiber& fiber = fibers[t];
+    Fiber& fiber = fibers[rank * threads + t];
     fiber.thread = t, fiber.finished = false, fiber.awaited = nullptr;
     fiber.copies.open.clear(), fiber.copies.groups.clear();
-    ++block.warps[t / 32].barrier.members;
+    ++blocks[rank].warps[t / 32].barrier.members;
   }
+}
+
+// Runs a block until it is done or waits for another.
+bool run_block(int rank, int threads) {
+  block = &blocks[rank], shared = shared_memories[rank];
   const int warps = (threads + 31) / 32;
-  while (block.all.members) {
-    bool ran = false;
+  bool ran = false;
+  for (bool again = true; again && block->all.members; ran |= again) {
+    again = false;
     for (int turn = 0; turn < warps; ++turn) {
       const int first = 32 * (blockIdx.x % 2 ? warps - 1 - turn : turn);  // either order of the warps must work
-      ran |= run_warp(fibers + first, std::min(32, threads - first));
+      again |= run_warp(fibers + rank * threads + first, std::min(32, threads - first));
     }
-    if (!ran) fail("deadlock");
   }
   for (int i = 0; i < 1024; ++i)
     if (shared[shared_limit + i] != char(0xFF)) fail("write past the end of shared memory");
+  return ran;
 }
 
-const char* run_grid(void (*kernel)(), const int* grid, int threads, int shared_bytes) {
+void run_cluster(Dim3 first, int threads) {
+  whole_cluster = {cluster_size * threads};
+  for (int rank = 0; rank < cluster_size; ++rank) start_block(rank, threads);
+  while (whole_cluster.members) {
+    bool ran = false;
+    for (int rank = 0; rank < cluster_size; ++rank) blockIdx = {first.x + rank, first.y, first.z}, ran |= run_block(rank, threads);
+    if (!ran) fail("deadlock");
+  }
+}
+
+const char* run_grid(void (*kernel)(), const int* grid, int cluster, int threads, int shared_bytes) {
   const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
   struct sigaction handler = {}, saved[5];
   handler.sa_handler = [](int signal) { fail(signal == SIGSEGV ? "access out of bounds" : signal == SIGFPE ? "division by zero" : "misaligned access"); };
   for (int i = 0; i < 5; ++i) sigaction(signals[i], &handler, &saved[i]);
-  running_kernel = kernel, shared_limit = shared_bytes;
+  running_kernel = kernel, shared_limit = shared_bytes, cluster_size = cluster;
   gridDim = {unsigned(grid[0]), unsigned(grid[1]), unsigned(grid[2])}, blockDim = {unsigned(threads), 1, 1};
   const bool failed = sigsetjmp(on_fault, 1);
   if (failed) {
     started_fibers = 0;  // they are stuck in the middle of the kernel
   } else {
-    start_fibers(threads);
+    start_fibers(threads * cluster);
     for (unsigned z = 0; z < gridDim.z; ++z)
       for (unsigned y = 0; y < gridDim.y; ++y)
-        for (unsigned x = 0; x < gridDim.x; ++x) blockIdx = {x, y, z}, run_block(threads);
+        for (unsigned x = 0; x < gridDim.x; x += cluster) run_cluster({x, y, z}, threads);
   }
   for (int i = 0; i < 5; ++i) sigaction(signals[i], &saved[i], nullptr);
   return failed ? fault : nullptr;

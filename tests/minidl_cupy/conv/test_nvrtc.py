@@ -16,29 +16,29 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 EVERY_VARIANT = bool(os.environ.get("MINIDL_COMPILE_ALL"))
+SOME_TARGETS = {dtypes.bfloat16: (75, 90), dtypes.float16: (80, 120), dtypes.float32: (89, 90, 100)}
+TARGETS = [
+    (architecture, dtype)
+    for dtype in dtypes.FLOATS
+    for architecture in (SHARED_KIB if EVERY_VARIANT else SOME_TARGETS.get(dtype, ()))
+]
 
 
-def kernels_for(architecture):
-    """A covering set has one variant of each kernel template for each pass, in dtypes that vary with the target."""
+def kernels_for(architecture, dtype):
+    """A covering set has one variant of each kernel template for each pass, with and without a cluster."""
     facts = DeviceFacts("test", architecture, 132, SHARED_KIB[architecture] << 10)
-    rotation = (dtypes.bfloat16, dtypes.float16, dtypes.float32, dtypes.bfloat16, dtypes.float32, dtypes.float16)
     kernels = {}
-    for dtype in dtypes.FLOATS if EVERY_VARIANT else (rotation[list(SHARED_KIB).index(architecture)],):
-        problems = [Problem(conv_pass, layer.geometry, dtype) for layer in table_layers() for conv_pass in PASSES]
-        for problem in problems:
-            plans = candidate_plans(problem, facts)
-            for kernel in (
-                launch.kernel for plan in (plans if EVERY_VARIANT else plans[:1]) for launch in plan.launches
-            ):
-                kernels.setdefault(
-                    kernel if EVERY_VARIANT else (kernel.name, kernel.operation.partition("<")[0]), kernel
-                )
+    for problem in (Problem(conv_pass, layer.geometry, dtype) for layer in table_layers() for conv_pass in PASSES):
+        plans = candidate_plans(problem, facts)
+        for kernel in (launch.kernel for plan in (plans if EVERY_VARIANT else plans[:1]) for launch in plan.launches):
+            kind = (kernel.name, kernel.operation.partition("<")[0], kernel.cluster > 1)
+            kernels.setdefault(kernel if EVERY_VARIANT else kind, kernel)
     return list(kernels.values())
 
 
-@pytest.mark.parametrize("architecture", SHARED_KIB)
-def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture):
-    kernels = kernels_for(architecture)
+@pytest.mark.parametrize(("architecture", "dtype"), TARGETS, ids=str)
+def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture, dtype):
+    kernels = kernels_for(architecture, dtype)
 
     def with_report(kernel):
         cached = compile_kernel(kernel, architecture)
@@ -56,3 +56,10 @@ def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture)
         if kernel.operation not in faults
     )
     assert len(kernels) >= 4 and not faults
+    # Warpgroups that trade registers would wait for ever if the block began with any other count.
+    traders = ("HopperGather<", "HopperWeightGradTf32<")
+    assert all(
+        "Used 168 registers" in result.log
+        for kernel, result in zip(kernels, compiled, strict=True)
+        if kernel.operation.startswith(traders)
+    )

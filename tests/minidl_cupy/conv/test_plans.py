@@ -85,6 +85,18 @@ def test_every_plan_is_a_legal_launch_within_the_workspace_limit(facts):
                 assert launch.shared_bytes <= facts.shared_bytes
 
 
+@pytest.mark.parametrize("stride", [2, 3, (2, 3)])
+@pytest.mark.parametrize("channels", [64, 256, 512, 640])
+def test_each_hopper_block_meets_every_phase_about_equally_often(stride, channels):
+    """At 1x1 one phase has all the work, so a block that met only some phases would do a multiple of its share."""
+    problem = make_problem("input_grad", (512, 60, 60, channels), (128, 1, 1, channels), stride=stride)
+    for plan in (plan for plan in candidate_plans(problem, H100) if plan.family == "wgmma"):
+        *_, phases, tiles_in_a_wave, items, walkers, _, _ = plan.launches[0].arguments
+        tile, phase = np.divmod(np.arange(items), phases.value)
+        is_live = (phase + tile // tiles_in_a_wave.value) % phases.value == 0
+        assert np.ptp(np.bincount(np.arange(items) % walkers, is_live)) <= 1, plan.algorithm
+
+
 def test_tensor_cores_are_used_only_where_the_card_and_the_precision_allow():
     def families(facts, dtype, precision="high"):
         problem = make_problem("forward", (8, 28, 28, 64), (64, 3, 3, 64), dtype, precision=precision)

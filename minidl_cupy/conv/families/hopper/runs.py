@@ -6,6 +6,7 @@ from typing import NamedTuple
 from minidl_cupy.conv.plan import MAX_COUNT
 from minidl_cupy.conv.problem import Problem
 from minidl_cupy.conv.walk import AxisPhase, WalkAxis, walk_of
+from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Divisor, Pointer, TensorMap, ceil_div, divisor
 
 ROW_BYTES = 128
@@ -13,6 +14,7 @@ BOX_BYTES = 64 * ROW_BYTES
 MAX_STAGES = 16
 MAX_TAPS = MAX_PHASES = 64
 MAX_RUN_PIXELS = 1024
+CLUSTERS = (2, 4, 8)
 
 # The limits of an im2col map, by its count of spatial axes.
 _CORNER_LIMITS = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}
@@ -120,6 +122,11 @@ def runs_of(problem: Problem, halo: int) -> Runs | None:
     axes = tuple(run_axis(axis, index < halo) for index, axis in enumerate(walk.axes[::-1][: window.rank]))
     runs = Runs(axes, halo, problem.geometry.batch)
     return runs if runs.within_limits else None
+
+
+def usable_sms(facts: DeviceFacts, cluster: int) -> int:
+    """How many blocks surely run at once. A cluster lies within one of the card's uneven groups of multiprocessors."""
+    return facts.sm_count if cluster <= 2 else facts.sm_count * 7 // 8
 
 
 def row_cost(problem: Problem, channels: int) -> float:

@@ -1,4 +1,4 @@
-"""Plans for hopper/weight_grad.cuh."""
+"""Plans for hopper/weight_grad.cuh and hopper/weight_grad_tf32.cuh."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from minidl_cupy.conv.families.hopper.runs import (
+    CLUSTERS,
     MAX_RUN_PIXELS,
     MAX_STAGES,
     MAX_TAPS,
@@ -15,6 +16,7 @@ from minidl_cupy.conv.families.hopper.runs import (
     row_cost,
     runs_of,
     three,
+    usable_sms,
 )
 from minidl_cupy.conv.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
@@ -23,124 +25,166 @@ from minidl_cupy.runtime.device import DeviceFacts
 from minidl_cupy.runtime.kernel import Kernel, Launch, Pointer, ceil_div, divisor, include, instantiate, round_up
 
 _RING_AT = 1024  # past the barriers
-_PATCH = struct.Struct("6H")
+_PATCH = struct.Struct("5H")
+_LEAST_SPLIT_CELLS = 256  # fewer would cost more to add than they save
 
-# The estimate's terms, fitted to measurements.
-_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _STEP_CYCLES, _STORED_BLOCK_CYCLES = 0.9, 0.0185, 620, 920
-_MEMORY_OVERHEAD, _OVERLAPPED_US = 1.06, 0.5
+# The estimate's terms, fitted to measurements. A block is 64 x 64 sums.
+_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _STEP_CYCLES = 0.94, 0.0132, 0.0118, 200
+_TURNED_BYTE_CYCLES, _TURNED_ROW_CYCLES = 0.0044, 1.83
+_STAGED_COLUMN_CYCLES, _STORED_BLOCK_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_BLOCK_CYCLES = 3.7, 340, 110, 740
+_MEMORY_OVERHEAD, _OVERLAPPED_US = 0.94, 0.2
 
 
 class Tile(NamedTuple):
-    warpgroups: int
-    blocks: int  # of 64 input channels
-    halo: int  # 0: a run for each block; 1: the blocks share a run; 2: so do the warpgroups, a filter row each
+    rows: int  # output channels
+    columns: int  # input channels of one tap or several
     step_cells: int
-
-    @property
-    def gradient_runs(self) -> int:
-        return 1 if self.halo == 2 else self.warpgroups
-
-    @property
-    def input_runs(self) -> int:
-        return 1 if self.halo else self.blocks
-
-    @property
-    def patch(self) -> tuple[int, int, int]:
-        """The taps that a run serves along each axis, innermost first."""
-        return self.blocks if self.halo else 1, self.warpgroups if self.halo == 2 else 1, 1
+    halo: bool = False  # whether its blocks of 64 columns are adjacent taps, which share a run
 
     @property
     def name(self) -> str:
-        columns = 64 * self.blocks * self.patch[1]
-        return f"wgmma:{64 * self.gradient_runs}x{columns}x{self.step_cells}" + (
-            f"-halo{self.halo}" if self.halo else ""
-        )
+        return f"{self.rows}x{self.columns}x{self.step_cells}" + "-halo" * self.halo
+
+    @property
+    def patch_taps(self) -> int:
+        return self.columns // 64 if self.halo else 1
 
 
-_TILES = (
-    *(Tile(warpgroups, blocks, 0, 64) for warpgroups in (1, 2) for blocks in (1, 2, 3, 4)),
-    Tile(1, 3, 1, 128),
-    Tile(3, 3, 2, 128),
-)
+_TILES = {  # by the size of an element
+    2: (
+        *(Tile(rows, columns, 64) for rows in (64, 128) for columns in (64, 128, 192, 256)),
+        Tile(64, 64, 128),
+        Tile(64, 192, 128, halo=True),
+    ),
+    4: tuple(Tile(*shape, 32) for shape in ((64, 128), (64, 256), (64, 384), (128, 128), (128, 256), (256, 128))),
+}
+
+
+class Cover(NamedTuple):
+    """How one tile shape covers the weight, and what a step of its sum loads."""
+
+    tile: Tile
+    runs: Runs
+    patches: list[bytes]
+    chunks: int
+    tile_counts: tuple[int, int, int]  # across, down, and of groups
+    run_pixels: int
+    stage_bytes: int
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tile_counts)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.runs.cells, self.tile.step_cells)
 
 
 def _patches(runs: Runs, tile: Tile) -> list[bytes]:
     """Cuts the filter into the kernel's `Patch`es."""
     kernel = [axis.walk.kernel for axis in runs.axes]
     patches = []
-    for corner in itertools.product(*(range(0, size, step) for size, step in zip(kernel, tile.patch, strict=False))):
+    for corner in itertools.product(range(0, kernel[0], tile.patch_taps), *map(range, kernel[1:])):
         offsets = tuple(tap * axis.walk.dilation for tap, axis in zip(corner, runs.axes, strict=True))
         first_tap = sum(tap * math.prod(kernel[:index]) for index, tap in enumerate(corner))
-        columns, rows, *_ = (
-            *(min(step, size - tap) for tap, size, step in zip(corner, kernel, tile.patch, strict=False)),
-            1,
-        )
-        patches.append(_PATCH.pack(*three(offsets), first_tap, rows, columns))
+        patches.append(_PATCH.pack(*three(offsets), first_tap, min(tile.patch_taps, kernel[0] - corner[0])))
     return patches
 
 
-def _estimate_us(problem: Problem, facts: DeviceFacts, tile: Tile, stage_bytes: int, blocks: int, steps: int) -> float:
-    """A step takes the longest of its products, its loads and its latency. The partial is stored once."""
-    products = tile.warpgroups * tile.step_cells / 16 * max(32 * tile.blocks, 16 + 16 * tile.blocks) * _PRODUCT_CYCLES
-    loads = _LOADED_BYTE_CYCLES * stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7
-    block = steps * longest(products, loads, _STEP_CYCLES) + _STORED_BLOCK_CYCLES * tile.warpgroups * tile.blocks
-    busy = ceil_div(blocks, facts.sm_count) * block / CYCLES_PER_US
-    return LAUNCH_US - _OVERLAPPED_US + longest(busy, _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, facts))
-
-
-def _plan(problem: Problem, facts: DeviceFacts, runs: Runs, tile: Tile) -> Plan | None:
-    geometry = problem.geometry
-    in_channels, out_channels = geometry.group_in_channels, geometry.group_out_channels
-    distances = [axis.walk.dilation * runs.pitch(index) for index, axis in enumerate(runs.axes[: tile.halo])]
-    run_pixels = round_up(
-        tile.step_cells + sum((taps - 1) * rows for taps, rows in zip(tile.patch, distances, strict=False)), 8
-    )
-    stage_bytes = (tile.gradient_runs * tile.step_cells + tile.input_runs * run_pixels) * ROW_BYTES
-    stages = min((facts.shared_bytes - _RING_AT) // stage_bytes, MAX_STAGES)
-    patches, chunks = _patches(runs, tile), ceil_div(in_channels, 64)
-    units = len(patches) * chunks
-    if (
-        run_pixels > MAX_RUN_PIXELS
-        or stages < 3
-        or tile.input_runs > units
-        or 64 * (tile.gradient_runs - 1) >= out_channels
-    ):
+def _cover(problem: Problem, facts: DeviceFacts, runs: Runs, tile: Tile) -> Cover | None:
+    """None if the tile is needlessly large, or three stages don't fit."""
+    geometry, depth = problem.geometry, ROW_BYTES // problem.dtype.itemsize
+    input_runs = 1 if tile.halo else tile.columns // depth
+    run_pixels = round_up(tile.step_cells + (tile.patch_taps - 1) * runs.axes[0].walk.dilation, 8)
+    stage_bytes = (tile.rows // depth * tile.step_cells + input_runs * run_pixels) * ROW_BYTES
+    patches, chunks = _patches(runs, tile), ceil_div(geometry.group_in_channels, depth)
+    units, least = len(patches) * chunks, _TILES[problem.dtype.itemsize][0]
+    too_wide = tile.columns > least.columns and input_runs > units
+    too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
+    if too_wide or too_tall or run_pixels > MAX_RUN_PIXELS or _RING_AT + 3 * stage_bytes > facts.shared_bytes:
         return None
-    counts = (ceil_div(units, tile.input_runs), ceil_div(out_channels, 64 * tile.gradient_runs), geometry.groups)
-    tiles, steps = math.prod(counts), ceil_div(runs.cells, tile.step_cells)
-    splits = split_count(problem, min(facts.sm_count // tiles, runs.cells // 256))
-    whole = splits == 1 and problem.splits is None
-    next_block, next_filter_row, *_ = (*distances, 0) if tile.halo else (run_pixels, 0)
+    counts = (ceil_div(units, input_runs), ceil_div(geometry.group_out_channels, tile.rows), geometry.groups)
+    return Cover(tile, runs, patches, chunks, counts, run_pixels, stage_bytes)
+
+
+def _estimate_us(problem: Problem, facts: DeviceFacts, cover: Cover, splits: int, cluster: int) -> float:
+    """A step takes the longest of its products, its loads and its latency. L2 and memory bound the whole."""
+    tile, itemsize = cover.tile, problem.dtype.itemsize
+    blocks = tile.rows * tile.columns / 64**2
+    products = blocks * tile.step_cells * itemsize * _PRODUCT_CYCLES
+    if itemsize == 4:
+        products += _TURNED_BYTE_CYCLES * cover.stage_bytes + _TURNED_ROW_CYCLES * tile.rows
+    loaded_bytes = cover.stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7
+    step = longest(products, _LOADED_BYTE_CYCLES * loaded_bytes, _STEP_CYCLES)
+    ending = _STAGED_COLUMN_CYCLES * tile.columns + _STORED_BLOCK_CYCLES * blocks / cluster
+    if cluster > 1:
+        ending += _CLUSTER_RANK_CYCLES * cluster + _SHARED_BLOCK_CYCLES * blocks
+    waves = ceil_div(cover.tiles * splits, facts.sm_count)
+    l2 = _L2_BYTE_CYCLES * loaded_bytes * cover.tiles * cover.steps / facts.sm_count
+    memory = _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, facts) * CYCLES_PER_US
+    cycles = longest(waves * ceil_div(cover.steps, splits) * step, l2, memory, sharpness=3) + waves * ending
+    return LAUNCH_US - _OVERLAPPED_US + cycles / CYCLES_PER_US
+
+
+def _kernel(problem: Problem, cover: Cover, cluster: int) -> tuple[Kernel, int]:
+    """With its count of threads."""
+    (rows, columns, step_cells, halo), rank = cover.tile, len(cover.runs.axes)
+    if problem.dtype.itemsize == 4:
+        header, threads = "weight_grad_tf32", 384
+        operation = instantiate("HopperWeightGradTf32", rank, rows, columns // 128, cluster)
+    else:
+        header, threads = "weight_grad", 2 * rows + 32
+        shape = (rows // 64, columns // 64, step_cells, halo)
+        operation = instantiate("HopperWeightGrad", problem.dtype, rank, *shape, cluster)
+    prelude = include(f"conv/hopper/{header}.cuh")
+    return Kernel("conv_weight_grad_wgmma", prelude, operation, waits_itself=True, cluster=cluster), threads
+
+
+def _plan(problem: Problem, facts: DeviceFacts, cover: Cover, suffix: str, partials: int = 1, cluster: int = 1) -> Plan:
+    geometry, tile, runs = problem.geometry, cover.tile, cover.runs
+    splits, whole = partials * cluster, partials == 1 and problem.splits is None
+    stages = min(
+        (facts.shared_bytes - _RING_AT) // cover.stage_bytes, MAX_STAGES, max(2, ceil_div(cover.steps, splits))
+    )
     arguments = (
-        runs.source(problem, INPUT, run_pixels),
         runs.of_result().source(problem, OUTPUT, tile.step_cells),
+        runs.source(problem, INPUT, cover.run_pixels),
         runs.grid,
         *(Pointer(None) if whole else WORKSPACE, WEIGHT),
-        *(in_channels, out_channels, geometry.window.taps, geometry.window.kernel[-1]),
-        *(steps, splits, tile.input_runs, units),
-        *(next_block * ROW_BYTES, next_filter_row * ROW_BYTES),
-        (_RING_AT, stage_bytes, stages),
-        *map(divisor, (chunks, *counts)),
-        b"".join(patches).ljust(MAX_TAPS * _PATCH.size, b"\0"),
+        *(geometry.group_in_channels, geometry.group_out_channels, geometry.window.taps),
+        *(*divmod(cover.steps, splits), len(cover.patches) * cover.chunks),
+        (runs.axes[0].walk.dilation if tile.halo else cover.run_pixels) * ROW_BYTES,
+        (_RING_AT, cover.stage_bytes, stages),
+        *map(divisor, (cover.chunks, *cover.tile_counts)),
+        b"".join(cover.patches).ljust(MAX_TAPS * _PATCH.size, b"\0"),
     )
-    operation = instantiate(
-        "HopperWeightGrad", problem.dtype, len(runs.axes), tile.warpgroups, tile.blocks, tile.step_cells, tile.halo == 2
-    )
-    kernel = Kernel("conv_weight_grad_wgmma", include("conv/hopper/weight_grad.cuh"), operation, waits_itself=True)
-    launch = Launch(kernel, (tiles * splits,), 128 * tile.warpgroups + 32, arguments, _RING_AT + stages * stage_bytes)
-    plan = Plan(
-        tile.name, (launch,), _estimate_us(problem, facts, tile, stage_bytes, tiles * splits, ceil_div(steps, splits))
-    )
-    return plan if whole else with_split_sum(problem, facts, plan, splits)
+    kernel, threads = _kernel(problem, cover, cluster)
+    sums_bytes = tile.rows * (tile.columns + 8) * 4  # they take the ring's place, in padded rows
+    shared_bytes = _RING_AT + max(stages * cover.stage_bytes, sums_bytes)
+    launch = Launch(kernel, (cover.tiles * splits,), threads, arguments, shared_bytes)
+    plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _estimate_us(problem, facts, cover, splits, cluster))
+    return plan if whole else with_split_sum(problem, facts, plan, partials)
+
+
+def _ways_to_split(problem: Problem, facts: DeviceFacts, cover: Cover) -> Iterator[Plan]:
+    """Into partials, by one wave of blocks or by two if they fill the card better; or within a cluster."""
+    most = cover.runs.cells // _LEAST_SPLIT_CELLS
+    one, two = (split_count(problem, min(waves * facts.sm_count // cover.tiles, most)) for waves in (1, 2))
+    yield _plan(problem, facts, cover, "", partials=one)
+    if two > 2.2 * one:
+        yield _plan(problem, facts, cover, "-twice", partials=two)
+    for cluster in CLUSTERS if problem.splits is None else ():
+        if cluster <= cover.steps and cover.tiles * cluster <= usable_sms(facts, cluster):
+            yield _plan(problem, facts, cover, f"-split{cluster}", cluster=cluster)
 
 
 def plans(problem: Problem, facts: DeviceFacts) -> Iterator[Plan]:
-    plain = runs_of(problem, 0) if problem.dtype.itemsize == 2 else None
-    if plain is None:
-        return
-    for halo in range(min(len(plain.axes), 2) + 1):
-        if halo and (plain.axes[halo - 1].walk.kernel == 1 or plain.axes[halo - 1].walk.source_step > 1):
-            return
+    for halo in (False, True):
         runs = runs_of(problem, halo)
-        if runs and runs.of_result().within_limits:
-            yield from filter(None, (_plan(problem, facts, runs, tile) for tile in _TILES if tile.halo == halo))
+        if not runs or not runs.of_result().within_limits:
+            continue
+        if halo and (runs.axes[0].walk.kernel == 1 or runs.axes[0].walk.source_step > 1):
+            continue
+        for tile in _TILES[problem.dtype.itemsize]:
+            if tile.halo == halo and (cover := _cover(problem, facts, runs, tile)):
+                yield from _ways_to_split(problem, facts, cover)

@@ -9,9 +9,9 @@ constexpr int ROW_BYTES = 128, BOX_BYTES = 64 * ROW_BYTES;
 
 // Names 8-row blocks that follow each other from `address`. Since the swizzle depends on the address alone, an operand
 // may start at any row: that is how a tap reuses pixels loaded for another. A transposed operand wider than one row
-// goes on `next_columns` bytes further.
+// goes on `next_columns` bytes further. In a cluster, an address's upper bits hold the block's rank.
 DEVICE u64 describe(u32 address, u32 next_columns = 16) {
-  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | (address >> 4 | next_columns >> 4 << 16);
+  return u64(8 * ROW_BYTES >> 4 | 1u << 30) << 32 | (address >> 4 & 0x3FFF | next_columns >> 4 << 16);
 }
 // The address never carries into the upper word, and saying so halves the arithmetic.
 DEVICE u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
@@ -20,6 +20,16 @@ template <bool TRANSPOSED> constexpr int SLICE_BYTES = TRANSPOSED ? 16 * ROW_BYT
 
 // Through a shuffle, or the compiler would read a slow special register anew at each use.
 DEVICE u32 shared_base() { return shuffle_word(shared_address(shared_memory()), 0); }
+
+// Keeps the compiler from moving uses of the sums ahead of the wait for their products.
+template <int COUNT> DEVICE void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (float& sum : sums) pin_register(sum);
+}
+template <int BLOCKS, int COUNT> DEVICE void pin(float (&sums)[BLOCKS][COUNT]) {
+#pragma unroll
+  for (auto& block : sums) pin(block);
+}
 
 struct RingShape { int offset, stage_bytes, stages; };
 
@@ -34,10 +44,18 @@ struct Ring {
   DEVICE u32 full() const { return barriers + 16 * stage; }
   DEVICE u32 empty() const { return full() + 8; }
 
-  DEVICE void init(int index, int consumers) const {
-    if (index < shape.stages) barrier_init(barriers + 16 * index, 1), barrier_init(barriers + 16 * index + 8, consumers);
+  // The block's WARPS warps share the stages out.
+  template <int WARPS> DEVICE void init(int warp, int consumers) const {
+#pragma unroll 1
+    for (int index = warp; index < shape.stages; index += WARPS)
+      if (is_elected()) barrier_init(barriers + 16 * index, 1), barrier_init(barriers + 16 * index + 8, consumers);
   }
-  DEVICE void acquire(u32 bytes) const { barrier_wait(empty(), lap ^ 1), barrier_expect(full(), bytes); }
+  // By a whole warp. Once the stage is empty, one lane calls load(stage's address, barrier), which brings `bytes`.
+  template <class Load> DEVICE void fill(u32 bytes, Load load) {
+    barrier_wait(empty(), lap ^ 1);
+    if (is_elected()) barrier_expect(full(), bytes), load(data(), full());
+    next();
+  }
   DEVICE void wait() const { barrier_wait(full(), lap); }
   DEVICE void next() { if (++stage == shape.stages) stage = 0, lap ^= 1; }
   DEVICE void skip(int count) {
