@@ -142,3 +142,13 @@ def test_an_interrupt_during_recording_leaves_the_step_untaken(card, monkeypatch
         patch.setattr(device, "start", interrupt)
         step(*batch(0))
     np.testing.assert_array_equal([step(*batch(seed)).item() for seed in range(2)], expected)
+
+
+@pytest.mark.gpu
+def test_the_launch_of_cards_before_hopper_gives_the_same_bits(card, monkeypatch):
+    from minidl_cupy.runtime.cupy_device import current_device
+
+    x, w = minidl.randn(4, 32, 9, 9), minidl.randn(64, 32, 3, 3)
+    overlapped = minidl.nn.functional.conv2d(x, w).relu().cpu()
+    monkeypatch.setattr(current_device(), "overlap_launches", False)
+    assert minidl.equal(minidl.nn.functional.conv2d(x, w).relu().cpu(), overlapped)

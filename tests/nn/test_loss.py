@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import minidl
 import minidl.nn.functional as F
 from tests.nn.oracle import assert_rounded, compare, compare_modules, host, normal
+from tests.versions import mended_in_pytorch
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -143,6 +144,7 @@ def test_losses_on_pairs_match_pytorch(name, shape, reduction):
     compare_modules(lambda nn: getattr(nn, name)(0.1, reduction=reduction), *arrays)
 
 
+@mended_in_pytorch
 def test_an_integer_input_is_compared_in_the_targets_dtype():
     compare(lambda F, x, y: F.mse_loss(x, y), np.arange(4), normal(4))
 

@@ -12,6 +12,7 @@ from minidl.ops.methods import TensorMethods
 from tests.ops.cases import CASES
 from tests.ops.drawing import Draw
 from tests.ops.oracle import compare
+from tests.versions import marking_mended
 
 METHODS = {name for name in dir(TensorMethods) if name not in vars(object) or name in CASES}
 METHODS -= {"__annotations__", "__dict__", "__module__", "__weakref__", "__firstlineno__", "__static_attributes__"}
@@ -38,7 +39,7 @@ def forms(name):
     return [form for form, exists in zip((function, method, in_place), present, strict=True) if exists]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marking_mended(CASES, "trace"))
 def test_agrees_with_pytorch(backend, name):
     compiles_kernels = backend.device_type != "cpu"
     ways, accepted = forms(name), 0

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minidl
+from tests.versions import marking_mended
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -67,7 +68,7 @@ def history(optimizer, schedule, steps):
     return rows
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", marking_mended(SCHEDULES, "short warm-up"))
 @given(length=st.integers(1, 6), rule=st.sampled_from(["SGD", "Adam"]))
 def test_rates_and_momenta_match_pytorch(name, length, rule):
     ours, theirs = (history(*start(library, name, length, rule), range(STEPS)) for library in (minidl, torch))
