@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from pkgutil import resolve_name
 
 from minidl.core.backend import Backend
 from minidl.core.errors import BackendUnavailableError
@@ -19,6 +18,8 @@ Factory = Callable[[], Backend]
 
 
 def _load(reference: str) -> Backend:
+    from pkgutil import resolve_name  # here, to keep `import minidl` quick
+
     return resolve_name(reference)()
 
 

@@ -4,7 +4,6 @@ A stream is a seed and a counter. They live in a tensor on the backend that draw
 counter by an in-place write, so a compiled step draws new numbers at each replay.
 """
 
-import json
 import math
 import os
 import threading
@@ -50,11 +49,15 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """The seed and every backend's counter, as bytes on the host."""
+        import json  # here, to keep `import minidl` quick
+
         counters = self._restored | {backend.name: int(state._to_host()[1]) for backend, state in self._states.items()}
         text = json.dumps([self._seed, {name: count for name, count in sorted(counters.items()) if count}])
         return from_host(np.frombuffer(bytearray(text.encode()), np.uint8), get_backend(EMBEDDED))
 
     def set_state(self, new_state: Tensor) -> "Generator":
+        import json
+
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
             raise TypeError(f"set_state: takes the uint8 tensor that get_state gave, got {type(new_state).__name__}")
         try:

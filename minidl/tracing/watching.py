@@ -6,7 +6,6 @@ An object with an `_unguarded` tuple, such as a module or an optimizer, has all 
 
 import functools
 import sys
-import sysconfig
 from collections.abc import Iterator
 from itertools import chain, repeat
 from operator import attrgetter, is_
@@ -26,6 +25,8 @@ _contents = attrgetter("cell_contents")
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
+    import sysconfig  # here, to keep `import minidl` quick
+
     return (PACKAGE_FOLDER, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 

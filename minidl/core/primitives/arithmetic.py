@@ -1,12 +1,11 @@
 """Primitives that compute element by element, reduce, or make values from nothing."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, Kind, Number
 from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.primitives.base import Primitive, require_axis, require_shape
+from minidl.core.primitives.base import Primitive, require_axis, require_shape, with_fields
 from minidl.core.spec import Shape, Spec, broadcast_shapes, check_shape
 
 
@@ -38,7 +37,7 @@ POINTWISE_OPS = {
 REDUCE_OPS = ("sum", "prod", "max", "min", "argmax", "argmin", "moments")
 
 
-@dataclass(frozen=True)
+@with_fields
 class Pointwise(Primitive):
     """`op` on operands that broadcast, each an array or a Python number.
 
@@ -65,7 +64,7 @@ class Pointwise(Primitive):
         return (Spec(shape, dtypes.bool_ if self.op in COMPARISONS else self.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Reduce(Primitive):
     """Reduces `axes` (ascending), which stay with size 1. Works in `compute_dtype(dtype)` and rounds once.
 
@@ -99,7 +98,7 @@ class Reduce(Primitive):
         return (Spec(shape, self.dtype),) * (2 if self.op == "moments" else 1)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Iota(Primitive):
     """0, 1, ..., size - 1 as int64."""
 
@@ -109,7 +108,7 @@ class Iota(Primitive):
         return (Spec(check_shape("arange", (self.size,)), dtypes.int64),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class RandomBits(Primitive):
     """64 random bits an element, as int64, from a state of two int64: (seed, counter).
 

@@ -1,7 +1,8 @@
 """What every primitive has in common."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
 
 from minidl.core.dtypes import DType
 from minidl.core.errors import DTypeError, ShapeError
@@ -18,6 +19,25 @@ class Primitive(ABC):
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+    def __repr__(self) -> str:
+        members = (f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__qualname__}({', '.join(members)})"
+
+
+Kind = TypeVar("Kind", bound=type[Primitive])
+
+
+@dataclass_transform(frozen_default=True)
+def with_fields(kind: Kind) -> Kind:
+    """A frozen dataclass that keeps Primitive's methods. Generating them for each class would slow `import minidl`."""
+    return dataclass(frozen=True, eq=False, repr=False)(kind)  # type: ignore[return-value]
 
 
 class View(Primitive):

@@ -1,14 +1,13 @@
 """The optional primitive by which the processes of a job exchange arrays."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from minidl.core import dtypes
 from minidl.core.errors import DTypeError
-from minidl.core.primitives.base import Primitive, require_shape
+from minidl.core.primitives.base import Primitive, require_shape, with_fields
 from minidl.core.spec import Spec
 
 TOKEN = Spec((), dtypes.uint8)
@@ -39,7 +38,7 @@ class Ranks(Hashable, Protocol):
         """Ends the whole job with a failing status. Any thread may call it."""
 
 
-@dataclass(frozen=True)
+@with_fields
 class Collective(Primitive):
     """An exchange of one vector, in one piece, or in two so that other work can run in between.
 

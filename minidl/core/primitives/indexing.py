@@ -4,12 +4,11 @@ An index outside 0 .. size - 1 is an IndexRangeError and never a wild access. A 
 raises it at the next `to_host` or `synchronize`.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from minidl.core import dtypes
 from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.primitives.base import Primitive, common_dtype, require_axis, require_shape, with_size
+from minidl.core.primitives.base import Primitive, common_dtype, require_axis, require_shape, with_fields, with_size
 from minidl.core.spec import Shape, Spec
 
 
@@ -23,7 +22,7 @@ def _indexed_shape(name: str, axis: int, source: Spec, index: Spec) -> Shape:
     return with_size(source.shape, axis, index.shape[axis])
 
 
-@dataclass(frozen=True)
+@with_fields
 class Gather(Primitive):
     """(source, index): result[.., i, ..] = source[.., index[.., i, ..], ..]. The index broadcasts off `axis`."""
 
@@ -34,7 +33,7 @@ class Gather(Primitive):
         return (Spec(_indexed_shape("gather", self.axis, source, index), source.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Scatter(Primitive):
     """(base, index, values): a copy of base with values put where `Gather` would read them.
 
@@ -51,7 +50,7 @@ class Scatter(Primitive):
         return (base,)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Sort(Primitive):
     """The int64 indices that sort `axis`. Stable, with NaN as the largest value."""
 
@@ -64,7 +63,7 @@ class Sort(Primitive):
         return (Spec(source.shape, dtypes.int64),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Nonzero(Primitive):
     """The positions of the `count` true elements of a 1-D mask. Eager only: the caller reads `count` first."""
 

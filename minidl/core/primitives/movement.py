@@ -1,15 +1,22 @@
 """Primitives that rearrange elements without changing them."""
 
 import math
-from dataclasses import dataclass
 
 from minidl.core.dtypes import Number
 from minidl.core.errors import ShapeError
-from minidl.core.primitives.base import Primitive, View, common_dtype, require_axis, require_shape, with_size
+from minidl.core.primitives.base import (
+    Primitive,
+    View,
+    common_dtype,
+    require_axis,
+    require_shape,
+    with_fields,
+    with_size,
+)
 from minidl.core.spec import Shape, Spec, check_shape
 
 
-@dataclass(frozen=True)
+@with_fields
 class Reshape(View):
     """The same elements, in row-major order, under another shape."""
 
@@ -22,7 +29,7 @@ class Reshape(View):
         return (Spec(self.shape, source.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Permute(View):
     """Result axis i is the operand's axis `order[i]`."""
 
@@ -35,7 +42,7 @@ class Permute(View):
         return (Spec(tuple(source.shape[axis] for axis in self.order), source.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Broadcast(View):
     """Repeats axes of size 1, and may add leading axes."""
 
@@ -49,7 +56,7 @@ class Broadcast(View):
         return (Spec(self.shape, source.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Slice(View):
     """Result index i on an axis reads `start + i * step`. A step may be negative."""
 
@@ -65,7 +72,7 @@ class Slice(View):
         return (Spec(self.shape, source.dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Pad(Primitive):
     """The transpose of `Slice`: an array of `shape` full of `value`, with the operand placed in `region`."""
 
@@ -80,7 +87,7 @@ class Pad(Primitive):
         return (result,)
 
 
-@dataclass(frozen=True)
+@with_fields
 class Concat(Primitive):
     axis: int
 

@@ -1,11 +1,9 @@
 """Max pooling on [N, C, *spatial]. `ceil_mode` is a window with more padding after."""
 
-from dataclasses import dataclass
-
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.geometry import Window
-from minidl.core.primitives.base import Primitive, require_shape
+from minidl.core.primitives.base import Primitive, require_shape, with_fields
 from minidl.core.spec import Spec
 
 
@@ -13,7 +11,7 @@ def tap_dtype(window: Window) -> DType:
     return dtypes.uint8 if window.taps <= 256 else dtypes.int32
 
 
-@dataclass(frozen=True)
+@with_fields
 class MaxPool(Primitive):
     """Gives each window's maximum, and the row-major number of the tap that held it.
 
@@ -29,7 +27,7 @@ class MaxPool(Primitive):
         return Spec(shape, source.dtype), Spec(shape, tap_dtype(self.window))
 
 
-@dataclass(frozen=True)
+@with_fields
 class MaxPoolGrad(Primitive):
     """(output gradient, taps) -> input gradient: each value is added to the cell that its tap names."""
 

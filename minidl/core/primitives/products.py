@@ -1,18 +1,17 @@
 """Matrix products and the three convolution passes. Sums are float32 (float64 for float64), rounded once."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from minidl.core.errors import ShapeError
 from minidl.core.geometry import ConvGeometry
-from minidl.core.primitives.base import Primitive, common_float_dtype, require_shape
+from minidl.core.primitives.base import Primitive, common_float_dtype, require_shape, with_fields
 from minidl.core.spec import Shape, Spec
 
 # "high" lets float32 operands be rounded to TF32. It means nothing for other dtypes.
 Precision = Literal["highest", "high"]
 
 
-@dataclass(frozen=True)
+@with_fields
 class Matmul(Primitive):
     """[..., M, K] times [..., K, N], with equal leading axes."""
 
@@ -26,7 +25,7 @@ class Matmul(Primitive):
         return (Spec((*left.shape[:-1], right.shape[-1]), dtype),)
 
 
-@dataclass(frozen=True)
+@with_fields
 class ConvPass(Primitive):
     """One of the three passes over a geometry. The gradients of each are the other two."""
 
