@@ -16,7 +16,7 @@ from minidl.numpy_backend.windows import Chunk, chunks, empty_image, patches, ta
 CACHED_ELEMENTS = 1 << 17
 MAX_ELEMENTS = 1 << 23
 # BLAS repacks the filter for each chunk, which too few rows don't repay. Too many make one long sequential sum.
-MIN_ROWS, MAX_ROWS = 768, 8192
+MIN_ROWS, MAX_ROWS = 768, 4096
 SHORT_RUN = 8
 
 
