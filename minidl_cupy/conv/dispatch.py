@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from minidl.core.errors import ShapeError
 from minidl_cupy.conv.families import GENERAL, SPECIALIZED
+from minidl_cupy.conv.padding import padded_plans
 from minidl_cupy.conv.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan
 from minidl_cupy.conv.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem, store_epilogue
 from minidl_cupy.runtime.device import DeviceFacts
@@ -31,7 +32,10 @@ def candidate_plans(problem: Problem, facts: DeviceFacts, epilogue: Epilogue | N
         return (Plan("empty:nothing", (), 0.0),)
     ordinary = not problem.is_empty and problem.partial_order == "channels_last"
     families = (*GENERAL, *SPECIALIZED) if ordinary else GENERAL
-    plans = [plan for family in families for plan in family(problem, facts, epilogue or store_epilogue(problem))]
+    epilogue = epilogue or store_epilogue(problem)
+    plans = [plan for family in families for plan in family(problem, facts, epilogue)]
+    if ordinary:
+        plans += padded_plans(problem, facts, epilogue, candidate_plans)
     allowed = [plan for plan in plans if problem.splits or plan.workspace_bytes <= WORKSPACE_LIMIT]
     return tuple(sorted(allowed, key=lambda plan: plan.estimate_us))
 

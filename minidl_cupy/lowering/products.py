@@ -13,8 +13,8 @@ from minidl.fusion.ir import Unit
 from minidl_cupy.codegen.launches import launch_alone
 from minidl_cupy.codegen.sweeps import conv_epilogue, merging_sweep, partials_bytes
 from minidl_cupy.conv.problem import BIAS, WORKSPACE, Epilogue, Pass, Problem, store_epilogue
-from minidl_cupy.lowering.tasks import FOLLOW_UP, Builder, rebind
-from minidl_cupy.runtime.kernel import Pointer
+from minidl_cupy.lowering.tasks import FOLLOW_UP, Builder
+from minidl_cupy.runtime.kernel import Pointer, rebind
 from minidl_cupy.runtime.layout import Array, Order, channels_last
 
 _PASSES: dict[type, Pass] = {Conv: "forward", ConvInputGrad: "input_grad", ConvWeightGrad: "weight_grad"}

@@ -1,8 +1,7 @@
 """A program as launches on numbered slots of memory, and the builder that collects them."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minidl.core.primitives import Primitive
 from minidl.core.program import Value
@@ -16,7 +15,7 @@ from minidl_cupy.codegen.sweeps import Sweep, group_sweeps
 from minidl_cupy.conv.plan import Plan
 from minidl_cupy.conv.problem import Epilogue, Problem
 from minidl_cupy.runtime.device import DeviceFacts
-from minidl_cupy.runtime.kernel import Launch, Pointer, TensorMap
+from minidl_cupy.runtime.kernel import Launch, Pointer
 from minidl_cupy.runtime.layout import Array, Order, dense_layout
 
 FOLLOW_UP = "follow-up"  # the note of a task that completes the one before it
@@ -51,20 +50,6 @@ class Job(NamedTuple):
 
     unit: Unit
     sweeps: list[Sweep]
-
-
-def rebind(launch: Launch, places: Mapping[Any, Pointer]) -> Launch:
-    """The launch with its named buffers in slots."""
-
-    def moved(item: Any) -> Any:
-        if isinstance(item, Pointer):
-            place = places.get(item.buffer, Pointer(None))
-            return Pointer(place.buffer, place.offset + item.offset)
-        if isinstance(item, TensorMap):
-            return dataclasses.replace(item, pointer=moved(item.pointer))
-        return tuple(map(moved, item)) if isinstance(item, tuple | list) else item
-
-    return dataclasses.replace(launch, arguments=moved(launch.arguments))
 
 
 class Builder:

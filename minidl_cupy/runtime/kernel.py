@@ -1,8 +1,8 @@
 """Kernels and launches as plain data, so that plans can be made and tested with no GPU."""
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -180,3 +180,17 @@ class Launch:
             tuple(hole for hole in holes if isinstance(hole[1], Pointer)),
             tuple(hole for hole in holes if isinstance(hole[1], TensorMap)),
         )
+
+
+def rebind(launch: Launch, places: Mapping[Any, Pointer]) -> Launch:
+    """The launch with the buffers that `places` names moved there."""
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, Pointer):
+            place = places.get(item.buffer, Pointer(item.buffer))
+            return Pointer(place.buffer, place.offset + item.offset)
+        if isinstance(item, TensorMap):
+            return replace(item, pointer=moved(item.pointer))
+        return tuple(map(moved, item)) if isinstance(item, tuple | list) else item
+
+    return replace(launch, arguments=moved(launch.arguments))

@@ -83,6 +83,8 @@ def _schedule(
     blocks = items * channel_tiles * problem.geometry.groups * tile.splits
     if tile.splits > 1 and (tile.splits > chunks or blocks > usable_sms(facts, tile.splits)):
         return None
+    if tile.cells == 32 and items > walkers:  # so small a tile only serves to reach more multiprocessors
+        return None
     run_pixels = round_up(tile.cells + table.halo_rows, 8)
     run_bytes, filter_bytes, room = run_pixels * ROW_BYTES, tile.channels * ROW_BYTES, facts.shared_bytes - _RINGS_AT
     filter_stages = chunks * table.taps

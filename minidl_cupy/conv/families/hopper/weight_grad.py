@@ -26,13 +26,14 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, Pointer, ceil_div, diviso
 
 _RING_AT = 1024  # past the barriers
 _PATCH = struct.Struct("5H")
+_HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping blocks for three that follow each other
 _LEAST_SPLIT_CELLS = 256  # fewer would cost more to add than they save
 
 # The estimate's terms, fitted to measurements. A block is 64 x 64 sums.
-_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _STEP_CYCLES = 0.94, 0.0132, 0.0118, 200
-_TURNED_BYTE_CYCLES, _TURNED_ROW_CYCLES = 0.0044, 1.83
-_STAGED_COLUMN_CYCLES, _STORED_BLOCK_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_BLOCK_CYCLES = 3.7, 340, 110, 740
-_MEMORY_OVERHEAD, _OVERLAPPED_US = 0.94, 0.2
+_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _STEP_CYCLES = 0.91, 0.0113, 0.0134, 200
+_TURNED_BYTE_CYCLES, _TURNED_ROW_CYCLES, _CROWDED_BYTE_CYCLES = 0.0041, 1.95, 0.016
+_STAGED_COLUMN_CYCLES, _STORED_BLOCK_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_BLOCK_CYCLES = 3.2, 350, 34, 780
+_MEMORY_OVERHEAD, _OVERLAPPED_US = 0.93, 0.1
 
 
 class Tile(NamedTuple):
@@ -117,6 +118,8 @@ def _estimate_us(problem: Problem, facts: DeviceFacts, cover: Cover, splits: int
     loaded_bytes = cover.stage_bytes * row_cost(problem, problem.geometry.in_channels) ** 0.7
     step = longest(products, _LOADED_BYTE_CYCLES * loaded_bytes, _STEP_CYCLES)
     ending = _STAGED_COLUMN_CYCLES * tile.columns + _STORED_BLOCK_CYCLES * blocks / cluster
+    if cluster > 2:  # such clusters crowd into a few groups of multiprocessors, which share a path to L2
+        step = longest(step, _CROWDED_BYTE_CYCLES * loaded_bytes)
     if cluster > 1:
         ending += _CLUSTER_RANK_CYCLES * cluster + _SHARED_BLOCK_CYCLES * blocks
     waves = ceil_div(cover.tiles * splits, facts.sm_count)
@@ -160,7 +163,8 @@ def _plan(problem: Problem, facts: DeviceFacts, cover: Cover, suffix: str, parti
     )
     kernel, threads = _kernel(problem, cover, cluster)
     sums_bytes = tile.rows * (tile.columns + 8) * 4  # they take the ring's place, in padded rows
-    shared_bytes = _RING_AT + max(stages * cover.stage_bytes, sums_bytes)
+    ring_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * tile.halo
+    shared_bytes = min(_RING_AT + max(ring_bytes, sums_bytes), facts.shared_bytes)
     launch = Launch(kernel, (cover.tiles * splits,), threads, arguments, shared_bytes)
     plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _estimate_us(problem, facts, cover, splits, cluster))
     return plan if whole else with_split_sum(problem, facts, plan, partials)
