@@ -29,7 +29,7 @@ Planner = Callable[[Problem, DeviceFacts, Epilogue], tuple[Plan, ...]]
 _THREADS, _MAX_COPIES, _VECTOR_BYTES, _ALIGNMENT = 256, 3, 16, 256
 _OFFERED = 2
 # The estimate's terms, fitted to measurements.
-_COPY_US, _MEMORY_OVERHEAD = 1.5, 1.0
+_COPY_US, _MEMORY_OVERHEAD = 1.5, 1.4
 
 
 class Copy(NamedTuple):

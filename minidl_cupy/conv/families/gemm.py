@@ -17,8 +17,8 @@ _GATHER_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WEIGHT_GRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
 
 # The estimate's terms, fitted to measurements. A block alone on its multiprocessor cannot hide its own latency.
-_PRODUCT_CYCLES, _LINE_CYCLES, _GRADIENT_LINE_CYCLES, _SHORT_VECTOR_CYCLES = 0.009, 3.2, 4.0, 1.35
-_CELL_CYCLES, _BLOCK_CYCLES, _LONE_BLOCK_OVERHEAD = 0.15, 200, 1.05
+_PRODUCT_CYCLES, _LINE_CYCLES, _GRADIENT_LINE_CYCLES, _SHORT_VECTOR_CYCLES = 0.01, 2.9, 3.6, 1.5
+_WAITING_ROW_CYCLES, _CELL_CYCLES, _SHORT_STORE_CYCLES, _LONE_BLOCK_OVERHEAD = 12, 0.18, 0.047, 1.11
 
 
 class Cores(NamedTuple):
@@ -76,7 +76,11 @@ def _estimate_us(problem: Problem, facts: DeviceFacts, cores: Cores, walk: Walk,
     sides = zip((cores.rows, cores.columns), vectors[problem.conv_pass], strict=True)
     loads = sum(lines * (line + _SHORT_VECTOR_CYCLES * (count - 1)) for lines, count in sides)
     products = area * (_PRODUCT_CYCLES * itemsize if cores.header == "tensor_cores" else max(2 / itemsize, 0.4))
-    summing, ends = ceil_div(terms * itemsize, _STEP_BYTES) * (products + loads), _CELL_CYCLES * area + _BLOCK_CYCLES
+    ends = area * _CELL_CYCLES
+    if problem.conv_pass != "weight_grad":
+        loads += _WAITING_ROW_CYCLES * cores.rows * (source == 8)  # a thread waits for what it loads 2 bytes at a time
+        ends += area * _SHORT_STORE_CYCLES * (result - 1)
+    summing = ceil_div(terms * itemsize, _STEP_BYTES) * (products + loads)
     average = summing * problem.geometry.window.taps / (walk.phase_count * walk.most_taps) + ends
     cycles = longest(ceil_div(blocks, facts.sm_count) * average, _LONE_BLOCK_OVERHEAD * summing + ends)
     return LAUNCH_US + longest(cycles / CYCLES_PER_US, 1.2 * memory_us(problem.moved_bytes, facts))

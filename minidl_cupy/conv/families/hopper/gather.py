@@ -27,10 +27,10 @@ from minidl_cupy.runtime.kernel import Kernel, Launch, ceil_div, divisor, includ
 _RINGS_AT = 19 << 10  # past the staging tiles, the pixel tables and the barriers
 
 # The estimate's terms, fitted to measurements. L2 serves a filter's rows faster, since all blocks ask for them at once.
-_TAP_CYCLES, _RUN_CYCLES, _TURNED_TAP_CYCLES, _TILE_CYCLES = 260, 36, 130, 720
-_RUN_ROW_CYCLES, _FILTER_ROW_CYCLES, _L2_RUN_ROW_CYCLES, _L2_FILTER_ROW_CYCLES = 0.75, 3.36, 2.34, 0.83
-_STAGED_BYTE_CYCLES, _STORED_BYTE_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_SUM_CYCLES = 0.0154, 0.02, 145, 0.253
-_READER_OVERHEAD = 0.04  # on memory's time, for each doubling of the blocks that wait for the same pixels
+_TAP_CYCLES, _RUN_CYCLES, _TURNED_TAP_CYCLES, _TILE_CYCLES = 256, 40, 155, 885
+_RUN_ROW_CYCLES, _FILTER_ROW_CYCLES, _L2_RUN_ROW_CYCLES, _L2_FILTER_ROW_CYCLES = 0.7, 3.3, 2.8, 0.63
+_STORED_BYTE_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_SUM_CYCLES = 0.038, 127, 0.27
+_SHORT_RING_OVERHEAD = 0.2  # on memory's time, over the count of stages
 
 
 class Tile(NamedTuple):
@@ -127,14 +127,12 @@ def _estimate_us(
     latency = plan.chunks * (_TAP_CYCLES + _RUN_CYCLES * runs_per_tap)
     tap = max(products, loads, latency) * ceil_div(plan.chunks, tile.splits) / plan.chunks
     multiplying = tap * table.taps / table.phases + _TILE_CYCLES
-    stores = _STAGED_BYTE_CYCLES * tile.channels + _STORED_BYTE_CYCLES * min(tile.channels, walk.result_channels)
-    stores *= tile.cells * itemsize
+    stores = _STORED_BYTE_CYCLES * tile.channels * tile.cells * itemsize
     each_round = multiplying + stores if tile.team == 2 else max(multiplying, (multiplying + stores) / 2)
     busy = (rounds - 1) * each_round + tap * walk.most_taps
     l2 = (_L2_RUN_ROW_CYCLES * run_rows + _L2_FILTER_ROW_CYCLES * filter_rows) * table.taps / table.phases
     l2 *= plan.items * columns / facts.sm_count
-    memory = memory_us(problem.moved_bytes, facts) * CYCLES_PER_US
-    memory *= 1 + _READER_OVERHEAD * math.log2(plan.channel_tiles)
+    memory = memory_us(problem.moved_bytes, facts) * CYCLES_PER_US * (1 + _SHORT_RING_OVERHEAD / plan.run_stages)
     ending = stores / tile.splits
     if tile.splits > 1:
         ending += _CLUSTER_RANK_CYCLES * tile.splits + _SHARED_SUM_CYCLES * tile.channels * tile.cells

@@ -30,10 +30,9 @@ _HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping blocks for
 _LEAST_SPLIT_CELLS = 256  # fewer would cost more to add than they save
 
 # The estimate's terms, fitted to measurements. A block is 64 x 64 sums.
-_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _STEP_CYCLES = 0.91, 0.0113, 0.0134, 200
-_TURNED_BYTE_CYCLES, _TURNED_ROW_CYCLES, _CROWDED_BYTE_CYCLES = 0.0041, 1.95, 0.016
-_STAGED_COLUMN_CYCLES, _STORED_BLOCK_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_BLOCK_CYCLES = 3.2, 350, 34, 780
-_MEMORY_OVERHEAD, _OVERLAPPED_US = 0.93, 0.1
+_PRODUCT_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _STEP_CYCLES = 0.89, 0.0117, 0.0136, 145
+_TURNED_BYTE_CYCLES, _TURNED_ROW_CYCLES, _CROWDED_BYTE_CYCLES = 0.0058, 2.3, 0.0152
+_STAGED_COLUMN_CYCLES, _STORED_BLOCK_CYCLES, _SHARED_BLOCK_CYCLES, _MEMORY_OVERHEAD = 3.1, 300, 870, 0.94
 
 
 class Tile(NamedTuple):
@@ -121,12 +120,12 @@ def _estimate_us(problem: Problem, facts: DeviceFacts, cover: Cover, splits: int
     if cluster > 2:  # such clusters crowd into a few groups of multiprocessors, which share a path to L2
         step = longest(step, _CROWDED_BYTE_CYCLES * loaded_bytes)
     if cluster > 1:
-        ending += _CLUSTER_RANK_CYCLES * cluster + _SHARED_BLOCK_CYCLES * blocks
+        ending += _SHARED_BLOCK_CYCLES * blocks
     waves = ceil_div(cover.tiles * splits, facts.sm_count)
     l2 = _L2_BYTE_CYCLES * loaded_bytes * cover.tiles * cover.steps / facts.sm_count
     memory = _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, facts) * CYCLES_PER_US
     cycles = longest(waves * ceil_div(cover.steps, splits) * step, l2, memory, sharpness=3) + waves * ending
-    return LAUNCH_US - _OVERLAPPED_US + cycles / CYCLES_PER_US
+    return LAUNCH_US + cycles / CYCLES_PER_US
 
 
 def _kernel(problem: Problem, cover: Cover, cluster: int) -> tuple[Kernel, int]:
