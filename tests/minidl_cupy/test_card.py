@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import minidl
+from minidl.core.capsules import tensor_head
 from minidl.core.registry import use_backend
 from minidl_cupy.runtime import replay
 from tests.minidl_cupy.test_backend import batch, network, training_step
@@ -64,6 +65,16 @@ def test_dlpack_copies_when_the_consumer_asks(card):
     ours.zero_()
     assert theirs.tolist() == [[0, 3], [1, 4], [2, 5]]
     assert not np.from_dlpack(ours, device="cpu", copy=True).any()
+
+
+@pytest.mark.gpu
+def test_dlpack_refuses_memory_that_its_owner_marks_read_only(card):
+    array = np.zeros(3)
+    array.flags.writeable = False
+    capsule = array.__dlpack__(max_version=(1, 0))
+    tensor_head(capsule).device_type = card.dlpack_device()[0]  # CuPy has no read-only array to export
+    with pytest.raises(BufferError, match="read-only"):
+        minidl.from_dlpack(capsule)
 
 
 @pytest.mark.gpu
