@@ -9,6 +9,8 @@ from minidl.core.errors import type_name
 from minidl.tensor import Tensor
 from minidl.tracing import watch
 
+__all__ = ["Optimizer", "required"]
+
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
