@@ -47,7 +47,7 @@ def compiles(monkeypatch):
 
 
 def compiled_in(checkout):
-    environment = {**os.environ, "PYTHONPATH": str(checkout)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(checkout), *sys.path])}
     command = [sys.executable, "-c", COMPILING_SCRIPT]
     return subprocess.run(
         command, cwd=checkout, env=environment, check=True, capture_output=True, text=True
