@@ -19,6 +19,7 @@ from minidl.core.dtypes import DType as dtype
 from minidl.core.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from minidl.core.dtypes import bool_ as bool
 from minidl.core.errors import BackendUnavailableError
+from minidl.core.registry import EMBEDDED as _EMBEDDED
 from minidl.core.registry import available_backends, current_backend, register_backend, set_backend, use_backend
 from minidl.core.switches import (
     are_deterministic_algorithms_enabled,
@@ -56,6 +57,15 @@ __version__ = "0.2.0"
 
 double, float, half = float64, float32, float16
 long, int, short = int64, int32, int16
+
+
+def _embedded_backend() -> Any:
+    from minidl.numpy_backend import NumpyBackend  # here, to keep `import minidl` quick
+
+    return NumpyBackend()
+
+
+register_backend(_EMBEDDED, _embedded_backend)
 
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (

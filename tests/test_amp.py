@@ -1,8 +1,8 @@
 import pytest
 
 import minidl
-from minidl.amp import autocast_operands
 from minidl.nn import functional as F
+from minidl.tensor.autocast import autocast_operands
 
 
 def test_products_narrow_and_gradients_keep_the_weights_dtype(backend):

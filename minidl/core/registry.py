@@ -16,18 +16,15 @@ DEVICE_NAMES = {"cpu": EMBEDDED, "cuda": "cupy"}  # PyTorch's names for the same
 
 Factory = Callable[[], Backend]
 
-
-def _load(reference: str) -> Backend:
-    from pkgutil import resolve_name  # here, to keep `import minidl` quick
-
-    return resolve_name(reference)()
-
-
-_factories: dict[str, Factory] = {EMBEDDED: partial(_load, "minidl.numpy_backend:NumpyBackend")}
+_factories: dict[str, Factory] = {}  # `import minidl` registers the embedded backend
 _instances: dict[str, Backend] = {}
 _creating = threading.RLock()
 _scoped: ContextVar[Backend | None] = ContextVar("minidl_backend", default=None)
 _default: Backend | None = None
+
+
+def _from_plugin(load: Callable[[], Factory]) -> Backend:
+    return load()()
 
 
 @cache
@@ -35,7 +32,7 @@ def _discover_plugins() -> None:
     from importlib.metadata import entry_points  # slow to import, and the embedded backend doesn't need it
 
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        _factories.setdefault(entry.name, partial(_load, entry.value))
+        _factories.setdefault(entry.name, partial(_from_plugin, entry.load))
 
 
 def register_backend(name: str, factory: Factory) -> None:

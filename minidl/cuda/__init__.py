@@ -14,6 +14,7 @@ from minidl.namespaces import missing_names
 from minidl.ops.tensor_types import tensor_type
 from minidl.tensor import DeviceLike, Tensor, backend_for
 from minidl.tensor import device as _device
+from minidl.tensor.devices import card_with
 from minidl.tracing import refuse_tracing
 
 __all__ = [
@@ -33,13 +34,6 @@ LongTensor = tensor_type(dtypes.int64, "cuda")
 IntTensor = tensor_type(dtypes.int32, "cuda")
 ByteTensor = tensor_type(dtypes.uint8, "cuda")
 BoolTensor = tensor_type(dtypes.bool_, "cuda")
-
-
-def _card(capability: Any, place: DeviceLike | None = None) -> Any:
-    backend = backend_for("cuda" if place is None else place)
-    if not isinstance(backend, capability):
-        raise RuntimeError(f"the {backend.name!r} backend does not implement {capability.__name__}")
-    return backend
 
 
 def _index(place: DeviceLike | None) -> int:
@@ -68,16 +62,16 @@ def synchronize(device: DeviceLike | None = None) -> None:
 
 
 def device_count() -> int:
-    return _card(SelectsDevice).device_count() if is_available() else 0
+    return card_with(SelectsDevice).device_count() if is_available() else 0
 
 
 def current_device() -> int:
-    return _card(SelectsDevice).current_device()
+    return card_with(SelectsDevice).current_device()
 
 
 def set_device(device: DeviceLike) -> None:
     """Chooses this process's card. Call it before making any tensor there."""
-    _card(SelectsDevice).set_device(_index(device))
+    card_with(SelectsDevice).set_device(_index(device))
 
 
 @contextmanager
@@ -88,34 +82,38 @@ def device(device: DeviceLike) -> Iterator[None]:
 
 
 def get_device_name(device: DeviceLike | None = None) -> str:
-    return _card(SelectsDevice).device_name(_index(device))
+    return card_with(SelectsDevice).device_name(_index(device))
 
 
 def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
-    return _card(SelectsDevice).device_capability(_index(device))
+    return card_with(SelectsDevice).device_capability(_index(device))
 
 
 def Stream(device: DeviceLike | None = None, priority: int = 0) -> capabilities.Stream:
     """A lower `priority` runs sooner."""
-    return _card(OrdersStreams, device).new_stream(priority) if priority else _card(HasStreams, device).new_stream()
+    return (
+        card_with(OrdersStreams, device).new_stream(priority)
+        if priority
+        else card_with(HasStreams, device).new_stream()
+    )
 
 
 def Event(enable_timing: bool = False, blocking: bool = False) -> Any:
-    return _card(OrdersStreams).new_event(enable_timing, blocking)
+    return card_with(OrdersStreams).new_event(enable_timing, blocking)
 
 
 def current_stream(device: DeviceLike | None = None) -> capabilities.Stream:
-    return _card(HasStreams, device).current_stream()
+    return card_with(HasStreams, device).current_stream()
 
 
 def default_stream(device: DeviceLike | None = None) -> capabilities.Stream:
-    return _card(OrdersStreams, device).default_stream()
+    return card_with(OrdersStreams, device).default_stream()
 
 
 def set_stream(stream: capabilities.Stream | None) -> None:
     """From now on, this thread's work goes to that stream."""
     if stream is not None:
-        _card(OrdersStreams).set_stream(stream)
+        card_with(OrdersStreams).set_stream(stream)
 
 
 def stream(stream: capabilities.Stream | None) -> Any:
@@ -127,24 +125,24 @@ def stream(stream: capabilities.Stream | None) -> Any:
 
 
 def memory_allocated(device: DeviceLike | None = None) -> int:
-    return _card(ReportsMemory, device).memory_figures().allocated if is_available() else 0
+    return card_with(ReportsMemory, device).memory_figures().allocated if is_available() else 0
 
 
 def max_memory_allocated(device: DeviceLike | None = None) -> int:
-    return _card(ReportsMemory, device).memory_figures().peak if is_available() else 0
+    return card_with(ReportsMemory, device).memory_figures().peak if is_available() else 0
 
 
 def memory_reserved(device: DeviceLike | None = None) -> int:
-    return _card(ReportsMemory, device).memory_figures().reserved if is_available() else 0
+    return card_with(ReportsMemory, device).memory_figures().reserved if is_available() else 0
 
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
-    _card(ReportsMemory, device).reset_peak_memory()
+    card_with(ReportsMemory, device).reset_peak_memory()
 
 
 def empty_cache() -> None:
     if is_available():
-        _card(ReportsMemory).empty_cache()
+        card_with(ReportsMemory).empty_cache()
 
 
 def manual_seed(seed: int) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from minidl import ops
 from minidl.core.backend import Backend
-from minidl.core.capabilities import Communicates
+from minidl.core.capabilities import Communicates, SelectsDevice
 from minidl.core.errors import DistError
 from minidl.core.launch import find_launch
 from minidl.core.primitives.collectives import TOKEN, Ranks
 from minidl.distributed.joining import join_job
 from minidl.distributed.mpi import Alone
 from minidl.tensor import Tensor, device
+from minidl.tensor.devices import card_with
 from minidl.tracing import guard, watch
 from minidl.tracing.tracer import at_once
 
@@ -100,10 +101,9 @@ def init_process_group(
     for label, given, found in (("world_size", world_size, ranks.size), ("rank", rank, ranks.rank)):
         if given not in (-1, found):
             raise ValueError(f"{name}: got {label}={given}, but it is {found}; mpiexec -n N or srun decides it")
-    if device_id is not None and device(device_id).type == "cuda":
-        from minidl import cuda
-
-        cuda.set_device(device_id)
+    if device_id is not None and (place := device(device_id)).type == "cuda":
+        card = card_with(SelectsDevice)
+        card.set_device(card.current_device() if place.index is None else place.index)
     ranks.timeout = timeout.total_seconds()
     if ranks.size > 1:  # scripts written for torchrun read these
         os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size), LOCAL_RANK=str(launch.local_rank))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 
-from minidl.amp import is_autocast_enabled
 from minidl.core import dtypes
 from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, Number
@@ -12,6 +11,7 @@ from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape
 from minidl.ops.arguments import Operand
 from minidl.tensor import Tensor, apply, view_rules
+from minidl.tensor.autocast import autocast_dtype
 from minidl.tensor.formats import contiguous_format, memory_format
 from minidl.tensor.strides import in_format, of_pointwise, suggested_format
 
@@ -73,7 +73,7 @@ def autocast_widens(source: Tensor) -> bool:
         source.dtype.itemsize == 2
         and source.dtype.kind == "float"
         and source._backend.device_type != "cpu"
-        and is_autocast_enabled(source._backend.device_type)
+        and autocast_dtype(source) is not None
     )
 
 

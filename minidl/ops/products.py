@@ -2,7 +2,6 @@
 
 import math
 
-from minidl.amp import autocast_operands
 from minidl.core import dtypes
 from minidl.core.dtypes import Number
 from minidl.core.errors import DTypeError, ShapeError
@@ -13,6 +12,7 @@ from minidl.ops.arguments import require_rank
 from minidl.ops.calling import operation
 from minidl.ops.elementary import broadcast, reduced, reshaped, sliced
 from minidl.tensor import Tensor, apply
+from minidl.tensor.autocast import autocast_operands
 
 __all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "ger", "inner", "matmul", "mm", "mv", "outer"]
 

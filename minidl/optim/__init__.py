@@ -14,6 +14,6 @@ __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "swa_utils":  # on demand, since it is built on `nn`, which is built on this package
+    if name == "swa_utils":  # on demand, since nothing else here needs `nn`
         return import_module(f"{__name__}.{name}")
     raise missing(__name__, name, __all__)

@@ -7,6 +7,7 @@ from typing import Any
 
 from minidl.core.errors import type_name
 from minidl.tensor import Tensor
+from minidl.tensor.gradients import clear_gradients
 from minidl.tracing.declarations import expose
 
 __all__ = ["Optimizer", "required"]
@@ -15,14 +16,6 @@ Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 required: Any = object()  # as a default: every group must have a value of its own
-
-
-def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
-    for parameter in parameters:
-        if set_to_none:
-            parameter.grad = None
-        elif parameter.grad is not None:
-            parameter.grad = parameter.grad.detach().zero_()
 
 
 def _placed(name: str, value: Any, parameter: Tensor) -> Any:

@@ -77,3 +77,11 @@ def backend_for(place: DeviceLike | None) -> Backend:
                 f"call minidl.cuda.set_device({place.index}) before making any tensor"
             )
     return backend
+
+
+def card_with(capability: Any, place: DeviceLike | None = None) -> Any:
+    """The backend at `place`, by default "cuda", which must have that capability."""
+    backend = backend_for("cuda" if place is None else place)
+    if not isinstance(backend, capability):
+        raise RuntimeError(f"the {backend.name!r} backend does not implement {capability.__name__}")
+    return backend

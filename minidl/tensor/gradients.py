@@ -183,3 +183,11 @@ class Differentiable(Aliasing):
     def retains_grad(self) -> bool:
         edge = self._history()
         return edge is not None and edge[1] in (edge[0].retained or ())
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad = parameter.grad.detach().zero_()

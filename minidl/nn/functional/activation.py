@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minidl import ops
-from minidl.amp import autocast_operands
 from minidl.autograd import Function
 from minidl.core.dtypes import DType
 from minidl.core.errors import ShapeError
@@ -13,6 +12,7 @@ from minidl.nn.functional.arguments import require_float
 from minidl.ops.calling import checks_tensors, require_tensor
 from minidl.ops.elementary import along, row_major, widened
 from minidl.tensor import Tensor
+from minidl.tensor.autocast import autocast_operands
 from minidl.tracing import composite
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.amp import is_autocast_enabled
 from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, float32
 from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor import Tensor, from_host
+from minidl.tensor.autocast import autocast_dtype
 from minidl.tracing.tracer import at_once
 
 Sizes = int | Sequence[int]
@@ -59,7 +59,7 @@ def with_batch(name: str, input: Tensor, rank: int) -> tuple[Tensor, bool]:
 
 def loss_dtype(input: Tensor) -> DType:
     """Autocast keeps losses in float32."""
-    narrow = input.dtype.itemsize == 2 and is_autocast_enabled(input._backend.device_type)
+    narrow = input.dtype.itemsize == 2 and autocast_dtype(input) is not None
     return float32 if narrow else input.dtype
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from minidl.amp import autocast_operand, lasting_copy
 from minidl.core.errors import ShapeError
 from minidl.core.geometry import ConvGeometry, Window, conv_geometry, integer, per_axis
 from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, Precision
@@ -14,6 +13,7 @@ from minidl.nn.functional.arguments import Sizes, family, frozen, with_batch
 from minidl.nn.functional.integer_windows import integer_convolution
 from minidl.ops.calling import require_tensor
 from minidl.tensor import Tensor, apply
+from minidl.tensor.autocast import autocast_operand, lasting_copy
 from minidl.tracing import composite
 
 

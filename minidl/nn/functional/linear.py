@@ -3,7 +3,6 @@
 from typing import Any
 
 from minidl import ops
-from minidl.amp import autocast_operand, lasting_copy
 from minidl.autograd import no_grad
 from minidl.core import dtypes
 from minidl.core.errors import DTypeError, IndexRangeError, ShapeError
@@ -11,6 +10,7 @@ from minidl.core.primitives import Gather
 from minidl.ops.calling import checks_tensors
 from minidl.ops.checking import checked
 from minidl.tensor import Tensor, apply
+from minidl.tensor.autocast import autocast_operand, lasting_copy
 from minidl.tracing import composite
 
 

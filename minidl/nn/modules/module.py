@@ -11,8 +11,8 @@ from minidl.core import dtypes
 from minidl.nn.modules.hooks import HookedModule, forward_with_hooks
 from minidl.nn.modules.state import StatefulModule
 from minidl.nn.parameter import Parameter
-from minidl.optim.optimizer import clear_gradients
 from minidl.tensor import Tensor
+from minidl.tensor.gradients import clear_gradients
 from minidl.tracing import compile
 
 
