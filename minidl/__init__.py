@@ -4,6 +4,10 @@ from importlib import import_module as _import_module
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
+# First, since autograd and the functions load as parts of Tensor.
+from minidl.tensor import Size, Tensor, device, get_default_dtype, set_default_dtype
+
+# isort: split
 from minidl import amp, autograd, ops, tracing
 from minidl.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from minidl.autograd.modes import (
@@ -31,7 +35,6 @@ from minidl.core.switches import (
 )
 from minidl.namespaces import missing as _missing
 from minidl.ops import *  # noqa: F403
-from minidl.tensor import Size, Tensor, device, get_default_dtype, set_default_dtype
 from minidl.tensor.defaults import get_default_device, set_default_device
 from minidl.tensor.dlpack import from_dlpack
 from minidl.tensor.formats import (

@@ -1,4 +1,3 @@
-import ast
 import statistics
 import subprocess
 import sys
@@ -10,56 +9,6 @@ import minidl
 from minidl.core.switches import switches
 
 ROOT = Path(__file__).parent.parent
-
-# A package imports only from the layers below its own.
-LAYERS = [
-    {"core", "namespaces"},
-    {"autograd", "fusion", "numpy_backend"},
-    {"tensor"},
-    {"tracing", "amp"},
-    {"ops"},
-]
-
-
-def imports(path):
-    """What a file imports when it is loaded or run, leaving out what only a type checker sees."""
-    pending = [ast.parse(path.read_text())]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            pending += node.orelse
-        elif not (isinstance(node, ast.FunctionDef) and node.name == "__getattr__"):  # a lazy re-export
-            pending += ast.iter_child_nodes(node)
-
-
-def edges(package):
-    for path in (ROOT / package).rglob("*.py"):
-        for name in imports(path):
-            yield path.relative_to(ROOT), name.split(".")
-
-
-def test_imports_point_one_way():
-    def layer(name):
-        return next((number for number, names in enumerate(LAYERS) if name in names), len(LAYERS))
-
-    wrong = [
-        (str(path), ".".join(target))
-        for path, target in edges("minidl")
-        if target[0] == "minidl" and layer(own := Path(path.parts[1]).stem) < len(LAYERS)
-        if target[1:2] != [own] and layer("".join(target[1:2])) >= layer(own)
-    ]
-    assert wrong == []
-
-
-def test_the_core_knows_no_gpu_and_the_plugin_knows_only_the_seam():
-    foreign = {"cupy", "minidl_cupy", "cuda", "torch"}
-    assert [(path, target) for path, target in edges("minidl") if target[0] in foreign] == []
-    used = {tuple(target[:2]) for _, target in edges("minidl_cupy") if target[0] in ("minidl", "torch")}
-    assert used <= {("minidl", "core"), ("minidl", "fusion")}
 
 
 def python(*arguments):

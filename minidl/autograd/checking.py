@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.autograd.functional import grad
 from minidl.autograd.modes import enable_grad
-from minidl.autograd.tape import is_tensor
 from minidl.core import dtypes
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.storage import Storage
 
 
 class GradcheckError(RuntimeError):
@@ -24,7 +22,7 @@ class GradcheckError(RuntimeError):
 def _like(tensor: Tensor, values: np.ndarray) -> Tensor:
     storage = tensor._storage
     buffer = storage.backend.from_host(values.astype(tensor.dtype.numpy).reshape(tensor.shape))
-    return type(storage)(storage.backend, tensor._spec, buffer).tensor()
+    return Storage(storage.backend, tensor._spec, buffer).tensor()
 
 
 def _flat(tensor: Tensor) -> np.ndarray:
@@ -36,7 +34,7 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
 
 
 def _float_outputs(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
-    return [item for item in _as_tuple(function(*inputs)) if is_tensor(item) and item.is_floating_point()]
+    return [item for item in _as_tuple(function(*inputs)) if isinstance(item, Tensor) and item.is_floating_point()]
 
 
 def _numerical(evaluate: Callable[[], np.ndarray], tensor: Tensor, eps: float) -> np.ndarray:
@@ -80,7 +78,7 @@ def gradcheck(
 ) -> bool:
     """Whether the gradients of `func` match finite differences. The whole Jacobian is checked, in any `fast_mode`."""
     inputs = _as_tuple(inputs)
-    tensors = [item for item in inputs if is_tensor(item) and item.requires_grad]
+    tensors = [item for item in inputs if isinstance(item, Tensor) and item.requires_grad]
     if not tensors:
         raise ValueError("gradcheck: at least one input must require grad")
     if any(tensor.dtype is not dtypes.float64 for tensor in tensors):
@@ -122,7 +120,7 @@ def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = Non
 
     def gradient(*args: Any) -> tuple[Any, ...]:
         given, seeds = args[: len(inputs)], args[len(inputs) :]
-        tensors = [item for item in given if is_tensor(item) and item.requires_grad]
+        tensors = [item for item in given if isinstance(item, Tensor) and item.requires_grad]
         return grad(differentiable_outputs(given), tensors, seeds, create_graph=True, allow_unused=True)
 
     return gradcheck(gradient, (*inputs, *_as_tuple(grad_outputs)), **options)

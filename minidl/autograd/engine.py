@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl.autograd.modes import ModeChange, modes
-from minidl.autograd.tape import Edge, Leaf, Node, is_tensor
+from minidl.autograd.tape import Edge, Leaf, Node
 from minidl.core.errors import ShapeError
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 def reachable(roots: Iterable[Edge], floor: int = -1) -> list[Node]:
@@ -53,8 +51,8 @@ def _run_hooks(node: Node, grads: list[Tensor | None]) -> None:
     for index, hook in tuple(node.hooks.values()) if node.hooks else ():
         grad = grads[index]
         if grad is not None and (changed := hook(grad)) is not None:
-            if not is_tensor(changed) or changed._spec != grad._spec:
-                given = changed._spec if is_tensor(changed) else changed
+            if not isinstance(changed, Tensor) or changed._spec != grad._spec:
+                given = changed._spec if isinstance(changed, Tensor) else changed
                 raise ShapeError(f"a gradient hook must return None or a tensor of {grad._spec}, got {given!r}")
             grads[index] = changed
     for index, reference in node.retained.items() if node.retained else ():

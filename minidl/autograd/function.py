@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import modes, no_grad
 from minidl.autograd.rules import filled, sum_to
-from minidl.autograd.tape import Barrier, Edge, Gradients, Node, Saved, is_tensor
+from minidl.autograd.tape import Barrier, Edge, Gradients, Node, Saved
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Spec, broadcast_shapes
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 class FunctionCtx:
@@ -27,7 +25,7 @@ class FunctionCtx:
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         for tensor in tensors:
-            if tensor is not None and not is_tensor(tensor):
+            if tensor is not None and not isinstance(tensor, Tensor):
                 raise TypeError(f"save_for_backward: takes tensors or None, got {type(tensor).__name__}")
         self.saved_tensors = tensors
 
@@ -53,7 +51,7 @@ class FunctionNode(Node):
     ) -> None:
         super().__init__(edges)
         self.function, self.ctx = function, ctx
-        self.specs = [arg._spec if is_tensor(arg) else None for arg in args]
+        self.specs = [arg._spec if isinstance(arg, Tensor) else None for arg in args]
         self.result_specs: list[Spec | None] = []
         # For each saved tensor, its history: the number of a result, of an operand, or neither.
         self.origins: list[tuple[int | None, int | None]] = []
@@ -65,12 +63,12 @@ class FunctionNode(Node):
         """Gives the results this node as their history, and saves what the context asked for."""
         ctx = self.ctx
         self.result_count = len(results)
-        self.result_specs = [result._spec if is_tensor(result) else None for result in results]
+        self.result_specs = [result._spec if isinstance(result, Tensor) else None for result in results]
         constant, dirty = set(map(id, ctx._non_differentiable)), set(map(id, ctx._dirty))
         operand_numbers = {id(arg): index for index, arg in enumerate(args)}
         result_numbers, recorded = {}, []
         for index, result in enumerate(results):
-            if is_tensor(result) and result.dtype.is_floating_point and id(result) not in constant:
+            if isinstance(result, Tensor) and result.dtype.is_floating_point and id(result) not in constant:
                 if id(result) in dirty:
                     result._check_writable()
                     result._rebase((self, index))
@@ -79,7 +77,7 @@ class FunctionNode(Node):
                     if id(result) not in operand_numbers:
                         result_numbers[id(result)] = index
                     result = result._alias((self, index))
-            elif is_tensor(result) and result.requires_grad:
+            elif isinstance(result, Tensor) and result.requires_grad:
                 result = result.detach()
             recorded.append(result)
         tensors = ctx.saved_tensors
@@ -117,7 +115,7 @@ class FunctionNode(Node):
         spec = self.specs[position]
         if grad is None or spec is None:
             return None
-        if not is_tensor(grad):
+        if not isinstance(grad, Tensor):
             raise TypeError(f"{self.name()}: gradient {position} must be a tensor or None, got {type(grad).__name__}")
         if grad._spec != spec and broadcast_shapes(self.name(), grad.shape, spec.shape) != grad.shape:
             raise ShapeError(f"{self.name()}: gradient {position} must have shape {spec.shape}, got {grad.shape}")
@@ -134,7 +132,7 @@ class Function:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         recording = modes.grad_enabled
-        edges = [arg._history() if recording and is_tensor(arg) else None for arg in args]
+        edges = [arg._history() if recording and isinstance(arg, Tensor) else None for arg in args]
         ctx = FunctionCtx()
         ctx.needs_input_grad = tuple([edge is not None for edge in edges])
         modes.grad_enabled = False
@@ -162,10 +160,12 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
     def call(ctx: FunctionCtx, *grads: Any) -> Any:
         with no_grad():
             returned = backward(ctx, *grads)
-        edges = [tensor._history() for tensor in (*grads, *ctx.saved_tensors) if is_tensor(tensor)]
+        edges = [tensor._history() for tensor in (*grads, *ctx.saved_tensors) if isinstance(tensor, Tensor)]
         if not modes.grad_enabled or not any(edges):
             return returned
         results = returned if isinstance(returned, tuple) else (returned,)
-        return tuple(item._alias((Barrier(refusal, edges), 0)) if is_tensor(item) else item for item in results)
+        return tuple(
+            item._alias((Barrier(refusal, edges), 0)) if isinstance(item, Tensor) else item for item in results
+        )
 
     return call

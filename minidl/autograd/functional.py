@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl.autograd.engine import run_backward
 from minidl.autograd.modes import ModeChange
 from minidl.autograd.rules import filled
-from minidl.autograd.tape import Edge, Leaf, is_tensor
+from minidl.autograd.tape import Edge, Leaf
 from minidl.core.errors import ShapeError
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 def _as_tuple(tensors: Any) -> tuple[Any, ...]:
-    return (tensors,) if is_tensor(tensors) else tuple(tensors)
+    return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)
 
 
 def _edges(name: str, label: str, tensors: tuple[Tensor, ...]) -> list[Edge]:
@@ -24,7 +22,7 @@ def _edges(name: str, label: str, tensors: tuple[Tensor, ...]) -> list[Edge]:
         raise ValueError(f"{name}: {label} must hold at least one tensor")
     edges = []
     for position, tensor in enumerate(tensors):
-        if not is_tensor(tensor):
+        if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: {label} takes tensors, got {type(tensor).__name__}")
         edge = tensor._history()
         if edge is None:
@@ -50,7 +48,7 @@ def _seeds(name: str, label: str, outputs: Any, grads: Any) -> list[tuple[Edge, 
                     "reduce it, or pass a gradient of that shape"
                 )
             seed = filled(output, output.shape, 1)
-        elif not is_tensor(seed):
+        elif not isinstance(seed, Tensor):
             raise TypeError(f"{name}: a gradient must be a tensor or None, got {type(seed).__name__}")
         elif seed.shape != output.shape or seed._backend is not output._backend:
             raise ShapeError(

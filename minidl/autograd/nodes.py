@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.autograd.rules import EXACT_RULES, WIDENED_RULES, Formula, filled, sum_to, where
-from minidl.autograd.steps import Steps, read_tensor, transpose
-from minidl.autograd.tape import Edge, Gradients, Node, Saved, is_tensor
+from minidl.autograd.tape import Edge, Gradients, Node, Saved
+from minidl.autograd.views import read_tensor, transpose
 from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import Primitive
 from minidl.core.spec import Spec
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.steps import Steps
 
 _OPERANDS = {"a": 0, "b": 1, "c": 2}
 _RESULTS = {"out": 0, "second": 1}
@@ -91,7 +90,7 @@ class PrimitiveNode(Node):
 
     def _widen(self, operand: Any) -> Any:
         primitive: Any = self.primitive
-        return operand._cast(compute_dtype(primitive.dtype)) if is_tensor(operand) else operand
+        return operand._cast(compute_dtype(primitive.dtype)) if isinstance(operand, Tensor) else operand
 
 
 def _unchanged(operand: Any) -> Any:

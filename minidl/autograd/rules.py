@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minidl.autograd.tape import is_tensor
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, Number
 from minidl.core.geometry import Window
@@ -37,15 +36,14 @@ from minidl.core.primitives import (
 )
 from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape, Spec
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor import dispatch  # still loading: it records the nodes that use these rules
+from minidl.tensor.declaration import Tensor
 
 Formula = Callable[..., Any]
 
 
 def run(primitive: Primitive, first: Tensor, *others: Tensor | Number) -> Tensor:
-    return first._apply(primitive, first, *others)[0]
+    return dispatch.apply(primitive, first, *others)[0]
 
 
 def pointwise(op: str, first: Tensor) -> Tensor:
@@ -53,12 +51,12 @@ def pointwise(op: str, first: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
-    dtype = chosen.dtype if is_tensor(chosen) else otherwise.dtype
+    dtype = chosen.dtype if isinstance(chosen, Tensor) else otherwise.dtype
     return run(Pointwise("where", dtype), condition, chosen, otherwise)
 
 
 def filled(like: Tensor, shape: Shape, value: Number, dtype: DType | None = None) -> Tensor:
-    (scalar,) = like._apply(Pointwise("cast", dtype or like.dtype), value, backend=like._backend)
+    (scalar,) = dispatch.apply(Pointwise("cast", dtype or like.dtype), value, backend=like._backend)
     return expand(scalar, shape)
 
 
@@ -104,13 +102,13 @@ def _share_of_winner(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
 
 
 def _power_base(grad: Tensor, a: Tensor, b: Any) -> Tensor:
-    if is_tensor(b):
+    if isinstance(b, Tensor):
         return where(b == 0, 0, grad * (b * a ** (b - 1)))
     return _zero(grad) if b == 0 else grad * (b * (a if b == 2 else a ** (b - 1)))
 
 
 def _power_exponent(grad: Tensor, a: Any, b: Tensor, out: Tensor) -> Tensor:
-    base = a._cast(out.dtype) if is_tensor(a) else filled(out, (), a)
+    base = a._cast(out.dtype) if isinstance(a, Tensor) else filled(out, (), a)
     return grad * where((base == 0) & (b >= 0), 0, out * pointwise("log", base))
 
 
@@ -179,7 +177,7 @@ def _at_taps(grad: Tensor, taps: Tensor, window: Window) -> Tensor:
     """Reads, for each window, the input cell that its tap names."""
     remaining, cell = taps._cast(dtypes.int64), filled(grad, (), 0, dtypes.int64)
     for number, axis in reversed(list(enumerate(window.axes))):
-        (outputs,) = grad._apply(Iota(axis.output), backend=grad._backend)
+        (outputs,) = dispatch.apply(Iota(axis.output), backend=grad._backend)
         starts = reshape(outputs, (axis.output,) + (1,) * (window.rank - 1 - number)) * axis.stride - axis.before
         cell = cell + (starts + remaining % axis.kernel * axis.dilation) * math.prod(window.input_size[number + 1 :])
         remaining = remaining // axis.kernel

@@ -5,26 +5,20 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 from minidl.autograd.modes import modes
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 Edge = tuple["Node", int]  # a node, and which of its results
-Gradients = Sequence["Tensor | None"]
+Gradients = Sequence[Tensor | None]
 
 # Edges always lead to nodes with lower numbers, so sorting by number orders a graph with no recursion.
 next_sequence = itertools.count().__next__
 
 
-class Variable:
-    """Tensor's base class, by which this package knows a tensor without importing the layer above it."""
-
-
 def is_tensor(obj: object) -> TypeGuard[Tensor]:
-    return isinstance(obj, Variable)
+    return isinstance(obj, Tensor)
 
 
 class RemovableHandle:

@@ -91,11 +91,9 @@ def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
 
 def Stream(device: DeviceLike | None = None, priority: int = 0) -> capabilities.Stream:
     """A lower `priority` runs sooner."""
-    return (
-        card_with(OrdersStreams, device).new_stream(priority)
-        if priority
-        else card_with(HasStreams, device).new_stream()
-    )
+    if priority:
+        return card_with(OrdersStreams, device).new_stream(priority)
+    return card_with(HasStreams, device).new_stream()
 
 
 def Event(enable_timing: bool = False, blocking: bool = False) -> Any:

@@ -1,9 +1,8 @@
-"""The functions on tensors, by topic. Importing this package also gives Tensor its methods and operators."""
+"""The functions on tensors, by topic. `methods.py` and `operators.py` gather them into Tensor's bases."""
 
 from inspect import ismodule
 from typing import TYPE_CHECKING
 
-from minidl.ops import methods
 from minidl.ops.activations import *  # noqa: F403
 from minidl.ops.arithmetic import *  # noqa: F403
 from minidl.ops.comparison import *  # noqa: F403
@@ -25,8 +24,6 @@ from minidl.ops.statistics import *  # noqa: F403
 from minidl.ops.tensor_types import *  # noqa: F403
 from minidl.ops.transcendental import *  # noqa: F403
 from minidl.ops.views import *  # noqa: F403
-
-methods.bind()
 
 if not TYPE_CHECKING:  # a type checker follows the imports above, each of which also names its module here
     __all__ = [name for topic in list(globals().values()) if ismodule(topic) for name in getattr(topic, "__all__", ())]

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from minidl.autograd import Function
+from minidl.autograd.function import Function
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, compute_dtype
 from minidl.ops.arguments import as_dtype, axis_of, require_float
 from minidl.ops.calling import in_place, operation
 from minidl.ops.elementary import autocast_widens, cast, copied, pointwise, reduced, reshaped, row_major, widened
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = ["log_softmax", "relu", "relu_", "softmax"]
 

@@ -9,7 +9,7 @@ import numpy as np
 from minidl.core.dtypes import FOR_PYTHON_TYPES, DType, Number
 from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.core.spec import Shape
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 Operand = Tensor | Number
 Dims = int | Sequence[int] | None

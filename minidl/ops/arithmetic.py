@@ -10,8 +10,8 @@ from minidl.ops.calling import operation
 from minidl.ops.checking import checked
 from minidl.ops.elementary import autocast_widens, cast, copied, like_pointwise, pointwise, row_major
 from minidl.ops.promotion import floating, promoted, unify, wrapped
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "abs", "absolute", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",

@@ -12,7 +12,8 @@ import numpy as np
 from minidl.autograd.modes import modes
 from minidl.core.dtypes import KIND_ORDER
 from minidl.core.errors import DTypeError, ShapeError, type_name
-from minidl.tensor import Tensor, from_host
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import from_host
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])

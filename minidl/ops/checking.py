@@ -3,8 +3,9 @@
 from minidl.core import dtypes
 from minidl.core.primitives import Check
 from minidl.ops.elementary import cast, gathered, reshaped
-from minidl.tensor import Tensor, apply
-from minidl.tracing import is_tracing
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
+from minidl.tracing.declarations import is_tracing
 
 
 def checked(values: Tensor, valid: Tensor, error: type[Exception], rule: str, *, wait: bool = False) -> Tensor:

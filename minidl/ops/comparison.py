@@ -12,8 +12,8 @@ from minidl.ops.arguments import Operand, as_operand
 from minidl.ops.calling import operation
 from minidl.ops.elementary import cast, copied, filled, like_pointwise, pointwise, row_major, widened
 from minidl.ops.promotion import finfo, promoted, stored, unify
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "allclose", "clamp", "clamp_max", "clamp_min", "clip", "copysign", "eq", "equal", "fmax", "fmin", "ge", "greater",

@@ -13,7 +13,7 @@ from minidl.ops.calling import operation
 from minidl.ops.elementary import broadcast, permuted, reduced, reshaped, without
 from minidl.ops.products import matmul
 from minidl.ops.views import broadcast_tensors
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 __all__ = ["cross", "einsum", "kron", "tensordot"]
 

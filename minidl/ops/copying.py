@@ -11,7 +11,8 @@ from minidl.ops.arguments import Operand, as_operand, integers
 from minidl.ops.calling import operation
 from minidl.ops.elementary import broadcast, cast, copied, filled, format_of, permuted, placed, sliced
 from minidl.ops.promotion import stored
-from minidl.tensor import Tensor, formats
+from minidl.tensor import formats
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.formats import contiguous_format, preserve_format
 from minidl.tensor.strides import checked_format, in_format, memory_order
 

@@ -1,6 +1,7 @@
 """New tensors: from data, filled with a value, or counting up."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ from minidl.ops.arguments import Operand, as_dtype, as_integer, as_number, as_op
 from minidl.ops.calling import operation
 from minidl.ops.elementary import along, broadcast, cast, copied, filled, iota, pointwise
 from minidl.ops.promotion import number_dtype, stored
-from minidl.tensor import Tensor, backend_for, from_host, get_default_dtype
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.defaults import get_default_dtype
+from minidl.tensor.devices import backend_for
+from minidl.tensor.dispatch import from_host
 from minidl.tensor.formats import preserve_format
 from minidl.tensor.strides import Strides, checked_format, of_copy
 
@@ -67,7 +71,7 @@ def _full(name: str, shape: Shape, value: Operand, target: Target) -> Tensor:
     return target.finish(copied(constant) if shape else constant)
 
 
-def _filler(name: str, value: Number) -> tuple[Any, Any]:
+def _filler(name: str, value: Number) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The function `name`, and `name_like`."""
 
     def sized(*sizes: Any, size: Any = None, dtype: DType | None = None, device: Any = None, **options: Any) -> Tensor:

@@ -9,7 +9,8 @@ from minidl.ops.arguments import Operand, as_integer, axes_of, require_rank
 from minidl.ops.calling import operation
 from minidl.ops.creation import ones
 from minidl.ops.elementary import along, copied, iota, placed, row_major
-from minidl.tensor import Tensor, view_rules
+from minidl.tensor import view_rules
+from minidl.tensor.declaration import Tensor
 
 __all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices"]
 

@@ -10,8 +10,10 @@ from minidl.core.primitives import Broadcast, Gather, Iota, Pad, Permute, Pointw
 from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape
 from minidl.ops.arguments import Operand
-from minidl.tensor import Tensor, apply, view_rules
+from minidl.tensor import view_rules
 from minidl.tensor.autocast import autocast_dtype
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 from minidl.tensor.formats import contiguous_format, memory_format
 from minidl.tensor.strides import in_format, of_pointwise, suggested_format
 

@@ -15,7 +15,8 @@ from minidl.ops.indexing import flat_index
 from minidl.ops.joining import stack
 from minidl.ops.promotion import stored
 from minidl.ops.views import broadcast_tensors
-from minidl.tensor import Tensor, apply
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 
 __all__ = [
     "argwhere", "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_scatter", "masked_select",

@@ -19,8 +19,10 @@ from minidl.core.primitives import RandomBits
 from minidl.core.registry import EMBEDDED, get_backend
 from minidl.core.spec import Shape
 from minidl.ops.elementary import iota
-from minidl.tensor import Tensor, apply, device, from_host
-from minidl.tracing import refuse_tracing, watch
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.devices import device
+from minidl.tensor.dispatch import apply, from_host
+from minidl.tracing.declarations import refuse_tracing, watch
 from minidl.tracing.tracer import at_once
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]

@@ -19,8 +19,10 @@ from minidl.ops.calling import operation
 from minidl.ops.creation import tensor
 from minidl.ops.elementary import along, broadcast, cast, filled, gathered, permuted, pointwise, reshaped, without
 from minidl.ops.promotion import stored
-from minidl.tensor import Tensor, apply, view_rules
-from minidl.tracing import composite
+from minidl.tensor import view_rules
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
+from minidl.tracing.composites.composite import composite
 from minidl.tracing.declarations import has_values
 
 __all__ = ["index_put", "index_put_"]

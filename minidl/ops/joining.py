@@ -24,7 +24,9 @@ from minidl.ops.elementary import (
     sliced,
 )
 from minidl.ops.views import atleast_1d, atleast_2d, atleast_3d, meshgrid
-from minidl.tensor import Tensor, apply, view_rules
+from minidl.tensor import view_rules
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 from minidl.tensor.strides import of_concat, of_reshape, unless_row_major
 
 __all__ = [

@@ -29,7 +29,7 @@ from minidl.ops import (
 from minidl.ops.arguments import Operand, require_rank
 from minidl.ops.calling import in_place, in_place_view
 from minidl.ops.operators import Operators
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 class TensorMethods(Operators):
@@ -401,10 +401,3 @@ class TensorMethods(Operators):
     def mT(self: Any) -> Tensor:
         require_rank("mT", self, 2)
         return views.transpose(self, -2, -1)
-
-
-def bind() -> None:
-    for source in (Operators, TensorMethods):
-        for name, member in vars(source).items():
-            if callable(member) or isinstance(member, property):
-                setattr(Tensor, name, member)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from minidl.ops import arithmetic, comparison, indexing, products
+# Taking a function, and not modules alone, makes mypy check the package before Tensor's bases, which need its types.
+from minidl.ops import arithmetic, comparison, indexing, matmul
 from minidl.ops.calling import binary_operator, in_place
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 class Operators:
@@ -45,8 +46,8 @@ class Operators:
     __rshift__ = binary_operator(arithmetic.bitwise_right_shift)
     __rrshift__ = binary_operator(arithmetic.bitwise_right_shift, reflected=True)
     __irshift__ = binary_operator(in_place(arithmetic.bitwise_right_shift))
-    __matmul__ = binary_operator(products.matmul, takes_numbers=False)
-    __rmatmul__ = binary_operator(products.matmul, reflected=True, takes_numbers=False)
+    __matmul__ = binary_operator(matmul, takes_numbers=False)
+    __rmatmul__ = binary_operator(matmul, reflected=True, takes_numbers=False)
 
     __eq__: Any = binary_operator(comparison.eq)
     __ne__: Any = binary_operator(comparison.ne)

@@ -11,8 +11,9 @@ from minidl.core.switches import switches
 from minidl.ops.arguments import require_rank
 from minidl.ops.calling import operation
 from minidl.ops.elementary import broadcast, reduced, reshaped, sliced
-from minidl.tensor import Tensor, apply
 from minidl.tensor.autocast import autocast_operands
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 
 __all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "ger", "inner", "matmul", "mm", "mv", "outer"]
 

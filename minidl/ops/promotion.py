@@ -11,7 +11,8 @@ from minidl.core import dtypes
 from minidl.core.dtypes import KIND_ORDER, DType, Number, promote_types
 from minidl.core.errors import DTypeError
 from minidl.ops.arguments import Operand, as_dtype, as_operand
-from minidl.tensor import Tensor, get_default_dtype
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.defaults import get_default_dtype
 
 __all__ = ["can_cast", "finfo", "iinfo", "promote_types", "result_type"]
 

@@ -20,8 +20,8 @@ from minidl.ops.elementary import (
 )
 from minidl.ops.promotion import floating
 from minidl.ops.return_types import MinAndMax, ValuesAndIndices
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "logsumexp", "max", "mean", "min",

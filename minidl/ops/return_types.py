@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 class ValuesAndIndices(NamedTuple):

@@ -16,8 +16,8 @@ from minidl.ops.elementary import broadcast, cast, pointwise
 from minidl.ops.generator import Generator, draw, random_bits
 from minidl.ops.promotion import iinfo
 from minidl.ops.sorting import searchsorted
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
@@ -51,7 +51,7 @@ def _floats(name: str, formula: Callable[..., Tensor], shape: Any, generator: An
     return target.finish(draw(formula, generator, target.backend, check_shape(name, tuple(shape)), target.dtype))
 
 
-def _sampler(name: str, formula: Callable[..., Tensor]) -> tuple[Any, Any]:
+def _sampler(name: str, formula: Callable[..., Tensor]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The function `name`, and `name_like`."""
 
     def sized(

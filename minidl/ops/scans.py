@@ -1,5 +1,6 @@
 """Running totals and extremes along one axis, and the differences that undo a running sum."""
 
+import operator
 from collections.abc import Callable
 
 from minidl.core import dtypes
@@ -23,7 +24,7 @@ from minidl.ops.elementary import (
 from minidl.ops.joining import cat
 from minidl.ops.reductions import accumulated
 from minidl.ops.return_types import ValuesAndIndices
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "diff"]
 
@@ -40,7 +41,7 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], identity: Number, values:
 def _cumulative(op: str, name: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     input, dtype = accumulated(name, input, dtype)
     values = row_major(copied(input, compute_dtype(dtype)))
-    return cast(_scan(getattr(Tensor, op), int(op == "mul"), values, axis_of(name, dim, input.ndim)), dtype)
+    return cast(_scan(getattr(operator, op), int(op == "mul"), values, axis_of(name, dim, input.ndim)), dtype)
 
 
 @operation

@@ -25,7 +25,8 @@ from minidl.ops.elementary import (
 from minidl.ops.joining import cat
 from minidl.ops.reductions import Reduction
 from minidl.ops.return_types import ValuesAndIndices
-from minidl.tensor import Tensor, apply
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 
 __all__ = [
     "argsort", "bincount", "bucketize", "histc", "isin", "kthvalue", "median", "mode", "quantile", "searchsorted",

@@ -14,8 +14,9 @@ from minidl.ops.products import product
 from minidl.ops.promotion import promoted
 from minidl.ops.reductions import Reduction
 from minidl.ops.views import atleast_2d, broadcast_tensors
-from minidl.tensor import Tensor, apply
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "cdist", "corrcoef", "cosine_similarity", "cov", "dist", "norm", "renorm", "std", "std_mean", "trapezoid", "trapz",

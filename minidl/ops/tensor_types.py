@@ -9,7 +9,8 @@ from minidl.core.registry import current_backend
 from minidl.ops.arguments import as_dtype
 from minidl.ops.creation import as_tensor, zeros
 from minidl.ops.elementary import cast
-from minidl.tensor import Size, Tensor
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.size import Size
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from minidl.autograd import Function
+from minidl.autograd.function import Function
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, compute_dtype
 from minidl.ops.arguments import Operand, as_operand, require_float
 from minidl.ops.calling import operation, require_tensor
 from minidl.ops.elementary import autocast_widens, cast, copied, filled, pointwise, widened
 from minidl.ops.promotion import floating, promoted
-from minidl.tensor import Tensor
-from minidl.tracing import composite
+from minidl.tensor.declaration import Tensor
+from minidl.tracing.composites.composite import composite
 
 __all__ = [
     "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",

@@ -13,7 +13,10 @@ from minidl.core.spec import Shape
 from minidl.ops.arguments import Dims, as_integer, axes_of, axis_of, integers, require_rank, tensor_list
 from minidl.ops.calling import operation, require_tensor
 from minidl.ops.elementary import along, broadcast, sliced, without
-from minidl.tensor import Size, Tensor, apply, view_rules
+from minidl.tensor import view_rules
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
+from minidl.tensor.size import Size
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "chunk",

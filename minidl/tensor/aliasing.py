@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl.autograd.modes import enable_grad, modes
 from minidl.autograd.nodes import ViewNode, WriteNode
-from minidl.autograd.steps import read
-from minidl.autograd.tape import Edge, Leaf, Variable
+from minidl.autograd.tape import Edge, Leaf
 from minidl.core.backend import Backend, Buffer
 from minidl.core.errors import ShapeError
 from minidl.core.primitives import Pointwise, Reshape
 from minidl.core.spec import Shape, Spec
 from minidl.tensor import view_rules
+from minidl.tensor.declaration import Tensor, TensorBase
 from minidl.tensor.layouts import Layout
+from minidl.tensor.steps import read
 from minidl.tensor.storage import Storage, VersionCounter
 from minidl.tensor.strides import Strides
 from minidl.tensor.views import ViewChain, empty_chain, extended, locate_write, steps_between
-
-if TYPE_CHECKING:
-    from minidl.tensor.base import Tensor
 
 # An in-place operation is a few nodes. Looking no further back keeps a long run of them linear in time.
 _NODES_OF_ONE_OPERATION = 16
@@ -53,10 +51,9 @@ def _preserve_operands(edge: Edge, storage: Storage, old: Edge | None) -> bool:
     return old in edges
 
 
-class Aliasing(Variable):
+class Aliasing(TensorBase):
     _storage: Storage
     _view: ViewChain | None
-    _spec: Spec
     _counter: VersionCounter
     _edge: Edge | None  # of a view, read it through `_history`
     _base: Tensor | None  # of a view, the tensor whose history a write changes

@@ -7,7 +7,7 @@ from minidl.autograd.nodes import PrimitiveNode
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.primitives import Pointwise
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 
 def autocast_dtype(tensor: Tensor) -> DType | None:

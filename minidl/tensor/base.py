@@ -1,14 +1,16 @@
-"""Tensor: its description, its conversions, and its moves between backends."""
+"""Tensor itself, made of its bases: its place and strides, its conversions, and its moves between backends."""
 
 from __future__ import annotations
 
 import copy
-import math
 import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minidl.tensor.dispatch import apply, from_host  # first: the gradient rules expect it to be loading
+
+# isort: split
 from minidl.autograd.modes import modes, no_grad
 from minidl.autograd.nodes import TransferNode
 from minidl.core import dtypes
@@ -19,18 +21,13 @@ from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Pointwise
 from minidl.core.registry import EMBEDDED, get_backend
 from minidl.namespaces import missing
+from minidl.ops.methods import TensorMethods
 from minidl.tensor import devices, formats, strides
 from minidl.tensor.devices import DeviceLike, backend_for
-from minidl.tensor.dispatch import apply, from_host
 from minidl.tensor.gradients import Differentiable
 from minidl.tensor.printing import format_tensor
 from minidl.tensor.size import Size
 from minidl.tensor.storage import Storage
-
-if TYPE_CHECKING:
-    from minidl.ops.methods import TensorMethods
-else:
-    TensorMethods = object  # minidl.ops adds its functions to Tensor when it is imported
 
 
 class Tensor(Differentiable, TensorMethods):
@@ -41,7 +38,6 @@ class Tensor(Differentiable, TensorMethods):
     """
 
     __array_priority__ = 1000  # so that `array * tensor` asks the tensor
-    _apply = staticmethod(apply)
     _OWN_ATTRIBUTES = frozenset(
         {
             "_storage",
@@ -79,18 +75,6 @@ class Tensor(Differentiable, TensorMethods):
     __hash__ = object.__hash__  # by identity, although `==` compares elements
 
     @property
-    def shape(self) -> Size:
-        return Size(self._spec.shape)
-
-    @property
-    def dtype(self) -> DType:
-        return self._spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self._spec.shape)
-
-    @property
     def device(self) -> devices.device:
         return devices.device(self._storage.backend)
 
@@ -109,32 +93,6 @@ class Tensor(Differentiable, TensorMethods):
     @property
     def is_sparse(self) -> bool:
         return False
-
-    @property
-    def nbytes(self) -> int:
-        return self._spec.nbytes
-
-    def dim(self) -> int:
-        return len(self._spec.shape)
-
-    def numel(self) -> int:
-        return math.prod(self._spec.shape)
-
-    ndimension, nelement = dim, numel
-
-    def element_size(self) -> int:
-        return self._spec.dtype.itemsize
-
-    def is_floating_point(self) -> bool:
-        return self._spec.dtype.is_floating_point
-
-    def _of_axis(self, values: tuple[int, ...], dim: int) -> int:
-        if not -len(values) <= dim < len(values):
-            raise IndexError(f"dimension {dim} is out of range for a tensor of shape {self._spec.shape}")
-        return values[dim]
-
-    def size(self, dim: int | None = None) -> Any:
-        return Size(self._spec.shape) if dim is None else self._of_axis(self._spec.shape, dim)
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides that PyTorch would have. How the backend lays out its memory is its own affair."""
@@ -155,11 +113,6 @@ class Tensor(Differentiable, TensorMethods):
             if own is None and format is formats.preserve_format
             else strides.of_copy(self._spec.shape, own, format)
         )
-
-    def __len__(self) -> int:
-        if not self._spec.shape:
-            raise TypeError("len() of a 0-d tensor")
-        return self._spec.shape[0]
 
     def _cast(self, dtype: DType) -> Tensor:
         return self if self._spec.dtype is dtype else apply(Pointwise("cast", dtype), self)[0]
@@ -340,9 +293,6 @@ class Tensor(Differentiable, TensorMethods):
         state = (type(self), array, self._backend.name, self.requires_grad, self._user_attributes())
         own = self._strides_of_copy() if self._layout.overlaps else self._strides
         return _unpickle, state if own is None else (*state, own)
-
-
-Storage.tensor_class = Tensor
 
 
 def _rebuild(kind: type[Tensor], data: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.autograd.modes import modes
 from minidl.autograd.nodes import PrimitiveNode
-from minidl.autograd.tape import is_tensor
 from minidl.core import dtypes
 from minidl.core.backend import Backend
 from minidl.core.dtypes import Number
@@ -18,12 +17,10 @@ from minidl.core.primitives import Broadcast, Permute, Pointwise, Primitive, Res
 from minidl.core.registry import EMBEDDED, current_backend
 from minidl.core.spec import Spec, check_shape
 from minidl.tensor import view_rules
-from minidl.tensor.aliasing import Aliasing, mixed_backends
+from minidl.tensor.aliasing import mixed_backends
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage, new_tensors
 from minidl.tensor.strides import Strides, of_copy, of_foreign, of_result, row_major
-
-if TYPE_CHECKING:
-    from minidl.tensor.base import Tensor
 
 _VIEWS = frozenset({Reshape, Permute, Broadcast, Slice})  # quicker than isinstance on an abstract class
 
@@ -41,12 +38,12 @@ def _infer(primitive: Primitive, *operands: Any) -> tuple[tuple[Spec, ...], Stri
 
 def with_host_scalars_moved(name: str, operands: Sequence[Any]) -> list[Any]:
     """Operands from several backends, brought to one. As in PyTorch, only 0-d tensors on the host go by themselves."""
-    tensors = [operand for operand in operands if isinstance(operand, Aliasing)]
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     fixed = [tensor._backend for tensor in tensors if tensor._spec.shape or tensor._backend.name != EMBEDDED]
     for backend in fixed:
         if backend is not fixed[0]:
             raise mixed_backends(name, fixed[0], backend)
-    return [operand._moved(fixed[0]) if is_tensor(operand) else operand for operand in operands]
+    return [operand._moved(fixed[0]) if isinstance(operand, Tensor) else operand for operand in operands]
 
 
 def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | None = None) -> tuple[Tensor, ...]:
@@ -61,7 +58,7 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
     arguments: list[Any] = []
     edges = []
     for operand in operands:
-        if isinstance(operand, Aliasing):
+        if isinstance(operand, Tensor):
             storage, view = operand._storage, operand._view
             if storage.backend is not backend:
                 if backend is None:
@@ -92,7 +89,7 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
         for result in results:
             result._storage.strides = strides
     if recording and modes.grad_enabled and result_specs[0].dtype.kind == "float":
-        given = [operand._spec if isinstance(operand, Aliasing) else operand for operand in operands]
+        given = [operand._spec if isinstance(operand, Tensor) else operand for operand in operands]
         node = PrimitiveNode(primitive, edges, given, operands, results)
         for index, result in enumerate(results):
             if result._spec.dtype.kind == "float":

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from minidl.autograd.functional import backward
 from minidl.autograd.modes import modes
-from minidl.autograd.tape import Edge, Leaf, Node, RemovableHandle, is_tensor
+from minidl.autograd.tape import Edge, Leaf, Node, RemovableHandle
 from minidl.core.errors import DTypeError, ShapeError, type_name
 from minidl.tensor.aliasing import Aliasing
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage, VersionCounter
 from minidl.tensor.strides import Strides, is_dense
-
-if TYPE_CHECKING:
-    from minidl.tensor.base import Tensor
 
 
 class Differentiable(Aliasing):
@@ -67,7 +65,7 @@ class Differentiable(Aliasing):
     @grad.setter
     def grad(self: Any, grad: Tensor | None) -> None:
         if grad is not None:
-            if not is_tensor(grad):
+            if not isinstance(grad, Tensor):
                 raise TypeError(f"grad must be a tensor or None, got {type_name(grad)}")
             if grad._spec != self._spec or grad._storage.backend is not self._storage.backend:
                 raise ShapeError(
@@ -103,7 +101,7 @@ class Differentiable(Aliasing):
 
     @data.setter
     def data(self: Any, source: Tensor) -> None:
-        if not is_tensor(source):
+        if not isinstance(source, Tensor):
             raise TypeError(f"data must be a tensor, got {type_name(source)}")
         if self.requires_grad and not source.dtype.is_floating_point:
             raise DTypeError(f"a tensor that requires grad needs floating point data, got {source.dtype.name}")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.autograd.steps import Step, Steps, Strided
 from minidl.core.dtypes import bool_
 from minidl.core.primitives import Broadcast, Permute, Reshape, Slice, View
 from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape, Spec, check_shape
+from minidl.tensor.steps import Step, Steps, Strided
 from minidl.tensor.strides import Strides, is_dense, memory_order, of_broadcast, of_reshape, row_major
 
 Views = Sequence[View | Strided]

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.autograd.modes import modes
 from minidl.core import dtypes
-
-if TYPE_CHECKING:
-    from minidl.tensor.base import Tensor
+from minidl.tensor.declaration import Tensor
 
 _PREFIX = "tensor("
 _IMPLIED_DTYPES = (dtypes.float32, dtypes.int64, dtypes.bool_)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
 
 from minidl.autograd.modes import modes
 from minidl.autograd.tape import Edge
@@ -12,11 +11,10 @@ from minidl.core.backend import Backend, Buffer
 from minidl.core.dtypes import DType
 from minidl.core.primitives import Pointwise, Slice
 from minidl.core.spec import Spec
+from minidl.tensor import base  # still loading: Tensor is built on this module
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.strides import Strides
 from minidl.tensor.views import ViewChain
-
-if TYPE_CHECKING:
-    from minidl.tensor.base import Tensor
 
 _new_object = object.__new__
 
@@ -29,8 +27,6 @@ class VersionCounter:
 
 class Storage(VersionCounter):
     """One buffer, and the version counter of all its tensors but those from `.data`."""
-
-    tensor_class: ClassVar[type[Tensor]]
 
     strides: Strides | None = None  # those that PyTorch would have, or None for row-major; the buffer has its own
     changes = 0  # counts every change of `buffer` or its values, so that what was derived from it can be renewed
@@ -55,7 +51,7 @@ class Storage(VersionCounter):
         counter: VersionCounter | None = None,
         edge: Edge | None = None,
     ) -> Tensor:
-        tensor = _new_object(self.tensor_class)
+        tensor = _new_object(base.Tensor)
         tensor._storage, tensor._view, tensor._spec = self, view, spec or self.spec
         tensor._counter, tensor._edge, tensor._base = counter or self, edge, None
         return tensor
@@ -153,7 +149,7 @@ def new_tensors(backend: Backend, specs: Sequence[Spec], buffers: Sequence[Buffe
     """`Storage(...).tensor()` for each buffer, outside a trace. Every eager result is made here, so it calls little."""
     tensors: list[Tensor] = []
     for buffer in buffers:
-        tensor = _new_object(Storage.tensor_class)
+        tensor = _new_object(base.Tensor)
         tensor._spec = spec = specs[len(tensors)]
         tensor._storage = tensor._counter = Storage(backend, spec, buffer)
         tensor._view = tensor._edge = tensor._base = None

@@ -4,10 +4,10 @@ Several kinds come down to the same steps, and differ only in the strides of axe
 PyTorch reads from them whether a tensor is channels-last.
 """
 
-from minidl.autograd.steps import Strided
 from minidl.core.primitives import Permute, Reshape, Slice, View
 from minidl.core.spec import Shape
 from minidl.tensor.layouts import Layout, Views, layout_after, shape_after
+from minidl.tensor.steps import Strided
 
 Plan = tuple[Views, Layout | None]
 

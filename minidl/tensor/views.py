@@ -11,11 +11,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from minidl.autograd.steps import Run, Steps, Strided, read
 from minidl.core.dtypes import bool_
 from minidl.core.primitives import Broadcast, Iota, Pad, Permute, Pointwise, Reshape, Scatter, Slice, View
 from minidl.core.spec import Shape, Spec
 from minidl.tensor.layouts import Layout, as_region, layout_after, new_layout, shape_after, steps_of, steps_to
+from minidl.tensor.steps import Run, Steps, Strided, read
 from minidl.tensor.strides import Strides, unless_row_major
 from minidl.tensor.view_rules import Plan, diagonal, windows
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from minidl.autograd.modes import modes
 from minidl.autograd.tape import Edge, Gradients, Saved
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tracing.template import Storing, Template
 
 # Runs function(tensors) through a cache of traces, under a key.

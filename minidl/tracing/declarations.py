@@ -9,7 +9,8 @@ from minidl.core import dtypes
 from minidl.core.backend import Backend, holders
 from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Pointwise
-from minidl.tensor import Tensor, apply
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 from minidl.tracing.tracer import at_once
 
 Result = TypeVar("Result")

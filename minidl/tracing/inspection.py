@@ -12,7 +12,7 @@ import numpy as np
 from minidl.core.backend import Backend, Buffer, Interpreter
 from minidl.core.capabilities import Inspectable, KernelTime
 from minidl.core.primitives import Primitive
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tracing.compiled import Compiled
 from minidl.tracing.programs import format_program
 

@@ -16,7 +16,8 @@ from minidl.autograd.nodes import PrimitiveNode, ViewNode
 from minidl.autograd.tape import Edge, Gradients, Node, Saved, next_sequence
 from minidl.core.primitives import Pointwise, Reduce
 from minidl.core.program import Value
-from minidl.tensor import Tensor, apply
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.dispatch import apply
 from minidl.tracing.programs import live_nodes, values_to_keep
 from minidl.tracing.tracer import Tracer
 

@@ -12,7 +12,7 @@ from minidl.core.backend import Backend
 from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Broadcast, Primitive, Reshape
 from minidl.core.program import Node, Value, make_node
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage
 from minidl.tensor.views import locate_write, with_region
 

@@ -8,7 +8,7 @@ from typing import Any
 from minidl.autograd.tape import Leaf
 from minidl.core.dtypes import DType
 from minidl.core.primitives import Conv, ConvInputGrad
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 
 Structure = tuple[Any, ...]  # a tag, then its details; hashable if the plain values in it are
 

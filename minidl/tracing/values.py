@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from minidl.core.dtypes import DType
-from minidl.tensor import Tensor, device
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.devices import device
 from minidl.tracing.tracer import Guard
 
 # Compared by value, and never looked inside.

@@ -7,7 +7,8 @@ from typing import Any
 from minidl.autograd.modes import ModeChange, modes
 from minidl.core.registry import current_backend
 from minidl.core.switches import switches
-from minidl.tensor import Tensor, get_default_dtype
+from minidl.tensor.declaration import Tensor
+from minidl.tensor.defaults import get_default_dtype
 from minidl.tracing.composites.recording import Recording
 from minidl.tracing.composites.tracer import CompositeTracer, Untraceable
 from minidl.tracing.values import first_failure

@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from minidl.autograd.modes import modes
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.dispatch import with_host_scalars_moved
 from minidl.tracing.composites.cache import Traceable, TraceCache, ambient
 from minidl.tracing.trees import Structure, flatten_all, plain_values, unflatten

@@ -9,7 +9,7 @@ from typing import Any
 
 from minidl.autograd.tape import Leaf, Saved
 from minidl.core.program import Value
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage
 from minidl.tracing.backward import Differentiation, RunTraced
 from minidl.tracing.composites.runner import Argument, Runner

@@ -12,7 +12,7 @@ from minidl.core.primitives import Pointwise
 from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.registry import current_backend
 from minidl.core.spec import Spec
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage, new_tensors
 from minidl.tracing.composites.tracer import CompositeTracer
 from minidl.tracing.programs import needed_nodes

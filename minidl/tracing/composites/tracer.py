@@ -11,7 +11,7 @@ from minidl.core.backend import Backend, Buffer
 from minidl.core.dtypes import DType, Number
 from minidl.core.primitives import Pointwise
 from minidl.core.program import Value
-from minidl.tensor import Tensor
+from minidl.tensor.declaration import Tensor
 from minidl.tensor.storage import Storage, VersionCounter
 from minidl.tracing.errors import TraceError, trace_error
 from minidl.tracing.tracer import Tracer

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from minidl.autograd.modes import ModeChange
-from minidl.autograd.steps import read as read_steps
 from minidl.autograd.tape import Node as TapeNode
 from minidl.autograd.tape import next_sequence
 from minidl.core.backend import Backend
@@ -20,6 +19,7 @@ from minidl.core.primitives import Pointwise, Primitive, Reshape
 from minidl.core.program import Node, Program, Value, Write
 from minidl.core.registry import current_backend
 from minidl.tensor import Tensor
+from minidl.tensor.steps import read as read_steps
 from minidl.tensor.storage import Storage
 from minidl.tracing.errors import Line, trace_error, user_line
 from minidl.tracing.programs import needed_nodes

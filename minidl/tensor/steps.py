@@ -1,21 +1,14 @@
-"""The steps that a view is made of, and how values go forward and gradients back through them."""
-
-from __future__ import annotations
+"""The steps that a view is made of, and how values are read through them."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minidl.autograd.rules import filled, reshape, transpose_view
 from minidl.core.dtypes import int64
-from minidl.core.primitives import Gather, Iota, Pointwise, Reshape, Scatter, View
+from minidl.core.primitives import Gather, Iota, Pointwise, Reshape, View
 from minidl.core.primitives.base import with_size
 from minidl.core.spec import Shape
-
-if TYPE_CHECKING:
-    from minidl.tensor import Tensor
 
 Run = Callable[..., tuple[Any, ...]]  # a backend's `run` on buffers, a tracer's on values, or `apply` on tensors
 
@@ -56,22 +49,3 @@ def read(run: Run, steps: Sequence[Step], base: Any) -> Any:
             view = Reshape(view.result(source))
         (base,) = run(view, base)
     return base
-
-
-def _run_beside(tensor: Tensor) -> Run:
-    return partial(tensor._apply, backend=tensor._backend)
-
-
-def read_tensor(steps: Sequence[Step], base: Tensor) -> Tensor:
-    return read(_run_beside(base), steps, base)
-
-
-def transpose(steps: Sequence[Step], grad: Tensor) -> Tensor:
-    """The gradient of what `steps` were taken of."""
-    for view, source in reversed(steps):
-        if isinstance(view, Strided):
-            run, values = _run_beside(grad), reshape(grad, with_size(source, view.axis, math.prod(view.sizes)))
-            (grad,) = run(Scatter(view.axis, "add"), filled(grad, source, 0), view.index(run, len(source)), values)
-        else:
-            grad = transpose_view(view, source, grad)
-    return grad
