@@ -18,10 +18,10 @@ from benchmarks.layer_report import Row, draw_chart, print_report
 from benchmarks.shapes import TABLE, Layer, model_layers, table_layers
 from benchmarks.timing import copies_needed, shared_stream, time_us
 from minidl.core import dtypes
-from minidl_cupy.conv.autotune import best_plan, shortlist
-from minidl_cupy.conv.dispatch import candidate_plans
-from minidl_cupy.conv.problem import PASSES, Problem
-from minidl_cupy.runtime.cupy_device import current_device
+from minidl_cupy.device.cupy_device import current_device
+from minidl_cupy.kernels.conv.autotune import best_plan, shortlist
+from minidl_cupy.kernels.conv.dispatch import candidate_plans
+from minidl_cupy.tuning.problem import PASSES, Problem
 
 # Measured ceilings: a large copy, and a large matrix product.
 BANDWIDTH = {"H100": 3.0e12, "H200": 4.3e12}
@@ -55,7 +55,7 @@ def channels_first(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def algorithms_to_time(problem: Problem, options: argparse.Namespace) -> dict[str, str]:
-    plans = candidate_plans(problem, current_device().facts)
+    plans = candidate_plans(problem, current_device().properties)
     chosen = {"default": plans[0].algorithm}
     if options.tuned:
         minidl_cupy.set_autotune(True)
@@ -109,7 +109,7 @@ def compile_ahead(layers: list[Layer], options: argparse.Namespace) -> None:
     device, wanted = current_device(), []
     for dtype in options.dtypes:
         for problem in (Problem(p, layer.geometry, dtypes.from_name(dtype)) for layer in layers for p in PASSES):
-            plans = candidate_plans(problem, device.facts)
+            plans = candidate_plans(problem, device.properties)
             wanted += shortlist(plans) if options.tuned else plans[:1]
     device.prepare(launch.kernel for plan in wanted for launch in plan.launches)
 

@@ -46,7 +46,7 @@ def device():
         from tests.emulator import emulated_device
 
         return emulated_device()
-    from minidl_cupy.runtime.cupy_device import current_device
+    from minidl_cupy.device.cupy_device import current_device
 
     return current_device()
 
@@ -60,7 +60,7 @@ def kernel_backend(device):
 
 @functools.cache
 def backend_on(device):
-    from minidl_cupy.backend import CupyBackend
+    from minidl_cupy.executor.backend import CupyBackend
     from tests.emulator import EmulatedDevice
 
     return CupyBackend(device) if isinstance(device, EmulatedDevice) else get_backend("cupy")

@@ -39,7 +39,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_every_module_header_and_type_marker_and_nothing_else(wheel):
     sources = [path for name in PACKAGES for path in (ROOT / name).rglob("*") if path.is_file()]
     expected = {path.relative_to(ROOT).as_posix() for path in sources if path.suffix != ".pyc"}
-    assert {"minidl/py.typed", "minidl_cupy/py.typed", "minidl_cupy/cuda/ptx.cuh"} <= expected
+    assert {"minidl/py.typed", "minidl_cupy/py.typed", "minidl_cupy/kernels/kit/ptx.cuh"} <= expected
     metadata = f"minidl-{minidl.__version__}.dist-info/"
     assert {name for name in wheel.namelist() if not name.startswith(metadata)} == expected
     assert "cupy = minidl_cupy.backend:create_backend" in wheel.read(f"{metadata}entry_points.txt").decode()

@@ -10,12 +10,12 @@ import pytest
 import minidl
 from minidl import nn
 from minidl.fusion import fuse
-from minidl_cupy.conv.dispatch import plan_conv
-from minidl_cupy.lowering.arena import find_branches, plan_arena
-from minidl_cupy.lowering.program import lower
-from minidl_cupy.runtime.layout import default_order, dense_layout
+from minidl_cupy.compiler.layout import default_order, dense_layout
+from minidl_cupy.compiler.lowering.program import lower
+from minidl_cupy.executor.arena import find_branches, plan_arena
+from minidl_cupy.kernels.conv.dispatch import plan_conv
 from tests.emulator import HOPPER
-from tests.minidl_cupy.test_backend import training_step
+from tests.minidl_cupy.executor.test_backend import training_step
 from tests.tracing.twins import program_of
 
 # Growth with the square would be 100-fold. Memory gets a tenth more than tenfold, and time, which caches and other

@@ -297,7 +297,7 @@ def ranks_that_disagree_get_an_error_that_names_the_difference():
 
 def main(backend, transport, *names):
     if backend == "emulator":
-        from minidl_cupy.backend import CupyBackend
+        from minidl_cupy.executor.backend import CupyBackend
         from tests.emulator import emulated_device
 
         backend = CupyBackend(emulated_device())

@@ -59,7 +59,7 @@ def test_each_launchers_variables_are_understood(monkeypatch, environment, expec
 @pytest.mark.parametrize(("local_rank", "current", "cards", "chosen"), [(3, 0, 8, [3]), (3, 0, 2, [1]), (3, 5, 8, [])])
 def test_a_rank_takes_its_local_card_unless_one_was_chosen(monkeypatch, local_rank, current, cards, chosen):
     cupy = pytest.importorskip("cupy")
-    from minidl_cupy import card
+    from minidl_cupy.executor import card
 
     used = []
     set_environment(monkeypatch, f"SLURM_PROCID=11 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID={local_rank}")

@@ -14,18 +14,18 @@ from pathlib import Path
 
 import pytest
 
-from minidl_cupy.runtime import cache as disk
-from minidl_cupy.runtime.compiler import HEADER_FOLDER, CompileError, source_key
-from minidl_cupy.runtime.device import Device, DeviceFacts
-from minidl_cupy.runtime.kernel import TENSOR_MAP_BYTES, round_up
+from minidl_cupy.device import cache as disk
+from minidl_cupy.device.cubins import HEADER_FOLDER, CompileError, source_key
+from minidl_cupy.device.interface import Device, DeviceProperties
+from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, round_up
 
 FOLDER = Path(__file__).parent
 MEMORY_BYTES = 2 << 30
 
 # Few multiprocessors, so that small problems make persistent blocks loop.
-HOPPER = DeviceFacts("emulated Hopper", 90, 4, 227 << 10)
-AMPERE = DeviceFacts("emulated Ampere", 86, 4, 99 << 10)
-TURING = DeviceFacts("emulated Turing", 75, 4, 64 << 10)
+HOPPER = DeviceProperties("emulated Hopper", 90, 4, 227 << 10)
+AMPERE = DeviceProperties("emulated Ampere", 86, 4, 99 << 10)
+TURING = DeviceProperties("emulated Turing", 75, 4, 64 << 10)
 
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
@@ -47,7 +47,7 @@ _running = threading.Lock()
 @cache
 def _shim_key():
     return disk.key_of(
-        *(path.read_text() for path in sorted(FOLDER.iterdir()) if path.suffix in (".cuh", ".h", ".cpp"))
+        *(path.read_text() for path in sorted(FOLDER.rglob("*")) if path.suffix in (".cuh", ".h", ".cpp"))
     )
 
 
@@ -100,9 +100,9 @@ def _check_tensor_map(spec, address):
 
 
 class EmulatedDevice(Device):
-    def __init__(self, facts):
+    def __init__(self, gpu):
         super().__init__()
-        self.facts = facts
+        self.properties = gpu
 
     def allocate(self, nbytes):
         return GuardedMemory(nbytes)
@@ -155,7 +155,7 @@ class EmulatedDevice(Device):
     def start(self, function, launch, params):
         grid = (*launch.grid, 1, 1)[:3]
         assert min(grid) >= 1 and grid[0] < 1 << 31 and max(grid[1:]) <= 65535, f"illegal grid {grid}"
-        assert launch.shared_bytes <= self.facts.shared_bytes, f"{launch.shared_bytes} bytes of shared memory"
+        assert launch.shared_bytes <= self.properties.shared_bytes, f"{launch.shared_bytes} bytes of shared memory"
         assert 1 <= launch.threads <= 1024 and len(params) <= 32764
         assert launch.kernel.cluster <= 8 and grid[0] % launch.kernel.cluster == 0, f"grid {grid} splits a cluster"
         shape = ((ctypes.c_int * 3)(*grid), launch.kernel.cluster, launch.threads, launch.shared_bytes)
@@ -165,7 +165,7 @@ class EmulatedDevice(Device):
 
 
 @cache
-def emulated_device(facts=HOPPER):
+def emulated_device(gpu=HOPPER):
     if shutil.which("g++") is None:
         pytest.skip("running kernels on the CPU needs g++")
-    return EmulatedDevice(facts)
+    return EmulatedDevice(gpu)

@@ -1,7 +1,7 @@
 import pytest
 
 from minidl.core.registry import use_backend
-from minidl_cupy.backend import CupyBackend
+from minidl_cupy.executor.backend import CupyBackend
 from tests.minidl_cupy.lazy_device import LazyDevice
 
 

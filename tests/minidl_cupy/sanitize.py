@@ -62,20 +62,20 @@ GROUPS = (*LAYERS, "step", "sweeps")
 def run_layers(device, layers):
     """Each plan's values are checked too, once on finite operands and once through its repair of NaN."""
     from minidl.core import dtypes
-    from minidl_cupy.conv.problem import PASSES
-    from tests.minidl_cupy.conv.harness import check_plan, make_problem, plans_of
-    from tests.minidl_cupy.conv.test_non_finite import check_reach
+    from minidl_cupy.tuning.problem import PASSES
+    from tests.minidl_cupy.kernels.conv.harness import check_plan, make_problem, plans_of
+    from tests.minidl_cupy.kernels.conv.test_non_finite import check_reach
 
     cases = []
     for layer in layers:
-        architecture = min(layer.architecture or device.facts.architecture, device.facts.architecture)
-        facts = replace(device.facts, sm_count=layer.sm_count, architecture=architecture)
+        architecture = min(layer.architecture or device.properties.architecture, device.properties.architecture)
+        gpu = replace(device.properties, sm_count=layer.sm_count, architecture=architecture)
         groups, padding = layer.input_shape[-1] // layer.weight_shape[-1], [r // 2 for r in layer.weight_shape[1:-1]]
         shapes, dtype = (layer.input_shape, layer.weight_shape), getattr(dtypes, layer.dtype)
         for conv_pass in PASSES:
             problem = make_problem(conv_pass, *shapes, dtype, stride=layer.stride, padding=padding, groups=groups)
             bias = conv_pass == "forward"
-            plans = plans_of(problem, facts, bias=bias)
+            plans = plans_of(problem, gpu, bias=bias)
             plan = next((plan for plan in plans if any(name in plan.algorithm for name in layer.algorithms)), None)
             if plan:
                 cases.append((problem, plan, bias))
@@ -136,11 +136,11 @@ def run_sweeps():
 
 def run_on(device, group):
     from minidl.core.registry import use_backend
-    from minidl_cupy.backend import CupyBackend
+    from minidl_cupy.executor.backend import CupyBackend
 
     if group in LAYERS:
         return run_layers(device, LAYERS[group])
-    device.facts = replace(device.facts, sm_count=2)
+    device.properties = replace(device.properties, sm_count=2)
     with use_backend(CupyBackend(device)):
         run_step() if group == "step" else run_sweeps()
 
@@ -149,7 +149,7 @@ def run_group(group):
     os.environ["MINIDL_TEST_SANITIZER"] = "1"
     import cupy
 
-    from minidl_cupy.runtime.cupy_device import current_device
+    from minidl_cupy.device.cupy_device import current_device
 
     cupy.cuda.set_allocator(None)  # within a pool's block, a stray access would not show
     device = current_device()

@@ -1,0 +1,278 @@
+"""An expression as the C++ struct that sweeps.cuh calls a Body.
+
+Every value is computed in its compute type and rounded to its own, as if it had been stored. A fused kernel
+therefore gives the same bits as the separate ones would, apart from the order of sums.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from minidl.core.dtypes import DType, Number, compute_dtype
+from minidl.core.primitives import Check, MaxPool, MaxPoolGrad, Pointwise, Reduce
+from minidl.core.program import Value
+from minidl.fusion import Access, Computed, Expression, Operand, Reduction, Step
+from minidl.fusion.cut import pool_overlap
+from minidl.fusion.simplify import holds_exactly
+from minidl_cupy.compiler.codegen import indexed
+from minidl_cupy.compiler.codegen.checks import code_of
+from minidl_cupy.compiler.codegen.domain import Addressing, Domain
+from minidl_cupy.compiler.codegen.members import Members, operand_dtype
+from minidl_cupy.compiler.layout import Array, Strides, make_layout
+from minidl_cupy.device.kernel import c_type
+
+Arrays = Mapping[Value, Array]
+
+_REDUCERS = {
+    "sum": "Fold<{0}, {1}, Adding<{0}>>",
+    "prod": "Fold<{0}, {1}, Multiplying<{0}>>",
+    "max": "Fold<{0}, {1}, Selecting<{0}, true>>",
+    "min": "Fold<{0}, {1}, Selecting<{0}, false>>",
+    "argmax": "Position<{0}, {1}, true>",
+    "argmin": "Position<{0}, {1}, false>",
+    "moments": "Moments<{0}, {1}>",
+}
+_KEEP_BITS = ("cast", "neg", "abs", "maximum", "minimum", "where")  # these only pick an operand or change its sign
+
+
+class Struct(NamedTuple):
+    """A struct's definition, without its name, and the values of its members."""
+
+    text: str
+    arguments: tuple[Any, ...]
+    headers: frozenset[str]
+
+
+def locate(arrays: Arrays, operand: Operand) -> Array:
+    array = arrays[operand.value]
+    if operand.shape == array.shape and operand.access == Access.of(operand.value):
+        return array
+    strides = array.strides_in(operand.access.axes, len(operand.shape))
+    spec = array.layout.spec._replace(shape=operand.shape)
+    return Array(array.pointer, make_layout(spec, strides, array.layout.misalignment))
+
+
+def prologue_strides(array: Array, access: Access, rank: int) -> tuple[Strides, Strides]:
+    """A load under a pool's window: its strides in the pool's own domain, and those of the window's cells."""
+    strides = array.strides_in(access.axes, rank)
+    return strides[:2] + (0,) * (rank - 2), strides[2:]
+
+
+def _register_type(dtype: DType) -> str:
+    return c_type(compute_dtype(dtype))
+
+
+def reducer_type(reductions: Sequence[Reduction], count: str) -> str:
+    if not reductions:
+        return "NoReducer"
+    primitive: Reduce = reductions[0].primitive
+    first = _REDUCERS[primitive.op].format(_register_type(primitive.dtype), count)
+    return f"Both<{first}, {reducer_type(reductions[1:], count)}>" if reductions[1:] else first
+
+
+def _reducer_path(number: int, total: int) -> str:
+    return ".second" * number + (".first" if number < total - 1 else "")
+
+
+class _Name(NamedTuple):
+    """How lane `i` of a value is spelled. A fixed value is the same for all of a thread's steps."""
+
+    text: str
+    dtype: DType
+    is_fixed: bool
+    unrounded: str = ""
+
+    def to(self, dtype: DType) -> str:
+        return self.text if compute_dtype(self.dtype) is dtype else f"to<{c_type(dtype)}>({self.text})"
+
+
+@dataclass
+class _Block:
+    """Statements on whole vectors, then a loop over lanes, then more on vectors."""
+
+    before: list[str] = field(default_factory=list)
+    lanes: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        loop = ["EACH_LANE {", *_indent(self.lanes), "}"] if self.lanes else []
+        return [*self.before, *loop, *self.after]
+
+
+def _indent(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+class BodyWriter:
+    def __init__(self, domain: Domain, arrays: Arrays) -> None:
+        self.domain, self.arrays = domain, arrays
+        self.members = Members(domain.wide)
+        self.addressing = Addressing(domain, self.members)
+        self.names: dict[Access, _Name] = {}
+        self.name_count = 0
+        self.headers: set[str] = set()
+        self.state = [f"Index {self.addressing.coordinates[dim.axis]};" for dim in domain.fixed]
+        self.fetched: list[str] = []
+        self.reducers = "NoReducer"
+        self.opening = _Block(self.addressing.split(domain.fixed))
+        self.fetching = self.addressing.split(domain.swept, "[[maybe_unused]] const Index ")
+        self.storing = _Block(list(self.fetching))
+
+    def locate(self, operand: Operand) -> Array:
+        return locate(self.arrays, operand)
+
+    def new_name(self) -> str:
+        self.name_count += 1
+        return f"v{self.name_count}"
+
+    def take_lanes(self, access: Access, vector: str, block: _Block) -> None:
+        name, dtype = self.new_name(), access.value.spec.dtype
+        block.before.append(f"const auto {name} = convert<{_register_type(dtype)}>({vector});")
+        self.names[access] = _Name(f"{name}[i]", dtype, False)
+
+    def fetch(self, type_name: str, source: str) -> str:
+        name = self.new_name()
+        self.fetched.append(f"{type_name} {name};")
+        self.fetching.append(f"fetched.{name} = {source};")
+        return f"fetched.{name}"
+
+    def load(self, access: Access, strides: Strides) -> None:
+        array = self.arrays[access.value]
+        source = self.addressing.load(array, strides)
+        if self.domain.varies(strides):
+            lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
+            self.take_lanes(access, self.fetch(lanes, source), self.storing)
+            return
+        name = self.new_name()
+        self.state.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
+        self.opening.before.append(f"{name} = convert<{_register_type(array.dtype)}>({source});")
+        self.names[access] = _Name(f"{name}[i]", array.dtype, True)
+
+    def define(self, access: Access, source: str, is_fixed: bool, block: _Block, exact: bool = False) -> None:
+        name, dtype = self.new_name(), access.value.spec.dtype
+        rounding = "{}" if exact or compute_dtype(dtype) is dtype else f"rounded<{c_type(dtype)}>({{}})"
+        if is_fixed:
+            self.state.append(f"Vector<{_register_type(dtype)}, COUNT> {name};")
+            self.opening.lanes.append(f"{name}[i] = {rounding.format(source)};")
+            self.names[access] = _Name(f"{name}[i]", dtype, True)
+        else:
+            block.lanes.append(f"const {_register_type(dtype)} {name} = {source};")
+            self.names[access] = _Name(rounding.format(name), dtype, False, name)
+
+    def operand(self, operand: Access | Number, dtype: DType) -> str:
+        return self.names[operand].to(dtype) if isinstance(operand, Access) else self.members.scalar(operand, dtype)
+
+    def compute(self, node: Computed, block: _Block) -> None:
+        primitive, dtype = node.primitive, node.result.value.spec.dtype
+        is_fixed = all(self.names[access].is_fixed for access in node.accesses)
+        if isinstance(primitive, Pointwise):
+            is_where = primitive.op == "where"
+            types = [operand_dtype(primitive, position) for position in range(len(node.operands))]
+            exact = (
+                primitive.op in _KEEP_BITS
+                and compute_dtype(dtype) is not dtype
+                and all(
+                    item.value.spec.dtype is dtype if isinstance(item, Access) else holds_exactly(dtype, item)
+                    for item in node.operands[is_where:]
+                )
+            )
+            source = f"op::{primitive.op}_({', '.join(map(self.operand, node.operands, types))})"
+            self.define(node.result, source, is_fixed, block, exact)
+        elif isinstance(primitive, Check):
+            self.headers.add("compiler/codegen/faults.cuh")
+            values, valid = (self.names[access] for access in node.accesses)
+            code = self.members.add("int", "code", code_of(primitive, values.dtype))
+            block.lanes.append(f"check({values.text}, {valid.text}, {code}, {self.members.fault()});")
+        elif isinstance(primitive, MaxPoolGrad):
+            self.headers.add("compiler/codegen/pooling.cuh")
+            types_and_count = f"<{_register_type(dtype)}, COUNT>"
+            arguments = indexed.spell_pool_gradient(node, self.locate, self.addressing)
+            sums = self.fetch(f"Vector{types_and_count}", f"max_pool_grad{types_and_count}({arguments})")
+            self.define(node.result, f"{sums}[i]", False, block, exact=pool_overlap(primitive) == 1)
+        else:
+            self.headers.add("compiler/codegen/indexed.cuh")
+            operands = [self.names[access].text for access in node.accesses]
+            self.define(node.result, indexed.spell_element(node, operands, self.locate, self.addressing), False, block)
+
+    def pool(self, anchor: Step, prologue: Expression) -> None:
+        """Makes the results of a max pool known. Its operand is computed anew for each tap."""
+        assert isinstance(anchor.primitive, MaxPool)
+        self.headers.add("compiler/codegen/pooling.cuh")
+        tap = _Block()
+        for access in prologue.loads:
+            array = self.arrays[access.value]
+            strides, cell_strides = prologue_strides(array, access, self.domain.rank)
+            if any(cell_strides) or self.domain.varies(strides):
+                self.take_lanes(access, self.addressing.load(array, strides, cell_strides), tap)
+            else:
+                self.load(access, strides)
+        for node in prologue.nodes:
+            self.compute(node, tap)
+        values, taps = map(Access.of, anchor.results)
+        types_and_count = f"<{_register_type(values.value.spec.dtype)}, COUNT>"
+        tap.before.append(f"Vector{types_and_count} lanes;")
+        tap.lanes.append(f"lanes[i] = {self.names[anchor.operands[0].access].text};")
+        window = indexed.spell_window(anchor.primitive.window, values, self.addressing)
+        reader = "\n      ".join(["[&](PoolCell cell) {", *_indent([*tap.lines(), "return lanes;"]), "}"])
+        pooled = self.fetch(f"Pooled{types_and_count}", f"max_pool{types_and_count}({window}, {reader})")
+        self.names.clear()  # the prologue's accesses belong to another domain
+        self.define(values, f"{pooled}.values[i]", False, self.storing, exact=True)
+        self.define(taps, f"{pooled}.taps[i]", False, self.storing)
+
+    def take_summaries(self, reductions: Sequence[Reduction]) -> None:
+        """Makes the results of reductions known, from the merged summary that a finale is given."""
+        for number, reduction in enumerate(reductions):
+            for which, result in enumerate(reduction.results):
+                source = f"given{_reducer_path(number, len(reductions))}.result({which})"
+                self.define(result, source, False, self.storing)
+
+    def evaluate(self, expression: Expression) -> None:
+        rank = self.domain.rank
+        for access in expression.loads:
+            self.load(access, self.arrays[access.value].strides_in(access.axes, rank))
+        for node in expression.nodes:
+            self.compute(node, self.storing)
+        for access in expression.stores:
+            array, value, name = self.arrays[access.value], self.names[access], self.new_name()
+            self.storing.before.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
+            self.storing.lanes.append(f"{name}[i] = {value.unrounded or value.text};")
+            lanes = f"convert<{c_type(array.dtype)}>({name})"
+            self.storing.after.append(self.addressing.store(array, array.strides_in(access.axes, rank), lanes))
+
+    def reduce(self, reductions: Sequence[Reduction]) -> None:
+        self.reducers = reducer_type(reductions, "COUNT")
+        lane_step = int(self.domain.lanes_are_swept)
+        for number, reduction in enumerate(reductions):
+            name, dtype = self.new_name(), compute_dtype(reduction.primitive.dtype)
+            self.storing.before.append(f"Vector<{c_type(dtype)}, COUNT> {name};")
+            self.storing.lanes.append(f"{name}[i] = {self.operand(reduction.operand, dtype)};")
+            self.storing.after.append(f"reducers{_reducer_path(number, len(reductions))}.add({name}, at, {lane_step});")
+
+    def finish(self, *constants: str) -> Struct:
+        """`SELF` in the text stands for the struct's name."""
+        declarations, arguments = self.members.finish()
+        column = [
+            f"using Reducers = {self.reducers};",
+            f"struct Fetched {{ {' '.join(self.fetched)} }};",
+            "Reducers reducers;",
+            *self.state,
+            "DEVICE Column(const SELF& body, Index at) {",
+            *_indent(["reducers.clear();", *self.opening.lines()]),
+            "}",
+            "DEVICE Fetched fetch(const SELF& body, Index at) const {",
+            *_indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
+            "}",
+            "template <class Given>",
+            "DEVICE void store(const SELF& body, Index at, const Given& given, const Fetched& fetched) {",
+            *_indent(self.storing.lines()),
+            "}",
+        ]
+        lines = [
+            f"using Index = {'i64' if self.domain.wide else 'int'};",
+            *(f"static constexpr int {constant};" for constant in constants),
+            *declarations,
+            "template <int COUNT> struct Column {",
+            *_indent(column),
+            "};",
+        ]
+        return Struct("\n".join(["struct SELF {", *_indent(lines), "};\n"]), arguments, frozenset(self.headers))

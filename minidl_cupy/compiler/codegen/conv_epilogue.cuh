@@ -1,0 +1,33 @@
+// A generated Body as a convolution's epilogue (see epilogue.cuh). Channels are its fixed axis, and pixels are swept.
+#pragma once
+#include <kernels/kit/epilogue.cuh>
+#include <compiler/codegen/reducers.cuh>
+
+template <class T, class Body, bool HAS_BIAS, bool REDUCES> struct FusedEpilogue {
+  Body body;
+  const T* bias_values;
+  Partials partials;
+
+  static constexpr bool GATHERS_STATISTICS = REDUCES;
+
+  DEVICE bool has_bias() const { return HAS_BIAS; }
+  DEVICE Compute<T> bias(int channel) const { return convert<Compute<T>>(bias_values[channel]); }
+
+  template <int COUNT> struct Column {
+    using Inner = typename Body::template Column<COUNT>;
+    using Fetched = typename Inner::Fetched;
+    using Statistics = decltype(typename Inner::Reducers().summary());
+    Inner inner;
+    int channel;
+
+    DEVICE Column(const FusedEpilogue& epilogue, int channel) : inner(epilogue.body, channel), channel(channel) {}
+    DEVICE Fetched fetch(const FusedEpilogue& epilogue, i64 pixel) const { return inner.fetch(epilogue.body, pixel); }
+    DEVICE void store(const FusedEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched& fetched) {
+      inner.store(epilogue.body, pixel, values, fetched);
+    }
+    DEVICE Statistics statistics() const { return inner.reducers.summary(); }
+    DEVICE void publish(const FusedEpilogue& epilogue, int slot, const Statistics& merged) {
+      EACH_LANE epilogue.partials.put(slot, channel + i, merged.lane(i));
+    }
+  };
+};

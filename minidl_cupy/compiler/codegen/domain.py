@@ -1,0 +1,136 @@
+"""A group's axes as a kernel sees them: in memory order, merged where every tensor allows, and cut into vectors."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from minidl.core.spec import Shape
+from minidl_cupy.compiler.codegen.members import Members
+from minidl_cupy.compiler.layout import VECTOR_BYTES, Array, Strides
+
+NARROW_LIMIT = (1 << 31) - (1 << 22)  # leaves room for the steps that a thread takes past the end
+
+
+class Dim(NamedTuple):
+    """Adjacent axes that act as one. It has the strides of the innermost, `axis`."""
+
+    axis: int
+    size: int
+
+
+def merge_axes(shape: Shape, order: Sequence[int], all_strides: Collection[Strides]) -> list[Dim]:
+    """The axes in `order` as few dims, the innermost first."""
+    dims: list[Dim] = []
+    for axis in reversed(order):
+        if shape[axis] == 1:
+            continue
+        if dims and all(strides[axis] == strides[dims[-1].axis] * dims[-1].size for strides in all_strides):
+            dims[-1] = Dim(dims[-1].axis, dims[-1].size * shape[axis])
+        else:
+            dims.append(Dim(axis, shape[axis]))
+    return dims
+
+
+def needs_wide_indices(shape: Shape, arrays: Iterable[Array]) -> bool:
+    spans = ((array.layout.extent[1] - array.layout.extent[0]) // array.dtype.itemsize for array in arrays)
+    return max(math.prod(size or 1 for size in shape), *spans, 0) > NARROW_LIMIT
+
+
+def is_aligned(array: Array, other_strides: Iterable[int], count: int) -> bool:
+    """Whether every run of `count` lanes starts where one vector access can."""
+    alignment = min(count * array.dtype.itemsize, VECTOR_BYTES)
+    offsets = (array.layout.misalignment, *[stride * array.dtype.itemsize for stride in other_strides])
+    return not any(offset % alignment for offset in offsets)
+
+
+class Domain(NamedTuple):
+    """A thread stays at one position of the `fixed` dims and moves along the `swept` ones, `lanes` at a time."""
+
+    rank: int
+    fixed: list[Dim]
+    swept: list[Dim]
+    lanes_are_swept: bool
+    lanes: int
+    wide: bool
+
+    @property
+    def lane_axis(self) -> int | None:
+        dims = self.swept if self.lanes_are_swept else self.fixed
+        return dims[0].axis if dims else None
+
+    @property
+    def fixed_size(self) -> int:
+        return math.prod(dim.size for dim in self.fixed)
+
+    @property
+    def swept_size(self) -> int:
+        return math.prod(dim.size for dim in self.swept)
+
+    def varies(self, strides: Strides) -> bool:
+        """Whether a thread meets more than one value."""
+        return any(strides[dim.axis] for dim in self.swept)
+
+
+class Addressing:
+    """Spells coordinates, offsets, loads and stores. Strides of 0, and of 1 along the lanes, are part of the source."""
+
+    def __init__(self, domain: Domain, members: Members) -> None:
+        self.domain, self.members = domain, members
+        self.coordinates = {
+            dim.axis: f"{kind}{number}"
+            for kind, dims in (("fixed", domain.fixed), ("swept", domain.swept))
+            for number, dim in enumerate(dims)
+        }
+
+    def split(self, dims: list[Dim], declaration: str = "") -> list[str]:
+        """Statements that take the flat index `at` apart into the coordinates of `dims`."""
+        names = [self.coordinates[dim.axis] for dim in dims]
+        sizes = [self.members.size(dim.size, dim.axis) for dim in dims[:-1]]
+        values = [*(f"{size}.peel(rest)" for size in sizes), "rest"]
+        lines = [f"{declaration}{name} = {value};" for name, value in zip(names, values, strict=False)]
+        return ["Index rest = at;", *lines] if lines else []
+
+    def stride(self, strides: Strides, axis: int | None) -> str:
+        if axis is None or not strides[axis]:
+            return "0"
+        if axis == self.domain.lane_axis and strides[axis] == 1:
+            return "1"
+        return self.members.index("stride", strides[axis], (strides, axis))
+
+    def offset(self, strides: Strides) -> str:
+        """Of the first lane."""
+        terms = [f"{name} * {self.stride(strides, axis)}" for axis, name in self.coordinates.items() if strides[axis]]
+        return " + ".join(terms).replace(" * 1", "") or "0"
+
+    def lane_offset(self, strides: Strides) -> str:
+        """Of lane `i`."""
+        return f"({self.offset(strides)} + i * {self.stride(strides, self.domain.lane_axis)})"
+
+    def _is_vector(self, array: Array, strides: Strides, more: Strides) -> bool:
+        lane_axis = self.domain.lane_axis
+        others = [strides[axis] for axis in self.coordinates if axis != lane_axis]
+        return (
+            lane_axis is not None and strides[lane_axis] == 1 and is_aligned(array, (*others, *more), self.domain.lanes)
+        )
+
+    def _offset_with_cell(self, strides: Strides, cell_strides: Strides) -> str:
+        cell = zip("whd", reversed(cell_strides), strict=False)
+        terms = [f"cell.{name} * {self.members.index('stride', stride)}" for name, stride in cell]
+        return f"({' + '.join([self.offset(strides), *terms])})"
+
+    def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
+        """With `cell_strides`, the load is also offset by the pooling coordinates in `cell`."""
+        tensor, offset = self.members.tensor(array), self._offset_with_cell(strides, cell_strides)
+        is_vector = self._is_vector(array, strides, cell_strides)
+        step = "" if is_vector else f", {self.stride(strides, self.domain.lane_axis)}"
+        if array.is_packed:
+            return f"load_bits<COUNT>({tensor}, {offset}{step})"
+        return f"load_{'vector' if is_vector else 'strided'}<COUNT>({tensor} + {offset}{step})"
+
+    def store(self, array: Array, strides: Strides, values: str) -> str:
+        tensor, offset = self.members.tensor(array), f"({self.offset(strides)})"
+        if array.is_packed:
+            return f"store_bits({tensor}, {offset}, {values});"
+        if self._is_vector(array, strides, ()):
+            return f"store_vector({tensor} + {offset}, {values});"
+        return f"store_strided({tensor} + {offset}, {values}, {self.stride(strides, self.domain.lane_axis)});"

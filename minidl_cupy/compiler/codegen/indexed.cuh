@@ -1,0 +1,53 @@
+// Elements whose addresses are data, and random bits.
+#pragma once
+#include <compiler/codegen/faults.cuh>
+
+// The cells of a tensor along one axis.
+template <class T> struct Line {
+  const T* first;
+  i64 stride;
+  DEVICE Compute<T> operator[](i64 at) const { return convert<Compute<T>>(first[at * stride]); }
+};
+
+// `fault` is a Fault*, or Unreported.
+template <class T, class Reporter> DEVICE Compute<T> gather(Line<T> source, i64 index, i64 size, Reporter fault) {
+  return check_index(index, size, fault) ? source[index] : 0;
+}
+
+// Scatter runs backwards: each cell of the result finds the values that are meant for it, in order. No atomics.
+// Sums are wide, since one cell may take any number of values.
+template <class T> using ScatterSum = Choose<is_float<Compute<T>>, double, T>;
+
+template <bool ADD, class T, class Reporter>
+DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<T> values) {
+  for (i64 at = 0; at < length; ++at)
+    if (check_index(index[at], size, fault) && index[at] == position) cell = ADD ? cell + values[at] : values[at];
+  return cell;
+}
+
+// The same with the `order` that sorts a long index.
+template <bool ADD, class T, class Reporter>
+DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<T> values, Line<i64> order) {
+  if (position == 0) check_index(index[order[0]], size, fault), check_index(index[order[length - 1]], size, fault);
+  const auto count_below = [&](i64 bound) {
+    i64 low = 0;
+    for (i64 high = length; low < high;) {
+      const i64 middle = (low + high) / 2;
+      if (index[order[middle]] < bound) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  };
+  const i64 first = count_below(position), end = count_below(position + 1);
+  if (!ADD) return first < end ? values[order[end - 1]] : cell;
+  for (i64 at = first; at < end; ++at) cell += values[order[at]];
+  return cell;
+}
+
+// SplitMix64. `state` holds the seed and the counter.
+DEVICE i64 random_bits(Line<i64> state, i64 position) {
+  u64 bits = u64(state[0]) + (u64(state[1]) + position + 1) * 0x9E3779B97F4A7C15ull;
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
+  return bits ^ bits >> 31;
+}

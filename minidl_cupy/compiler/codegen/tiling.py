@@ -1,0 +1,83 @@
+"""How many threads go where: the run-time half of `Tiling` in sweeps.cuh."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from minidl_cupy.compiler.codegen.domain import Domain
+from minidl_cupy.compiler.codegen.members import index_argument
+from minidl_cupy.device.kernel import ceil_div, divisor, round_up
+
+THREADS = 256
+MAP_BLOCKS_PER_SM = 16  # enough waves that the last, partly filled one matters little
+MAP_STEPS = 16  # at most, for each thread; more would not thin out the loads of fixed values any further
+REDUCE_BLOCKS_PER_SM = 6  # whole waves when 2, 3 or 6 blocks fit
+REDUCE_STEPS = 8  # at least, before a reduction is split and needs a second kernel
+MERGE_STEPS = 4  # as many as `Merging` has in flight
+
+
+class Tiling(NamedTuple):
+    """In threads: `steps` is how many each sharer takes, in each of the `splits`."""
+
+    columns: int
+    sharers: int
+    tiles: int
+    steps: int
+    splits: int
+
+    @property
+    def blocks(self) -> int:
+        return self.tiles * self.splits
+
+    def arguments(self, domain: Domain) -> tuple[Any, ...]:
+        along_sweep = domain.lanes_are_swept
+        share = self.steps * self.sharers * (domain.lanes if along_sweep else 1)
+        sizes = [index_argument(size, domain.wide) for size in (domain.fixed_size, domain.swept_size, share)]
+        inner = self.sharers if along_sweep else self.columns
+        return *sizes, divisor(self.tiles), divisor(inner), self.columns, self.sharers
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+@lru_cache(maxsize=1024)
+def _columns_per_block(columns: int, most: int) -> int:
+    """The width that leaves the fewest threads idle, of those that still read whole cache lines."""
+    widths = range(min(columns, most), min(columns, most // 2, 16) - 1, -1)
+    return max(widths, key=lambda width: THREADS // width / ceil_div(columns, width) if width else 0)
+
+
+def _split(columns: int, sharers: int, tiles: int, rows: int, steps: int, unroll: int) -> Tiling:
+    steps = round_up(max(steps, 1), unroll)
+    return Tiling(columns, sharers, tiles, steps, max(1, ceil_div(rows, steps * sharers)))
+
+
+def tile_map(domain: Domain, sm_count: int, unroll: int) -> Tiling:
+    total, rows = domain.fixed_size // domain.lanes, domain.swept_size
+    columns = _columns_per_block(total, THREADS)
+    sharers, tiles = THREADS // columns, ceil_div(total, columns)
+    steps = min(MAP_STEPS, tiles * rows // (sharers * sm_count * MAP_BLOCKS_PER_SM))
+    return _split(columns, sharers, tiles, rows, steps, unroll)
+
+
+def tile_reduction(domain: Domain, sm_count: int, unroll: int) -> Tiling:
+    wanted = sm_count * REDUCE_BLOCKS_PER_SM
+    if domain.lanes_are_swept:
+        total, rows = domain.fixed_size, domain.swept_size // domain.lanes
+        sharers = min(_power_of_two(rows), 32)
+        while sharers < min(THREADS, rows) and total * sharers < wanted * THREADS:
+            sharers *= 2
+        columns = THREADS // sharers
+    else:
+        total, rows = domain.fixed_size // domain.lanes, domain.swept_size
+        columns = _columns_per_block(total, max(32, THREADS // _power_of_two(rows // REDUCE_STEPS)))
+        sharers = max(1, min(THREADS // columns, rows))
+    tiles = ceil_div(total, columns)
+    steps = ceil_div(rows, sharers * max(1, wanted // tiles))
+    return _split(columns, sharers, tiles, rows, max(steps, REDUCE_STEPS), unroll)
+
+
+def tile_merge(outputs: int, slots: int) -> Tiling:
+    sharers = min(_power_of_two(ceil_div(slots, MERGE_STEPS)), THREADS // 2)
+    columns = THREADS // sharers
+    return Tiling(columns, sharers, ceil_div(outputs, columns), ceil_div(slots, sharers), 1)

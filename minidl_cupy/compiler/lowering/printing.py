@@ -1,0 +1,27 @@
+"""A lowered program as text, for `describe` and `profile`."""
+
+from minidl.fusion.printing import Printer, title
+from minidl_cupy.compiler.lowering.program import Lowered
+from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Task
+
+
+def task_title(lowered: Lowered, task: Task) -> str:
+    first = task.units[0]
+    if task.note == FOLLOW_UP:
+        return f"second pass of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
+    values = {value for unit in task.units for value in (*unit.reads, *unit.stores)}
+    packed = {value for value in values if value in lowered.arrays and lowered.arrays[value].is_packed}
+    megabytes = sum(value.spec.nbytes / (8 if value in packed else 1) for value in values) / 1e6
+    name = title(first) if len(task.units) == 1 else f"batch of {len(task.units)} groups"
+    return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
+
+
+def describe(lowered: Lowered) -> str:
+    printer, lines = Printer(lowered.inputs), []
+    previous = None
+    for number, task in enumerate(lowered.tasks):
+        lines.append(f"{number}: {task_title(lowered, task)}")
+        if task.units[0] is not previous:
+            lines += [f"    {line}" for unit in task.units for line in printer.lines(unit)]
+        previous = task.units[0]
+    return "\n".join(lines)

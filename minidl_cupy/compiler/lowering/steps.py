@@ -1,0 +1,89 @@
+"""The primitives that join no group: views, Pad, Concat, Sort, Nonzero, and those that are not ours."""
+
+import numpy as np
+
+from minidl.core.primitives import Concat, Nonzero, Pad, Pointwise, Slice, Sort, View
+from minidl.core.program import Value
+from minidl.fusion import Access, Computed, Expression, Group, Step
+from minidl_cupy.compiler.layout import Array, row_major, view_layout
+from minidl_cupy.compiler.lowering.tasks import Builder, Call, Job, Task
+from minidl_cupy.device.kernel import Kernel, Launch, Pointer, ceil_div, include, instantiate
+
+_THREADS = 256
+_FIRST_RUN = 32  # sorted by counting
+_NONZERO_BLOCKS = 8192
+
+
+def lower_view(builder: Builder, step: Step, primitive: View) -> None:
+    source = builder.locate(step.operands[0])
+    if view_layout(primitive, source.layout) is None:
+        copy = builder.new_array(source.layout.spec, row_major(len(source.shape)))
+        builder.run([builder.copy_job(source, copy)])
+        source = copy
+    builder.arrays[step.results[0]] = source.view(primitive)
+
+
+def lower_pad(builder: Builder, step: Step, primitive: Pad) -> None:
+    source, (result,) = builder.locate(step.operands[0]), step.results
+    target = builder.arrays[result] = builder.new_array(result.spec, source.layout.order)
+    filling = Computed(Pointwise("cast", target.dtype), Access.of(Value(result.spec)), (primitive.value,))
+    group = Group(target.shape, Expression((), (filling,), (filling.result,)))
+    builder.run([builder.job(group, {filling.result.value: target}, target.layout.order)])
+    builder.run([builder.copy_job(source, target.view(primitive.region))])
+
+
+def concat_jobs(builder: Builder, step: Step, primitive: Concat) -> list[Job]:
+    sources, (result,) = [builder.locate(operand) for operand in step.operands], step.results
+    largest = max(sources, key=lambda source: source.layout.spec.size)
+    target = builder.arrays[result] = builder.new_array(result.spec, largest.layout.order)
+    jobs, start = [], [0] * len(target.shape)
+    for source in sources:
+        jobs.append(builder.copy_job(source, target.view(Slice(tuple(start), (1,) * len(start), source.shape))))
+        start[primitive.axis] += source.shape[primitive.axis]
+    return jobs
+
+
+def lower_sort(builder: Builder, step: Step, primitive: Sort) -> None:
+    source, (result,) = builder.locate(step.operands[0]), step.results
+    order = (*(axis for axis in source.layout.order if axis != primitive.axis), primitive.axis)
+    target = builder.arrays[result] = builder.new_array(result.spec, order)
+    if not result.spec.size:
+        return
+    keys, length = builder.dense(source, order), source.shape[primitive.axis]
+    runs = [_FIRST_RUN, *(_FIRST_RUN << level for level in range(((length - 1) // _FIRST_RUN).bit_length()))]
+    sides = (target.pointer, builder.scratch(result.spec.nbytes if runs[1:] else 0))
+    kernel = Kernel("sort_pass", include("compiler/codegen/ordering.cuh"), instantiate("SortPass", source.dtype))
+    launches, previous = [], Pointer(None)
+    for number, run in enumerate(runs):
+        side = sides[(len(runs) - 1 - number) % 2]
+        arguments = (
+            keys.pointer,
+            previous,
+            side,
+            *map(np.int64, (result.spec.size, length, run)),
+            primitive.descending,
+        )
+        launches.append(Launch(kernel, (ceil_div(result.spec.size, _THREADS),), _THREADS, arguments))
+        previous = side
+    builder.add(launches, step)
+
+
+def lower_nonzero(builder: Builder, step: Step, primitive: Nonzero) -> None:
+    target = builder.arrays[step.results[0]] = builder.new_array(step.results[0].spec, (0,))
+    if not primitive.count:
+        return
+    mask = builder.dense(builder.locate(step.operands[0]), (0,))
+    (size,) = mask.shape
+    run = max(16, ceil_div(size, _NONZERO_BLOCKS * _THREADS))
+    blocks = ceil_div(size, run * _THREADS)
+    kernel, counts = Kernel("nonzero", include("compiler/codegen/ordering.cuh"), "Nonzero"), builder.scratch(8 * blocks)
+    sizes = tuple(map(np.int64, (size, run, primitive.count)))
+    passes = (Pointer(None), target.pointer)
+    builder.add([Launch(kernel, (blocks,), _THREADS, (mask.pointer, counts, to, *sizes)) for to in passes], step)
+
+
+def lower_call(builder: Builder, step: Step) -> None:
+    operands: list[Array] = [builder.dense(builder.locate(item), row_major(len(item.shape))) for item in step.operands]
+    results = [builder.new_array(result.spec, row_major(len(result.spec.shape))) for result in step.results]
+    builder.arrays.update(zip(step.results, results, strict=True))
+    builder.tasks.append(Task(Call(step.primitive, tuple(operands), tuple(results)), (step,)))

@@ -1,0 +1,108 @@
+"""A program as launches on numbered slots of memory, and the builder that collects them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from minidl.core.primitives import Primitive
+from minidl.core.program import Value
+from minidl.core.spec import Spec
+from minidl.fusion import Access, Expression, Group, Operand
+from minidl.fusion.ir import Unit
+from minidl.fusion.normalize import copy_of
+from minidl_cupy.compiler.codegen.body import locate
+from minidl_cupy.compiler.codegen.launches import launch_together
+from minidl_cupy.compiler.codegen.members import FAULT
+from minidl_cupy.compiler.codegen.sweeps import Sweep, group_sweeps
+from minidl_cupy.compiler.layout import Array, Order, dense_layout
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Launch, Pointer
+from minidl_cupy.tuning.plan import Plan
+from minidl_cupy.tuning.problem import Epilogue, Problem
+
+FOLLOW_UP = "follow-up"  # the note of a task that completes the one before it
+
+Planner = Callable[[Problem, Epilogue], Plan]
+
+
+class Call(NamedTuple):
+    """A primitive that is no kernel of ours, such as a collective, on dense row-major arrays."""
+
+    primitive: Primitive
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+
+
+class Task(NamedTuple):
+    work: Launch | Call
+    units: tuple[Unit, ...]  # what it computes, or helps to
+    note: str = ""
+    aside: bool = False  # nothing needs its result soon, so it may run beside the tasks after it
+
+    @property
+    def slots(self) -> set[int]:
+        if isinstance(self.work, Call):
+            return {array.pointer.buffer for array in (*self.work.operands, *self.work.results)}
+        _, pointers, tensor_maps = self.work.packed
+        return {pointer.buffer for _, pointer in pointers} | {found.pointer.buffer for _, found in tensor_maps}
+
+    @property
+    def can_fail(self) -> bool:
+        return FAULT.buffer in self.slots
+
+
+class Job(NamedTuple):
+    """Sweeps that run one after the other."""
+
+    unit: Unit
+    sweeps: list[Sweep]
+
+
+class Builder:
+    """The first slots are the caller's. Each later one is new memory, of `sizes[slot]` bytes."""
+
+    def __init__(self, gpu: DeviceProperties, planner: Planner, given_slots: int) -> None:
+        self.gpu, self.planner, self.given_slots = gpu, planner, given_slots
+        self.arrays: dict[Value, Array] = {}
+        self.sizes: dict[int, int] = {}
+        self.tasks: list[Task] = []
+        self.converted: dict[tuple[Array, Order], Array] = {}
+
+    def scratch(self, nbytes: int) -> Pointer:
+        slot = self.given_slots + len(self.sizes)
+        self.sizes[slot] = nbytes
+        return Pointer(slot)
+
+    def new_array(self, spec: Spec, order: Order) -> Array:
+        return Array(self.scratch(spec.nbytes), dense_layout(spec, order))
+
+    def locate(self, operand: Operand) -> Array:
+        return locate(self.arrays, operand)
+
+    def job(self, group: Group, arrays: Mapping[Value, Array], order: Order) -> Job:
+        return Job(group, group_sweeps(group, arrays, order, self.gpu.sm_count, self.scratch))
+
+    def copy_job(self, source: Array, target: Array) -> Job:
+        value = Value(source.layout.spec)
+        copy = copy_of(Operand.of(value))
+        group = Group(source.shape, Expression((Access.of(value),), (copy,), (copy.result,)))
+        return self.job(group, {value: source, copy.result.value: target}, target.layout.order)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Runs independent jobs in as few launches as possible."""
+        for turn in range(max((len(job.sweeps) for job in jobs), default=0)):
+            due = [job for job in jobs if len(job.sweeps) > turn]
+            for launch, positions in launch_together([job.sweeps[turn] for job in due]):
+                self.tasks.append(Task(launch, tuple(due[at].unit for at in positions), FOLLOW_UP if turn else ""))
+
+    def add(self, launches: Iterable[Launch], unit: Unit, note: str = "", aside: bool = False) -> None:
+        for number, launch in enumerate(launches):
+            self.tasks.append(Task(launch, (unit,), FOLLOW_UP if number else note, aside))
+
+    def dense(self, array: Array, order: Order) -> Array:
+        """The array itself if it is dense in that order and aligned, or else such a copy."""
+        if array.layout.is_dense(order) and not array.layout.misalignment:
+            return array
+        if (array, order) not in self.converted:
+            self.converted[array, order] = self.new_array(array.layout.spec, order)
+            self.run([self.copy_job(array, self.converted[array, order])])
+        return self.converted[array, order]

@@ -1,0 +1,1 @@
+"""The card: what is asked of it, NVRTC and its cache, and launches."""

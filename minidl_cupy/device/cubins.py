@@ -1,0 +1,111 @@
+"""CUDA source to machine code, with NVRTC. It needs no GPU."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minidl_cupy.device import cache as disk
+from minidl_cupy.device.kernel import Kernel
+from minidl_cupy.device.nvrtc import Answer, Job, run_job
+from minidl_cupy.device.workers import Workers
+
+HEADER_FOLDER = Path(__file__).parent.parent  # an include names a header by its path in the package
+OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+
+_INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
+# ptxas adds a wait or a fence where accumulators are touched in flight, and the wait may cover too little.
+_UNSAFE_WGMMA = re.compile(r".*C751[79].*")
+
+
+class CompileError(RuntimeError):
+    """NVRTC refused a kernel."""
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # ptxas's report of registers and spills
+
+
+@cache
+def read_header(name: str) -> str:
+    return (HEADER_FOLDER / name).read_text(encoding="utf-8")
+
+
+def included_headers(source: str) -> dict[str, str]:
+    """The text of every header that `source` includes, directly or not."""
+    found: dict[str, str] = {}
+    pending = _INCLUDE.findall(source)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found[name] = read_header(name)
+            pending += _INCLUDE.findall(found[name])
+    return found
+
+
+def source_key(kernel: Kernel) -> str:
+    """Changes with the kernel's source and the headers that it includes, and with nothing else."""
+    return disk.key_of(kernel.source, *included_headers(kernel.source).values())
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unwraps the (status, value) that a call through cuda.bindings returns."""
+    if int(result[0]):
+        raise RuntimeError(f"CUDA call failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
+    return checked(nvrtc.nvrtcVersion())
+
+
+@cache
+def nvrtc_path() -> str:
+    """The library that `nvrtc_version` speaks of, since cuda.bindings finds it by the same call."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def target_name(architecture: int) -> str:
+    return "sm_90a" if architecture == 90 else f"sm_{architecture}"
+
+
+def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
+    target = target_name(architecture)
+    uncached = ("--no-cache",) if nvrtc_version() >= (12, 9) else ()  # a hit in NVRTC's own cache has no log
+    options = (f"-arch={target}", *OPTIONS, *uncached)
+    error, cubin, log = run((nvrtc_path(), kernel.source, included_headers(kernel.source), options))
+    if error:
+        raise CompileError(f"{kernel.operation} did not compile for {target} ({error}):\n{log}")
+    if note := _UNSAFE_WGMMA.search(log):
+        raise CompileError(
+            f"{kernel.operation} would give wrong values as NVRTC {'.'.join(map(str, nvrtc_version()))} compiles it, "
+            f"so it is refused; please report this:\n{note[0]}"
+        )
+    return Compiled(cubin, log)
+
+
+def compile_kernel(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
+    """The kernel's machine code, from the disk cache if it is there."""
+    key = disk.key_of(source_key(kernel), str(architecture), str(nvrtc_version()), *OPTIONS)
+    stored = disk.read("kernels", key)
+    if stored is not None:
+        log, _, cubin = stored.partition(b"\0")
+        return Compiled(cubin, log.decode())
+    compiled = run_nvrtc(kernel, architecture, run)
+    disk.write("kernels", key, compiled.log.encode() + b"\0" + compiled.cubin)
+    return compiled
+
+
+@contextmanager
+def parallel_compiler(architecture: int) -> Iterator[Callable[[Kernel], Compiled]]:
+    """`compile_kernel` for many threads at once. The processes that serve it end with the block."""
+    with closing(Workers()) as workers:
+        yield partial(compile_kernel, architecture=architecture, run=workers.run)

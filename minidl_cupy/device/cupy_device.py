@@ -1,0 +1,201 @@
+"""A real card, through CuPy's memory pool, streams and RawKernel."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from ctypes import c_char_p, string_at
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from cupy.cuda import alloc, alloc_pinned_memory, get_current_stream, runtime
+
+from minidl_cupy.device.cubins import Compiled, checked, parallel_compiler
+from minidl_cupy.device.interface import Allocation, Device, DeviceProperties, Event
+from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
+
+_ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
+_SMALL_TENSOR_BYTES = 128 << 10
+_LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
+_PER_THREAD_STREAM = 2  # one handle, which names another stream in each thread
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+# Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
+capturing = threading.RLock()
+
+
+class CupyDevice(Device):
+    """One card. Each call makes it the thread's current one, since a new thread starts on the first."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+        properties = runtime.getDeviceProperties(index)
+        self.architecture = 10 * properties["major"] + properties["minor"]
+        self.properties = DeviceProperties(
+            properties["name"].decode(),
+            self.architecture,
+            properties["multiProcessorCount"],
+            properties["sharedMemPerBlockOptin"],
+        )
+        # From Hopper on a kernel is started while the one before it drains; `follow_previous_kernel` then waits.
+        self.overlap_launches = self.architecture >= 90
+
+    def select(self) -> None:
+        if runtime.getDevice() != self.index:
+            runtime.setDevice(self.index)
+
+    def _stream(self) -> int:
+        self.select()
+        return get_current_stream(self.index).ptr
+
+    def stream_key(self) -> Hashable:
+        stream = get_current_stream(self.index).ptr
+        return (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+
+    def current_stream(self) -> Any:
+        stream = get_current_stream(self.index)
+        # Another thread cannot name this thread's default stream, but the null stream follows it.
+        return cupy.cuda.Stream.null if stream.ptr == _PER_THREAD_STREAM else stream
+
+    def is_capturing(self) -> bool:
+        self.select()
+        return get_current_stream(self.index).is_capturing()
+
+    def mark(self, stream: Any = None) -> Event:
+        self.select()
+        return (stream or get_current_stream(self.index)).record(cupy.cuda.Event(disable_timing=True))
+
+    def wait_for(self, event: Event) -> None:
+        self.select()
+        get_current_stream(self.index).wait_event(event)
+
+    def allocate_mapped(self, count: int) -> np.ndarray:
+        self.select()
+        return np.frombuffer(alloc_pinned_memory(8 * count), np.int64, count)  # addresses are unified on every card
+
+    def allocate(self, nbytes: int) -> Allocation:
+        self.select()
+        return alloc(nbytes)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        source = array.ctypes.data
+        self._copy(address, source, array.nbytes, runtime.memcpyHostToDevice)
+        # A copy from pageable memory has read its source by the time that it returns. One from pinned memory has not.
+        if array.nbytes and runtime.pointerGetAttributes(source).type == runtime.memoryTypeHost:
+            get_current_stream().synchronize()
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        get_current_stream().synchronize()
+
+    def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
+        stream = self._stream()
+        if nbytes:
+            runtime.memcpyAsync(target, source, nbytes, direction, stream)
+
+    def synchronize(self) -> None:
+        self.select()
+        with capturing:
+            cupy.cuda.Device(self.index).synchronize()
+
+    def compiler(self) -> AbstractContextManager[Callable[[Kernel], Compiled]]:
+        return parallel_compiler(self.architecture)
+
+    def load(self, kernel: Kernel, compiled: Compiled) -> tuple[Any, Any]:
+        self.select()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.cubin")
+            path.write_bytes(compiled.cubin)
+            raw_kernel = cupy.RawModule(path=str(path)).get_function(kernel.name)
+            raw_kernel.max_dynamic_shared_size_bytes = self.properties.shared_bytes - raw_kernel.shared_size_bytes
+        return raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr)
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        self.select()
+        return _encoder(tensor_map)(address)
+
+    def start(self, function: Any, launch: Launch, params: bytes) -> None:
+        (raw_kernel, handle), stream = function, self._stream()
+        if not self.overlap_launches:
+            by_value = np.frombuffer(params, _struct_of(len(params)))
+            raw_kernel(launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
+            return
+        # RawKernel's call has no way to ask for the overlap, so the driver launches its function.
+        config = _launch_config(launch.grid, launch.threads, launch.shared_bytes, stream)
+        arguments = c_char_p(params)  # the memory of this pointer is the array of one address that the driver wants
+        status = driver.cuLaunchKernelEx(config, handle, arguments, 0)
+        if status[0] is not _SUCCESS:
+            _checked_in_context(status, driver.cuLaunchKernelEx, config, handle, arguments, 0)
+
+
+@cache
+def device_at(index: int) -> CupyDevice:
+    return CupyDevice(index)
+
+
+def current_device() -> CupyDevice:
+    return device_at(runtime.getDevice())
+
+
+def _checked_in_context(status: tuple[Any, ...], function: Callable[..., Any], *arguments: Any) -> Any:
+    """A thread has no context until it first needs the runtime, so a driver call that lacked one is made again."""
+    if status[0] == driver.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+        runtime.free(0)
+        status = function(*arguments)
+    return checked(status)
+
+
+@cache
+def _struct_of(nbytes: int) -> np.dtype[Any]:
+    return np.dtype([("bytes", np.uint8, nbytes)])
+
+
+@lru_cache(maxsize=4096)
+def _launch_config(grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int) -> Any:
+    overlap = driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+@lru_cache(maxsize=4096)
+def _encoder(spec: TensorMap) -> Callable[[int], bytes]:
+    """Converting the arguments takes far longer than encoding, so it is done once for all addresses."""
+    element = "TFLOAT32" if spec.round_to_tf32 else _ELEMENT_TYPES[spec.dtype.name]
+    kind = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"), len(spec.sizes)
+    array = [driver.cuuint64_t(size) for size in spec.sizes], [driver.cuuint64_t(step) for step in spec.byte_strides]
+    traversal = (
+        [driver.cuuint32_t(step) for step in spec.steps],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{spec.swizzle}B' if spec.swizzle else 'NONE'}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    box: tuple[Any, ...]
+    if spec.corners is None:
+        function, box = driver.cuTensorMapEncodeTiled, ([driver.cuuint32_t(size) for size in spec.box],)
+    else:
+        function, box = driver.cuTensorMapEncodeIm2col, (*map(list, spec.corners), *spec.box)
+    strides = (spec.dtype.itemsize, *spec.byte_strides)
+    extent = strides[0] + sum((size - 1) * stride for size, stride in zip(spec.sizes, strides, strict=True))
+    mend = extent < _SMALL_TENSOR_BYTES and runtime.driverGetVersion() <= _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT
+
+    def encode(address: int) -> bytes:
+        arguments = (*kind, address, *array, *box, *traversal)
+        tensor_map = _checked_in_context(function(*arguments), function, *arguments)
+        encoded = bytearray(string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
+        if mend:
+            encoded[10] &= ~0x20  # these drivers set bit 21 of the second word, which is unsafe on a small tensor
+        return bytes(encoded)
+
+    return encode

@@ -1,0 +1,165 @@
+"""What the backend asks of a card. Tests put a CPU emulator behind the same interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from minidl_cupy.device.batch import Batch
+from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
+
+# Where each buffer that a launch's pointers name begins: by name, or by position.
+Addresses = Mapping[Any, int] | Sequence[int]
+Launcher = Callable[[Addresses], None]
+
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+_LAUNCHERS_KEPT = 1024
+_ADDRESSES_KEPT = 64  # for each tensor map; a memory pool hands out the same few again and again
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """All that a plan may know of the card."""
+
+    name: str
+    architecture: int  # 90 for compute capability 9.0
+    sm_count: int
+    shared_bytes: int  # the most that one block may have
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks with this much shared memory one SM holds."""
+        return (self.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+
+
+class Allocation(Protocol):
+    """Device memory, aligned to 16 bytes or more, that is freed with this object."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Event(Protocol):
+    """A place in a stream."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Past:
+    done = True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Device(ABC):
+    """Work is queued on the calling thread's current stream.
+
+    The methods that are not abstract suit a device that works in host memory, and finishes each launch at once.
+    """
+
+    properties: DeviceProperties
+
+    def __init__(self) -> None:
+        self.functions: dict[Kernel, Any] = {}
+        self.launcher = lru_cache(_LAUNCHERS_KEPT)(self._new_launcher)
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Allocation:
+        """Raises MemoryError when the card is full."""
+
+    @abstractmethod
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Copies a C-contiguous array to the card. The array may change once this returns."""
+
+    @abstractmethod
+    def download(self, array: np.ndarray, address: int) -> None:
+        """Fills a C-contiguous array from the card, and waits for it."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def compiler(self) -> AbstractContextManager[Callable[[Kernel], Any]]:
+        """A function that compiles a kernel for `load`. Many threads may call it at once."""
+
+    @abstractmethod
+    def load(self, kernel: Kernel, compiled: Any) -> Any:
+        """Returns the function that `start` takes."""
+
+    @abstractmethod
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes: ...
+
+    @abstractmethod
+    def start(self, function: Any, launch: Launch, params: bytes) -> None: ...
+
+    def select(self) -> None:  # noqa: B027 - an emulator has nothing to choose
+        """Makes this the calling thread's current card, for code that calls CUDA by itself."""
+
+    def stream_key(self) -> Hashable:
+        """Tells apart the queues whose work may run at the same time."""
+        return None
+
+    def current_stream(self) -> Any:
+        """What `mark` takes."""
+        return None
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def mark(self, stream: Any = None) -> Event:
+        """An event after all the work that a stream has now, by default the current one."""
+        return _Past()
+
+    def wait_for(self, event: Event) -> None:  # noqa: B027
+        """Holds the current stream's later work until the event."""
+
+    def allocate_mapped(self, count: int) -> np.ndarray:
+        """An int64 array in host memory, which kernels can write at the same address."""
+        return np.empty(count, np.int64)
+
+    @contextmanager
+    def preparing(self) -> Iterator[Callable[[Iterable[Kernel]], None]]:
+        """Gives a function that starts to compile kernels and returns at once. They are loaded when the block ends."""
+        with self.compiler() as compile_kernel, closing(Batch(compile_kernel)) as batch:
+            yield lambda kernels: batch.add(kernel for kernel in kernels if kernel not in self.functions)
+            for kernel, compiled in batch.results():
+                if kernel not in self.functions:  # a batch inside the block may have loaded it
+                    self.functions[kernel] = self.load(kernel, compiled)
+
+    def prepare(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles, side by side, those kernels that are not loaded yet."""
+        with self.preparing() as prepare:
+            prepare(kernels)
+
+    def _new_launcher(self, launch: Launch) -> Launcher:
+        """Does once all the work of a launch that does not depend on addresses."""
+        if launch.kernel not in self.functions:
+            self.prepare([launch.kernel])
+        function = self.functions[launch.kernel]
+        pack, constants, holes = launch.packed.fields()
+        places = [(at, *(hole.pointer if isinstance(hole, TensorMap) else hole)) for at, hole in holes]
+        encoders = [
+            (at, lru_cache(_ADDRESSES_KEPT)(partial(self.encode, hole)))
+            for at, hole in holes
+            if isinstance(hole, TensorMap)
+        ]
+
+        def run(addresses: Addresses) -> None:
+            fields = constants.copy()
+            for at, buffer, offset in places:
+                fields[at] = addresses[buffer] + offset
+            for at, encode in encoders:
+                fields[at] = encode(fields[at])
+            self.start(function, launch, pack(*fields))
+
+        return run
+
+    def launch(self, launch: Launch, addresses: Addresses) -> None:
+        self.launcher(launch)(addresses)

@@ -1,0 +1,1 @@
+"""Runs lowered programs: memory, streams, graphs, replay, and the backend's six methods."""

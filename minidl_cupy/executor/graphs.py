@@ -1,0 +1,103 @@
+"""Records tasks as CUDA graphs."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import cupy
+from cuda.bindings import driver
+
+from minidl_cupy.compiler.lowering.tasks import Call, Task
+from minidl_cupy.device.cubins import checked
+from minidl_cupy.device.cupy_device import capturing
+from minidl_cupy.device.streams import on_stream
+from minidl_cupy.executor.arena import Branch
+from minidl_cupy.executor.engine import Engine
+
+_TIMED_RUNS = 5
+_RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+
+
+def _capture(work: Callable[[Any], None]) -> Any:
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with capturing, on_stream(stream):
+        stream.begin_capture()
+        try:
+            work(stream)
+        except BaseException:
+            # Left open, the capture would make every later call fail. It may be too broken to end well.
+            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+                stream.end_capture()
+            raise
+        return stream.end_capture()
+
+
+def _mark(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+class CardEngine(Engine):
+    def _segments(self, tasks: Sequence[Task]) -> Iterator[tuple[bool, list[int]]]:
+        """Runs of positions, each with whether a graph can hold its tasks."""
+
+        def recordable(at: int) -> bool:
+            work = tasks[at].work
+            return not isinstance(work, Call) or self.handlers[type(work.primitive)].recordable
+
+        return ((key, list(positions)) for key, positions in groupby(range(len(tasks)), recordable))
+
+    def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
+        aside = {at: branch for branch in branches for at in range(branch.first, branch.end)}
+        side = cupy.cuda.Stream(non_blocking=True)
+        awaited: dict[int, list[Any]] = defaultdict(list)
+
+        def queue(positions: list[int], main: Any) -> None:
+            for at in positions:
+                branch = aside.get(at)
+                if branch and at == branch.first:
+                    side.wait_event(_mark(main))
+                with on_stream(side if branch else main):
+                    self.run(tasks[at : at + 1], addresses)
+                if branch and at == branch.end - 1:
+                    awaited[branch.join - 1].append(_mark(side))
+                for event in awaited[at]:
+                    main.wait_event(event)
+
+        pieces = [
+            _capture(partial(queue, positions)).launch
+            if recordable
+            else partial(self.run, [tasks[at] for at in positions], addresses)
+            for recordable, positions in self._segments(tasks)
+        ]
+
+        def replay() -> None:
+            for piece in pieces:
+                piece()
+
+        return replay
+
+    def time(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
+        """Inside a graph, so that the host's pace does not count. Each time includes a launch that overlaps nothing."""
+        seconds: list[float] = []
+        for recordable, positions in self._segments(tasks):
+            piece = [tasks[at] for at in positions]
+            seconds += self._time_graph(piece, addresses) if recordable else super().time(piece, addresses)
+        return seconds
+
+    def _time_graph(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
+        events = [cupy.cuda.Event() for _ in range(len(tasks) + 1)]
+
+        def queue(stream: Any) -> None:
+            for at, event in enumerate(events):
+                checked(driver.cuEventRecordWithFlags(event.ptr, stream.ptr, _RECORD_IN_GRAPH))
+                self.run(tasks[at : at + 1], addresses)
+
+        graph, runs = _capture(queue), []
+        for _ in range(_TIMED_RUNS):
+            graph.launch()
+            self.device.synchronize()
+            runs.append([cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in pairwise(events)])
+        return [sorted(times)[_TIMED_RUNS // 2] for times in zip(*runs, strict=True)]

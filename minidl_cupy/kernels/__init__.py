@@ -1,0 +1,1 @@
+"""The kernels. Each folder holds a family's headers, its planner and its README."""

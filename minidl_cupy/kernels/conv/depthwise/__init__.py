@@ -1,0 +1,19 @@
+"""Convolutions whose groups have one input channel each. README.md compares the kernels."""
+
+from collections.abc import Iterator
+
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.kernels.conv.depthwise import direct, sliding, toeplitz
+from minidl_cupy.kernels.conv.depthwise.flat import flatten
+from minidl_cupy.tuning.plan import Plan
+from minidl_cupy.tuning.problem import Epilogue, Problem
+
+
+def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
+    if problem.geometry.group_in_channels != 1:
+        return
+    yield from direct.plans(problem, gpu, epilogue)
+    flat = flatten(problem)
+    if flat is not None:
+        yield from sliding.plans(flat, gpu, epilogue)
+        yield from toeplitz.plans(flat, gpu, epilogue)

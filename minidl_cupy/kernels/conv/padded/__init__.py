@@ -1,0 +1,92 @@
+"""The `padded` family: channel counts that fill no whole vector, such as a detector's 255, are padded in the workspace.
+
+The copies cost a pass over memory, but let the layer run on the kernels that load 16 bytes at a time.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from minidl.core.spec import Shape
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import (
+    Kernel,
+    Launch,
+    Pointer,
+    ceil_div,
+    divisor,
+    include,
+    instantiate,
+    rebind,
+    round_up,
+)
+from minidl_cupy.kernels.kit.epilogue import store_epilogue
+from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan, memory_us
+from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Problem
+
+Planner = Callable[[Problem, DeviceProperties, Epilogue], tuple[Plan, ...]]
+
+_THREADS, _MAX_COPIES, _VECTOR_BYTES, _ALIGNMENT = 256, 3, 16, 256
+_OFFERED = 2
+# The estimate's terms, fitted to measurements.
+_COPY_US, _MEMORY_OVERHEAD = 1.5, 1.4
+
+
+class Copy(NamedTuple):
+    source: Pointer
+    source_shape: Shape
+    target: Pointer
+    target_shape: Shape
+
+
+def _resizing(problem: Problem, copies: list[Copy]) -> Launch:
+    """A filter's added output channels are rows past its last, so every array is resized as a matrix."""
+    table, blocks = [], 0
+    for source, (*rows, columns), target, target_shape in copies:
+        size = math.prod(target_shape)
+        blocks += ceil_div(size * problem.dtype.itemsize, _THREADS * _VECTOR_BYTES)
+        table.append((source, target, math.prod(rows), columns, size, blocks, divisor(target_shape[-1])))
+    kernel = Kernel("conv_resize", include("kernels/conv/padded/resize.cuh"), instantiate("Resize", problem.dtype))
+    return Launch(kernel, (blocks,), _THREADS, (*table, *table[:1] * (_MAX_COPIES - len(table))))
+
+
+def _around(plan: Plan, problem: Problem, gpu: DeviceProperties, shapes: dict[Pointer, tuple[Shape, Shape]]) -> Plan:
+    """Puts the copies around a plan for the padded problem. `shapes` has each buffer's own and its padded one."""
+    places, pads, crops, end = {}, [], [], plan.workspace_bytes
+    for buffer, (shape, padded_shape) in shapes.items():
+        place = places[buffer.buffer] = Pointer(WORKSPACE.buffer, round_up(end, _ALIGNMENT))
+        end = place.offset + math.prod(padded_shape) * problem.dtype.itemsize
+        if buffer == problem.result:
+            crops.append(Copy(place, padded_shape, buffer, shape))
+        else:
+            pads.append(Copy(buffer, shape, place, padded_shape))
+    before, after = ([_resizing(problem, copies)] if copies else [] for copies in (pads, crops))
+    moved_bytes = sum(math.prod(shape) for pair in shapes.values() for shape in pair) * problem.dtype.itemsize
+    return plan._replace(
+        algorithm=f"padded:{plan.algorithm}",
+        launches=(*before, *(rebind(launch, places) for launch in plan.launches), *after),
+        estimate_us=plan.estimate_us + _COPY_US * len(before + after) + _MEMORY_OVERHEAD * memory_us(moved_bytes, gpu),
+        workspace_bytes=end,
+    )
+
+
+def padded_plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, planner: Planner) -> Iterator[Plan]:
+    geometry, vector = problem.geometry, _VECTOR_BYTES // problem.dtype.itemsize
+    in_channels, out_channels = round_up(geometry.in_channels, vector), round_up(geometry.out_channels, vector)
+    padded = replace(problem, geometry=replace(geometry, in_channels=in_channels, out_channels=out_channels))
+    stays_one_launch = problem.conv_pass == "input_grad" and max(geometry.window.stride) > 1
+    if padded == problem or geometry.groups > 1 or stays_one_launch or not problem.allows_tensor_cores:
+        return
+    pairs = {b: (problem.shape_of(b), padded.shape_of(b)) for b in (*problem.operands, problem.result)}
+    shapes = {buffer: pair for buffer, pair in pairs.items() if pair[0] != pair[1]}
+    if problem.result in shapes:
+        if epilogue.is_fused:  # it would see the added channels
+            return
+        has_bias = epilogue == store_epilogue(problem, bias=True)
+        epilogue = store_epilogue(padded, has_bias)
+        if has_bias:
+            shapes[BIAS] = (pairs[problem.result][0][-1:], pairs[problem.result][1][-1:])
+    if sum(math.prod(shape) for _, shape in shapes.values()) * problem.dtype.itemsize <= WORKSPACE_LIMIT:
+        for plan in planner(padded, gpu, epilogue)[:_OFFERED]:
+            yield _around(plan, problem, gpu, shapes)

@@ -1,1 +1,0 @@
-"""Compiling, launching and memory: everything between a plan and the card."""

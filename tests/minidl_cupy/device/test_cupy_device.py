@@ -1,0 +1,109 @@
+"""What reaches the driver, seen by a stand-in for a machine with four cards."""
+
+import ctypes
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from minidl.core import dtypes
+from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, Kernel, Launch, Pointer, TensorMap
+
+pytest.importorskip("cupy")
+driver = pytest.importorskip("cuda.bindings.driver")
+
+from minidl_cupy.device import cupy_device  # noqa: E402
+
+KERNEL = Kernel("kernel", "", "Operation")
+TENSOR_MAP = TensorMap(Pointer("x", 16), dtypes.float16, (64, 4096), (128,), (64, 8), (1, 1), 128)
+LAUNCH = Launch(KERNEL, (3, 2), 128, (TENSOR_MAP, 7, Pointer("y", 4), Pointer(None), 0.5))
+
+
+class Machine:
+    """The calling thread is a new one: it is on the first card, and has no context."""
+
+    memcpyDeviceToHost = 2
+
+    def __init__(self):
+        self.card, self.has_context, self.status, self.seen = 0, False, driver.CUresult.CUDA_SUCCESS, []
+
+    def getDevice(self):
+        return self.card
+
+    def setDevice(self, card):
+        self.card = card
+
+    def getDeviceProperties(self, card):
+        return {"name": b"card", "major": 9, "minor": 0, "multiProcessorCount": 4, "sharedMemPerBlockOptin": 1 << 17}
+
+    def free(self, address):
+        self.has_context = True
+
+    def memcpyAsync(self, *arguments):
+        self.seen.append((self.card, arguments[-1]))
+
+    def stream(self, card=None):
+        return SimpleNamespace(ptr=100 + (self.card if card is None else card), synchronize=lambda: None)
+
+    def encode(self, kind, rank, address, *others):
+        if not self.has_context:
+            return driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        memory = ctypes.create_string_buffer(struct.pack("Q", address), TENSOR_MAP_BYTES)
+        return self.status, SimpleNamespace(getPtr=lambda: ctypes.addressof(memory))
+
+    def launch(self, config, function, arguments, extra):
+        if not self.has_context:
+            return (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
+        params = ctypes.string_at(*struct.unpack("P", bytes(arguments)), 160)
+        self.seen.append((self.card, int(config.hStream), (config.gridDimX, config.gridDimY, config.gridDimZ), params))
+        return (self.status,)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(cupy_device, "runtime", machine)
+    monkeypatch.setattr(cupy_device, "get_current_stream", machine.stream)
+    monkeypatch.setattr(cupy_device, "alloc", lambda nbytes: machine.card)
+    monkeypatch.setattr(cupy_device, "_encoder", cupy_device._encoder.__wrapped__)
+    monkeypatch.setattr(driver, "cuLaunchKernelEx", machine.launch)
+    monkeypatch.setattr(driver, "cuTensorMapEncodeTiled", machine.encode)
+    machine.device = cupy_device.CupyDevice(3)
+    machine.device.functions[KERNEL] = None, driver.CUfunction(1)
+    return machine
+
+
+def test_each_run_of_a_launch_gets_its_own_addresses_on_the_chosen_cards_stream(machine):
+    places = [(1024, 2048), (4096, 8192), (1024, 512)]
+    for x, y in places:
+        machine.card, machine.has_context = 0, False
+        machine.device.launch(LAUNCH, {"x": x, "y": y})
+    params = [struct.pack("Q120xi4xQQf4x", x + 16, 7, y + 4, 0, 0.5) for x, y in places]
+    assert machine.seen == [(3, 103, (3, 2, 1), expected) for expected in params]
+
+
+def test_memory_and_copies_are_the_chosen_cards_in_a_new_thread(machine):
+    assert machine.device.allocate(8) == 3
+    machine.card = 0
+    machine.device.download(np.empty(2), 1024)
+    assert machine.seen == [(3, 103)]
+
+
+def test_each_threads_default_stream_is_a_queue_of_its_own(machine, monkeypatch):
+    def keys():
+        with ThreadPoolExecutor(1) as pool:
+            return {machine.device.stream_key(), pool.submit(machine.device.stream_key).result()}
+
+    assert len(keys()) == 1
+    monkeypatch.setattr(
+        cupy_device, "get_current_stream", lambda card: SimpleNamespace(ptr=driver.CU_STREAM_PER_THREAD)
+    )
+    assert len(keys()) == 2
+
+
+def test_a_refused_launch_raises(machine):
+    machine.status = driver.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        machine.device.launch(Launch(KERNEL, (1,), 128, (bytes(160),)), {})
