@@ -15,15 +15,14 @@ from minidl.tensor.declaration import Tensor
 def reachable(roots: Iterable[Edge], floor: int = -1) -> list[Node]:
     """The nodes behind `roots`, oldest first. Nodes older than `floor` are listed but not looked behind."""
     seen = {node for node, _ in roots}
-    unvisited = list(seen)
-    while unvisited:
-        node = unvisited.pop()
+    found = list(seen)
+    for node in found:
         if node.sequence >= floor:
             for edge in node.edges:
                 if edge is not None and edge[0] not in seen:
                     seen.add(edge[0])
-                    unvisited.append(edge[0])
-    return sorted(seen, key=attrgetter("sequence"))
+                    found.append(edge[0])
+    return sorted(found, key=attrgetter("sequence"))
 
 
 def _schedule(nodes: list[Node]) -> list[Node]:
@@ -35,7 +34,7 @@ def _schedule(nodes: list[Node]) -> list[Node]:
                 if edge is not None and type(edge[0]) is Leaf:
                     order[edge[0]] = None
             order[node] = None
-    return [*order, *(node for node in nodes if node not in order)]
+    return list(order | dict.fromkeys(nodes))
 
 
 def _leading_to(nodes: list[Node], targets: set[Node], floor: int) -> set[Node]:

@@ -44,10 +44,13 @@ class Saved:
 
     __slots__ = ("counter", "spec", "storage", "version", "view")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, strict: bool = True) -> None:
+        """What eager code saves is `strict`, and must not change before backward. What only a trace keeps may."""
         self.storage, self.view, self.spec = tensor._storage, tensor._view, tensor._spec
-        self.counter = tensor._counter
-        self.version = self.counter.version
+        self.counter = counter = tensor._counter
+        self.version = counter.version
+        if not strict:
+            self.preserve()
 
     def preserve(self) -> None:
         """Keeps the present values, whatever is written to the tensor from now on."""

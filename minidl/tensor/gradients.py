@@ -82,7 +82,7 @@ class Differentiable(Aliasing):
 
     def _grad_strides(self) -> Strides | None:
         """A leaf's gradient is laid out like the leaf, unless that has gaps."""
-        strides = self._strides
+        strides = (self._view or self._storage).strides
         return strides if strides is not None and self._leaf and is_dense(self._spec.shape, strides) else None
 
     def _accumulate(self, grad: Tensor) -> None:

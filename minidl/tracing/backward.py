@@ -23,14 +23,14 @@ class Differentiation:
     def __init__(self, label: str, template: Template, run_traced: RunTraced) -> None:
         self.label, self.template, self.run_traced = label, template, run_traced
         self.stored = [at for at, value in enumerate(template.kept) if value in template.stored]
+        self.differentiable = [at for at, root in enumerate(template.roots) if root is not None]
         template.release()
 
     def record(self, edges: Sequence[Edge | None], saved: list[Saved], results: Sequence[Tensor]) -> None:
         """Gives a run's results their history. The first two go with the template's `outside` and `kept`."""
         node = ProgramNode(self, edges, dict(enumerate(saved)))
-        for at, root in enumerate(self.template.roots):
-            if root is not None:
-                results[at]._edge = node, at
+        for at in self.differentiable:
+            results[at]._edge = node, at
 
 
 class ProgramNode(Storing):
@@ -52,9 +52,12 @@ class ProgramNode(Storing):
         if modes.grad_enabled or program.template.has_hooks or (modes.tracer is not None and modes.tracer.inlines):
             edges = [edge if need else None for edge, need in zip(self.edges, needed, strict=True)]
             return program.template.backward(tensors, grads, self.edges if modes.grad_enabled else edges)
-        key = (*needed, *[grad is not None and grad._strides for grad in grads])
-        tensors += [grad for grad in grads if grad is not None]
-        return program.run_traced(key, partial(self._traceable, grads, needed), tensors)
+        key: list[Any] = list(needed)
+        for grad in grads:
+            key.append(grad is not None and (grad._view or grad._storage).strides)
+            if grad is not None:
+                tensors.append(grad)
+        return program.run_traced(tuple(key), partial(self._traceable, grads, needed), tensors)
 
     def _traceable(self, grads: Gradients, needed: Sequence[bool], tensors: list[Tensor]) -> Gradients:
         """`tensors` stand for those that were kept, and then for the gradients that there are."""

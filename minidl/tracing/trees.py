@@ -86,21 +86,13 @@ def _tensor_strides(structure: Structure) -> Iterator[Any]:
             yield from _tensor_strides(item)
 
 
+def strided_tensors(structure: Structure) -> list[tuple[int, Any]]:
+    """The position and the strides of each tensor that is not row-major."""
+    return [(at, strides) for at, strides in enumerate(_tensor_strides(structure)) if strides is not None]
+
+
 def builder(structure: Structure) -> Callable[[list[Tensor]], Any]:
-    """`unflatten` as a function of a list that starts with a program's results, which get the structure's strides."""
-    strided = [(at, strides) for at, strides in enumerate(_tensor_strides(structure)) if strides is not None]
-    build = _unflattener(structure)
-
-    def with_strides(tensors: list[Tensor]) -> Any:
-        for at, strides in strided:
-            tensors[at]._storage.strides = strides
-        return build(tensors)
-
-    return with_strides if strided else build
-
-
-def _unflattener(structure: Structure) -> Callable[[list[Tensor]], Any]:
-    """One tensor, or a list of them, runs no loop."""
+    """`unflatten` as a function of a list that starts with the tensors. One tensor, or a list of them, runs no loop."""
     if structure[0] == _TENSOR:
         return itemgetter(0)
     if structure[:2] == (_SEQUENCE, list) and all(item[0] == _TENSOR for item in structure[2:]):

@@ -55,8 +55,9 @@ def composite(function: Function, *, atomic: bool = False) -> Function:
         tensors: list[Tensor] = []
         structure = flatten_all((args, kwargs) if kwargs else args, tensors)
         traceable = partial(_call_flattened, function, structure, bool(kwargs))
+        backend = tensors[0]._storage.backend if tensors else None
         for tensor in tensors:
-            if tensor._storage.backend is not tensors[0]._storage.backend:
+            if tensor._storage.backend is not backend:
                 return _call_on_one_backend(
                     cache.name, partial(_call_flattened, call, structure, bool(kwargs)), tensors
                 )

@@ -16,7 +16,7 @@ from minidl.tracing.composites.runner import Argument, Runner
 from minidl.tracing.composites.tracer import CompositeTracer, Untraceable
 from minidl.tracing.template import Template
 from minidl.tracing.tracer import Guard
-from minidl.tracing.trees import builder, flatten
+from minidl.tracing.trees import builder, flatten, strided_tensors
 
 _edge, _generation = attrgetter("_edge"), attrgetter("generation")
 
@@ -25,20 +25,13 @@ def _state(tensors: list[Tensor], storages: list[Storage]) -> list[Any]:
     return [bytes(map(truth, map(_edge, tensors))), sum(map(_generation, storages))]
 
 
-def _kept(tensor: Tensor, strict: bool) -> Saved:
-    """What eager code would have saved must not change before backward. What only we chose to keep may."""
-    saved = Saved(tensor)
-    if not strict:
-        saved.preserve()
-    return saved
-
-
 class Recording:
     last_used = 0
 
     def __init__(self, label: str, tracer: CompositeTracer, result: Any, run_traced: RunTraced, atomic: bool) -> None:
         outputs: list[Tensor] = []
-        self._build = builder(flatten(result, outputs))
+        structure = flatten(result, outputs)
+        self._build, self._strided = builder(structure), strided_tensors(structure)
         self._written_back: list[tuple[int, int]] = []  # an argument, and the output that it is to hold
         arguments = []
         for at, held in enumerate(tracer.placeholders):
@@ -89,10 +82,13 @@ class Recording:
             outputs = self.runner(inputs)
         else:
             edges = [tensors[edge]._history() if type(edge) is int else edge for edge in self._edges]
-            saved = [_kept(tensors[at] if isinstance(at, int) else at, strict) for at, strict in self._kept_inputs]
+            saved = [Saved(tensors[at] if type(at) is int else at, strict) for at, strict in self._kept_inputs]
             outputs = self.runner(inputs)
-            saved += [_kept(outputs[at], strict) for at, strict in self._kept_outputs]
+            for at, strict in self._kept_outputs:
+                saved.append(Saved(outputs[at], strict))
             self._differentiation.record(edges, saved, outputs)
         for argument, output in self._written_back:
             tensors[argument]._assign(outputs[output])
+        for at, strides in self._strided:
+            outputs[at]._storage.strides = strides
         return self._build(outputs)
