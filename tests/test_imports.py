@@ -35,6 +35,10 @@ LAYERS = {
         layer("minidl", "accelerator"),
         {"minidl", "minidl.__main__"},
     ],
+    "minidl_cupy": [
+        *(layer("minidl_cupy", name) for name in ("device", "tuning", "kernels", "compiler", "executor")),
+        {"minidl_cupy", "minidl_cupy.backend"},
+    ],
 }
 
 # Tensor is made of the code that computes with tensors. These close that circle, and there is no other.
