@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from functools import wraps
-from types import NoneType
+from types import NoneType, UnionType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -33,14 +33,20 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
+def _tensor_kinds(annotation: object) -> tuple[type, ...]:
+    """The types that `Tensor` or `Tensor | None` allows, be it the declared Tensor or the class. Else none."""
+    kinds = annotation.__args__ if isinstance(annotation, UnionType) else (annotation,)
+    is_tensor = isinstance(kinds[0], type) and issubclass(kinds[0], Tensor)
+    return kinds if is_tensor and kinds[1:] in ((), (NoneType,)) else ()
+
+
 def _tensor_check(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], None]:
     """Makes the check of a call's arguments against the annotations `Tensor` and `Tensor | None`."""
-    allowed: dict[Any, Any] = {Tensor: Tensor, Tensor | None: (Tensor, NoneType)}
     positional = inspect.unwrap(function).__code__.co_argcount  # the other parameters come by keyword alone
     wanted: list[Any] = [
-        (at if at < positional else math.inf, name, allowed[annotation])
+        (at if at < positional else math.inf, name, kinds)
         for at, name in enumerate(_parameters(function))
-        if (annotation := function.__annotations__.get(name)) in allowed
+        if (kinds := _tensor_kinds(function.__annotations__.get(name)))
     ]
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -82,7 +82,7 @@ class Recording:
             outputs = self.runner(inputs)
         else:
             edges = [tensors[edge]._history() if type(edge) is int else edge for edge in self._edges]
-            saved = [Saved(tensors[at] if type(at) is int else at, strict) for at, strict in self._kept_inputs]
+            saved = [Saved(tensors[at] if isinstance(at, int) else at, strict) for at, strict in self._kept_inputs]
             outputs = self.runner(inputs)
             for at, strict in self._kept_outputs:
                 saved.append(Saved(outputs[at], strict))
