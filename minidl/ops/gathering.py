@@ -214,7 +214,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def _true_positions(input: Tensor) -> Tensor:
     mask = cast(input, dtypes.bool_).flatten()
-    return apply(Nonzero(int(mask.sum())), mask)[0]
+    return apply(Nonzero(mask.sum()._only_value("an operation whose shape depends on values")), mask)[0]
 
 
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:

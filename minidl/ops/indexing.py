@@ -35,7 +35,7 @@ def _read_item(item: Any, source: Tensor) -> Any:
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
     if isinstance(item, np.integer):
-        return int(item)
+        return operator.index(item._only_value("indexing by a 0-d tensor"))
     if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
         empty = isinstance(item, list | tuple | range) and not np.size(item)
         item = tensor(item, dtype=dtypes.int64 if empty else None, device=source._backend)
@@ -49,7 +49,7 @@ def _read_item(item: Any, source: Tensor) -> Any:
         raise IndexError(f"tensors used as indices must be integer or bool tensors, got {item.dtype.name}")
     is_mask = item.dtype in (dtypes.bool_, dtypes.uint8)
     if not item.ndim and not is_mask and has_values():
-        return int(item)
+        return operator.index(item._only_value("indexing by a 0-d tensor"))
     if item._backend.device_type == "cpu":  # as in PyTorch, a host index may address a tensor anywhere
         item = item.to(source._backend)
     return cast(item, dtypes.bool_ if is_mask else dtypes.int64)
