@@ -35,7 +35,7 @@ def _read_item(item: Any, source: Tensor) -> Any:
     if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
     if isinstance(item, np.integer):
-        return operator.index(item._only_value("indexing by a 0-d tensor"))
+        return int(item)
     if isinstance(item, bool | np.bool_ | list | tuple | range | np.ndarray):
         empty = isinstance(item, list | tuple | range) and not np.size(item)
         item = tensor(item, dtype=dtypes.int64 if empty else None, device=source._backend)
