@@ -4,18 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from minidl_cupy.device import cache as disk
+from minidl_cupy.device.headers import included_headers
 from minidl_cupy.device.kernel import Kernel
 from minidl_cupy.device.nvrtc import Answer, Job, run_job
 from minidl_cupy.device.workers import Workers
 
-HEADER_FOLDER = Path(__file__).parent.parent  # an include names a header by its path in the package
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 
-_INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
 # ptxas adds a wait or a fence where accumulators are touched in flight, and the wait may cover too little.
 _UNSAFE_WGMMA = re.compile(r".*C751[79].*")
 
@@ -27,23 +25,6 @@ class CompileError(RuntimeError):
 class Compiled(NamedTuple):
     cubin: bytes
     log: str  # ptxas's report of registers and spills
-
-
-@cache
-def read_header(name: str) -> str:
-    return (HEADER_FOLDER / name).read_text(encoding="utf-8")
-
-
-def included_headers(source: str) -> dict[str, str]:
-    """The text of every header that `source` includes, directly or not."""
-    found: dict[str, str] = {}
-    pending = _INCLUDE.findall(source)
-    while pending:
-        name = pending.pop()
-        if name not in found:
-            found[name] = read_header(name)
-            pending += _INCLUDE.findall(found[name])
-    return found
 
 
 def source_key(kernel: Kernel) -> str:

@@ -15,8 +15,9 @@ from cuda.bindings import driver
 from cupy.cuda import alloc, alloc_pinned_memory, get_current_stream, runtime
 
 from minidl_cupy.device.cubins import Compiled, checked, parallel_compiler
+from minidl_cupy.device.headers import TENSOR_MAP
 from minidl_cupy.device.interface import Allocation, Device, DeviceProperties, Event
-from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
+from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
 _SMALL_TENSOR_BYTES = 128 << 10
@@ -42,7 +43,7 @@ class CupyDevice(Device):
             properties["multiProcessorCount"],
             properties["sharedMemPerBlockOptin"],
         )
-        # From Hopper on a kernel is started while the one before it drains; `follow_previous_kernel` then waits.
+        # From Hopper on a kernel is started while the one before it drains; `grid_dependency_sync` then waits.
         self.overlap_launches = self.architecture >= 90
 
     def select(self) -> None:
@@ -193,7 +194,7 @@ def _encoder(spec: TensorMap) -> Callable[[int], bytes]:
     def encode(address: int) -> bytes:
         arguments = (*kind, address, *array, *box, *traversal)
         tensor_map = _checked_in_context(function(*arguments), function, *arguments)
-        encoded = bytearray(string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES))
+        encoded = bytearray(string_at(tensor_map.getPtr(), TENSOR_MAP.size))
         if mend:
             encoded[10] &= ~0x20  # these drivers set bit 21 of the second word, which is unsafe on a small tensor
         return bytes(encoded)

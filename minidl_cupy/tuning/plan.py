@@ -6,7 +6,7 @@ from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Launch
 
 WORKSPACE_LIMIT = 128 << 20  # binds every plan but those with a forced split count
-# Addresses are 64-bit, but pixels and a filter's cells are counted in 32 bits, with room for a last partial tile.
+# Addresses are 64-bit, but pixels and a filter's elements are counted in 32 bits, with room for a last partial tile.
 MAX_COUNT = (1 << 31) - (1 << 16)
 
 # Estimates are microseconds on an H200, scaled by the count of SMs. Only their order matters.

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.geometry import ConvGeometry
 from minidl.core.primitives import Precision
 from minidl.core.spec import Shape
-from minidl_cupy.device.kernel import Pointer
+from minidl_cupy.device.headers import Scope
+from minidl_cupy.device.kernel import Fields, Pointer
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 PartialOrder = Literal["channels_last", "spatial_last"]
@@ -34,7 +35,7 @@ class Problem:
     geometry: ConvGeometry
     dtype: DType
     precision: Precision = "high"
-    splits: int | None = None  # of the weight gradient's sum; None leaves it to the plan
+    splits: int | None = None  # of the weight gradient's K; None leaves it to the plan
     partial_order: PartialOrder = "channels_last"
 
     @property
@@ -79,12 +80,11 @@ class Problem:
 class Epilogue(NamedTuple):
     """A functor with the interface of epilogue.cuh, for the forward pass or the input gradient."""
 
-    prelude: str  # includes and definitions
-    type: str
-    arguments: tuple[Any, ...]  # the functor's members, packed like a launch's
+    type: Scope
+    params: Fields  # its members
     gathers_statistics: bool = False
 
     @property
     def is_fused(self) -> bool:
         """Whether it does more than add a bias, and so needs registers of its own."""
-        return not self.type.startswith("StoreEpilogue<")
+        return not self.type.name.startswith("StoreEpilogue<")

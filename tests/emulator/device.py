@@ -15,9 +15,10 @@ from pathlib import Path
 import pytest
 
 from minidl_cupy.device import cache as disk
-from minidl_cupy.device.cubins import HEADER_FOLDER, CompileError, source_key
+from minidl_cupy.device.cubins import CompileError, source_key
+from minidl_cupy.device.headers import HEADER_FOLDER, TENSOR_MAP
 from minidl_cupy.device.interface import Device, DeviceProperties
-from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, round_up
+from minidl_cupy.device.kernel import round_up
 
 FOLDER = Path(__file__).parent
 MEMORY_BYTES = 2 << 30
@@ -150,7 +151,7 @@ class EmulatedDevice(Device):
             tensor_map.dtype.itemsize,
             tensor_map.swizzle,
             tensor_map.round_to_tf32,
-        ).ljust(TENSOR_MAP_BYTES, b"\0")
+        ).ljust(TENSOR_MAP.size, b"\0")
 
     def start(self, function, launch, params):
         grid = (*launch.grid, 1, 1)[:3]

@@ -60,13 +60,13 @@ bool any_in_block(bool condition) {
 }
 
 // The target is poisoned at once and filled by the wait, so both an early read and a late one show.
-void copy_async(unsigned target, const void* source, int bytes, bool valid) {
+void cp_async(unsigned target, const void* source, int bytes, bool valid) {
   if (valid && uintptr_t(source) % bytes) fail("misaligned cp.async source");
   char* to = static_cast<char*>(memset(shared_at(target, bytes, bytes), 0xFF, bytes));
   current->copies.open.push_back([=] { valid ? memcpy(to, source, bytes) : memset(to, 0, bytes); });
 }
-void commit_copies() { current->copies.commit(); }
-void wait_for_copies(int pending) { current->copies.wait(pending); }
+void cp_async_commit() { current->copies.commit(); }
+void cp_async_wait(int pending) { current->copies.wait(pending); }
 
 void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose, bool store) {
   struct Operands { u16* elements; unsigned row; } own{reinterpret_cast<u16*>(fragments), row};
@@ -111,13 +111,13 @@ struct MemoryBarrier {
 };
 MemoryBarrier& barrier_at(unsigned address) { return *reinterpret_cast<MemoryBarrier*>(shared_at(address, 8, 8)); }
 
-void barrier_init(unsigned barrier, int arrivals) { barrier_at(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0}; }
-void barrier_arrive(unsigned address, int bytes) {
+void mbarrier_init(unsigned barrier, int arrivals) { barrier_at(barrier) = {0, unsigned(arrivals), unsigned(arrivals), 0}; }
+void mbarrier_arrive(unsigned address, int bytes) {
   MemoryBarrier& barrier = barrier_at(address);
   if (!barrier.pending) fail("too many arrivals at a barrier");
   barrier.bytes += bytes, --barrier.pending, barrier.settle();
 }
-void barrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
+void mbarrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
 void deliver(unsigned address, int bytes) {
   MemoryBarrier& barrier = barrier_at(address);
   barrier.bytes -= bytes, barrier.settle();

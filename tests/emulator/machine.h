@@ -15,7 +15,7 @@ const char* run_grid(void (*kernel)(), const int* grid, int cluster, int threads
 char* shared_base();
 void sync_block();
 void sync_warp();
-void sync_cluster();
+void cluster_sync();
 int cluster_rank();  // which a shared address carries from bit 24 on
 const void* in_block(unsigned address, int bytes, int rank);
 void named_barrier(int barrier, int threads, bool wait);
@@ -26,16 +26,16 @@ bool any_in_block(bool condition);
 float half_to_float(unsigned short bits);
 unsigned short narrow(Element element, float value);
 
-void copy_async(unsigned target, const void* source, int bytes, bool valid);
-void commit_copies();
-void wait_for_copies(int pending);
+void cp_async(unsigned target, const void* source, int bytes, bool valid);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose, bool store);
 void mma(Element element, int halves, float* sum, const unsigned* a, const unsigned* b);
 
-void barrier_init(unsigned barrier, int arrivals);
-void barrier_arrive(unsigned barrier, int bytes);
-void barrier_wait(unsigned barrier, unsigned parity);
+void mbarrier_init(unsigned barrier, int arrivals);
+void mbarrier_arrive(unsigned barrier, int bytes);
+void mbarrier_wait(unsigned barrier, unsigned parity);
 void note_read(unsigned address);
 void fence_async_proxy();
 void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset);

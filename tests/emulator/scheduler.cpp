@@ -110,7 +110,7 @@ template <class Operands, class Work> void across_warp(Operands& operands, Work 
 char* shared_base() { return shared; }
 void sync_block() { meet(block->all); }
 void sync_warp() { meet(own_warp().barrier); }
-void sync_cluster() { meet(whole_cluster); }
+void cluster_sync() { meet(whole_cluster); }
 int cluster_rank() { return block - blocks; }
 const void* in_block(unsigned address, int bytes, int rank) {
   address &= 0xFFFFFF;

@@ -12,10 +12,7 @@ template <int WORDS, class... Sweeps> struct Batch {
   };
   struct Params {
     i64 entry_count;
-    union {
-      Entry entries[WORDS];
-      u64 words[WORDS];
-    };
+    u64 words[WORDS];  // the entries, and then their sweeps' Params
   };
 
   template <class Sweep> static DEVICE void run_entry(const Params& p, Entry entry) {
@@ -24,13 +21,14 @@ template <int WORDS, class... Sweeps> struct Batch {
   }
 
   static DEVICE void run(const Params& p) {
+    const Entry* entries = reinterpret_cast<const Entry*>(p.words);
     int low = 0;
     for (int high = p.entry_count; high - low > 1;) {
       const int middle = (low + high) / 2;
-      if (p.entries[middle].first_block <= int(blockIdx.x)) low = middle;
+      if (entries[middle].first_block <= int(blockIdx.x)) low = middle;
       else high = middle;
     }
-    const Entry entry = p.entries[low];
+    const Entry entry = entries[low];
     int sweep = 0;
     ((sweep++ == entry.sweep ? run_entry<Sweeps>(p, entry) : void()), ...);
   }

@@ -6,7 +6,7 @@ therefore gives the same bits as the separate ones would, apart from the order o
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minidl.core.dtypes import DType, Number, compute_dtype
 from minidl.core.primitives import Check, MaxPool, MaxPoolGrad, Pointwise, Reduce
@@ -19,7 +19,8 @@ from minidl_cupy.compiler.codegen.checks import code_of
 from minidl_cupy.compiler.codegen.domain import Addressing, Domain
 from minidl_cupy.compiler.codegen.members import Members, operand_dtype
 from minidl_cupy.compiler.layout import Array, Strides, make_layout
-from minidl_cupy.device.kernel import c_type
+from minidl_cupy.device.headers import c_type
+from minidl_cupy.device.kernel import Fields
 
 Arrays = Mapping[Value, Array]
 
@@ -39,7 +40,7 @@ class Struct(NamedTuple):
     """A struct's definition, without its name, and the values of its members."""
 
     text: str
-    arguments: tuple[Any, ...]
+    params: Fields
     headers: frozenset[str]
 
 
@@ -250,13 +251,13 @@ class BodyWriter:
 
     def finish(self, *constants: str) -> Struct:
         """`SELF` in the text stands for the struct's name."""
-        declarations, arguments = self.members.finish()
-        column = [
+        declarations, params = self.members.finish()
+        fragment = [
             f"using Reducers = {self.reducers};",
             f"struct Fetched {{ {' '.join(self.fetched)} }};",
             "Reducers reducers;",
             *self.state,
-            "DEVICE Column(const SELF& body, Index at) {",
+            "DEVICE Fragment(const SELF& body, Index at) {",
             *_indent(["reducers.clear();", *self.opening.lines()]),
             "}",
             "DEVICE Fetched fetch(const SELF& body, Index at) const {",
@@ -271,8 +272,8 @@ class BodyWriter:
             f"using Index = {'i64' if self.domain.wide else 'int'};",
             *(f"static constexpr int {constant};" for constant in constants),
             *declarations,
-            "template <int COUNT> struct Column {",
-            *_indent(column),
+            "template <int COUNT> struct Fragment {",
+            *_indent(fragment),
             "};",
         ]
-        return Struct("\n".join(["struct SELF {", *_indent(lines), "};\n"]), arguments, frozenset(self.headers))
+        return Struct("\n".join(["struct SELF {", *_indent(lines), "};\n"]), params, frozenset(self.headers))

@@ -13,14 +13,14 @@ template <class T, class Body, bool HAS_BIAS, bool REDUCES> struct FusedEpilogue
   DEVICE bool has_bias() const { return HAS_BIAS; }
   DEVICE Compute<T> bias(int channel) const { return convert<Compute<T>>(bias_values[channel]); }
 
-  template <int COUNT> struct Column {
-    using Inner = typename Body::template Column<COUNT>;
+  template <int COUNT> struct Fragment {
+    using Inner = typename Body::template Fragment<COUNT>;
     using Fetched = typename Inner::Fetched;
     using Statistics = decltype(typename Inner::Reducers().summary());
     Inner inner;
     int channel;
 
-    DEVICE Column(const FusedEpilogue& epilogue, int channel) : inner(epilogue.body, channel), channel(channel) {}
+    DEVICE Fragment(const FusedEpilogue& epilogue, int channel) : inner(epilogue.body, channel), channel(channel) {}
     DEVICE Fetched fetch(const FusedEpilogue& epilogue, i64 pixel) const { return inner.fetch(epilogue.body, pixel); }
     DEVICE void store(const FusedEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched& fetched) {
       inner.store(epilogue.body, pixel, values, fetched);

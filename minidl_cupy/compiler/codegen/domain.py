@@ -86,7 +86,7 @@ class Addressing:
         """Statements that take the flat index `at` apart into the coordinates of `dims`."""
         names = [self.coordinates[dim.axis] for dim in dims]
         sizes = [self.members.size(dim.size, dim.axis) for dim in dims[:-1]]
-        values = [*(f"{size}.peel(rest)" for size in sizes), "rest"]
+        values = [*(f"{size}.divmod(rest)" for size in sizes), "rest"]
         lines = [f"{declaration}{name} = {value};" for name, value in zip(names, values, strict=False)]
         return ["Index rest = at;", *lines] if lines else []
 

@@ -2,14 +2,14 @@
 #pragma once
 #include <kernels/kit/common.cuh>
 
-#define EACH_LANE _Pragma("unroll") for (int i = 0; i < COUNT; ++i)
+#define EACH_LANE UNROLLED for (int i = 0; i < COUNT; ++i)
 
 template <class T> constexpr bool is_float = same_type<T, float> || same_type<T, double>;
 
-// `Divisor` for domains of 2^31 elements and more.
-struct WideDivisor {
+// `FastDivmod` for domains of 2^31 elements and more.
+struct WideDivmod {
   i64 value;
-  DEVICE i64 peel(i64& index) const {
+  DEVICE i64 divmod(i64& index) const {
     const i64 remainder = index % value;
     index /= value;
     return remainder;

@@ -1,4 +1,4 @@
-// How a kernel tells the host of a bad index or value. codegen/checks.py reads the report.
+// How a kernel tells the host of a bad index or value. checks.py reads the report.
 #pragma once
 #include <compiler/codegen/elements.cuh>
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from minidl.core.geometry import MAX_SPATIAL_RANK, Window
 from minidl.core.primitives import Gather, Iota, MaxPoolGrad, RandomBits, Scatter
 from minidl.fusion import Access, Computed, Operand
 from minidl_cupy.compiler.codegen.domain import Addressing
 from minidl_cupy.compiler.layout import Array, Strides, dense_strides, row_major
-from minidl_cupy.device.kernel import c_type
+from minidl_cupy.device.headers import c_type
 
 MAX_UNROLLED_TAPS = 27  # a larger window's size is a run-time argument
 
@@ -63,7 +61,7 @@ def spell_element(node: Computed, operands: list[str], locate: Locate, addressin
     ]
     if isinstance(primitive, RandomBits):
         return f"random_bits({lines[0]}, {offsets[-1]})"
-    length = members.add("i64", "length", np.int64(arrays[0].shape[axis]))
+    length = members.add("i64", "length", arrays[0].shape[axis])
     fault = members.fault() if node.can_fail else "Unreported{}"
     if isinstance(primitive, Gather):
         return f"gather({lines[0]}, {operands[0]}, {length}, {fault})"

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
-import numpy as np
-
 from minidl_cupy.compiler.codegen.sweeps import Sweep
 from minidl_cupy.compiler.codegen.tiling import THREADS
-from minidl_cupy.device.kernel import Kernel, Launch, include, instantiate, round_up
+from minidl_cupy.device.headers import declarations, include
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, joined, pack, round_up
 
 SMALLEST_BATCH = 3  # fewer sweeps are not worth compiling another kernel for
 MAX_BATCH_WORDS = 4094  # a kernel's parameters may have 32,764 bytes
@@ -27,30 +26,28 @@ def _kernel(kinds: tuple[Kind, ...], words: int = 0) -> Kernel:
     texts = list(dict.fromkeys(text for _, structs in kinds for text, _ in structs))
     headers = {header for _, structs in kinds for _, needed in structs for header in needed}
     prelude = include("compiler/codegen/batch.cuh" if words else "compiler/codegen/sweeps.cuh", *sorted(headers))
-    prelude += "".join(text.replace("SELF", f"Body{number}") for number, text in enumerate(texts))
+    code = declarations(prelude + "".join(text.replace("SELF", f"Body{number}") for number, text in enumerate(texts)))
     types = [template.format(*(f"Body{texts.index(text)}" for text, _ in structs)) for template, structs in kinds]
     if words:
-        return Kernel("fused_batch", prelude, instantiate("Batch", words, *types))
-    return Kernel(f"fused_{types[0].partition('<')[0].lower()}", prelude, instantiate("Alone", *types))
+        return Kernel("fused_batch", code.Batch(words, *map(code.evaluate, types)))
+    return Kernel(f"fused_{types[0].partition('<')[0].lower()}", code.Alone(code.evaluate(types[0])))
 
 
 def launch_alone(sweep: Sweep) -> Launch:
-    return Launch(_kernel((_kind(sweep),)), (sweep.blocks,), THREADS, sweep.arguments, sweep.shared_bytes)
+    return Launch(_kernel((_kind(sweep),)), (sweep.blocks,), THREADS, sweep.params, sweep.shared_bytes)
 
 
-def _launch_batch(sweeps: Sequence[Sweep], sizes: Sequence[int]) -> Launch:
+def _launch_batch(sweeps: Sequence[Sweep], alone: Sequence[Launch]) -> Launch:
     kinds = sorted(dict.fromkeys(map(_kind, sweeps)), key=lambda kind: (kind[0], [text for text, _ in kind[1]]))
     first_blocks = list(accumulate((sweep.blocks for sweep in sweeps), initial=0))
-    first_words = list(accumulate(sizes, initial=len(sweeps)))
+    first_words = list(accumulate((len(launch.packed.template) // 8 for launch in alone), initial=len(sweeps)))
+    kernel = _kernel(tuple(kinds), min(round_up(first_words[-1], _WORD_STEP), MAX_BATCH_WORDS))
     entries = [
-        (block, np.uint16(kinds.index(_kind(sweep))), np.uint16(word))
+        pack(kernel.operation.Entry, Fields(first_block=block, sweep=kinds.index(_kind(sweep)), word=word))
         for sweep, block, word in zip(sweeps, first_blocks, first_words, strict=False)
     ]
-    words = min(round_up(first_words[-1], _WORD_STEP), MAX_BATCH_WORDS)
-    padding = [np.uint64(0)] * (words - first_words[-1])
-    arguments = (np.int64(len(sweeps)), *entries, *(sweep.arguments for sweep in sweeps), *padding)
-    shared_bytes = max(sweep.shared_bytes for sweep in sweeps)
-    return Launch(_kernel(tuple(kinds), words), (first_blocks[-1],), THREADS, arguments, shared_bytes)
+    params = Fields(entry_count=len(sweeps), words=joined([*entries, *(launch.packed for launch in alone)]))
+    return Launch(kernel, (first_blocks[-1],), THREADS, params, max(sweep.shared_bytes for sweep in sweeps))
 
 
 def launch_together(sweeps: Sequence[Sweep]) -> Iterator[tuple[Launch, range]]:
@@ -65,6 +62,6 @@ def launch_together(sweeps: Sequence[Sweep]) -> Iterator[tuple[Launch, range]]:
         words += size + 1
         kernels.add(alone[at].kernel)
         if words > MAX_BATCH_WORDS or len(kernels) > MAX_BATCH_KINDS:
-            yield _launch_batch(sweeps[first:at], sizes[first:at]), range(first, at)
+            yield _launch_batch(sweeps[first:at], alone[first:at]), range(first, at)
             first, words, kernels = at, size + 1, {alone[at].kernel}
-    yield _launch_batch(sweeps[first:], sizes[first:]), range(first, len(sweeps))
+    yield _launch_batch(sweeps[first:], alone[first:]), range(first, len(sweeps))

@@ -4,12 +4,11 @@ import ctypes
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from minidl.core.dtypes import DType, Number, bool_, compute_dtype
 from minidl.core.primitives import Pointwise
 from minidl_cupy.compiler.layout import Array
-from minidl_cupy.device.kernel import Pointer, c_type, divisor
+from minidl_cupy.device.headers import c_type
+from minidl_cupy.device.kernel import Fields, Pointer
 
 FAULT = Pointer(-1)  # the last slot holds the stream's Fault
 
@@ -36,16 +35,11 @@ def scalar_word(number: Number, dtype: DType) -> int:
     return int.from_bytes(number_type(number), "little")
 
 
-def index_argument(value: int, wide: bool) -> int | np.int64:
-    """A launch's argument of the type `Index`."""
-    return np.int64(value) if wide else value
-
-
 class Members:
     def __init__(self, wide: bool) -> None:
         self.wide = wide  # whether indices need 64 bits
         self.names: dict[Hashable, str] = {}
-        self.declared: list[tuple[bool, str, Any]] = []
+        self.declared: list[tuple[str, str, Any]] = []
 
     def add(self, type_name: str, label: str, value: Any, key: Hashable = None) -> str:
         """Returns how the member is spelled. Members of the same label and key are one."""
@@ -53,28 +47,28 @@ class Members:
         if name is None:
             name = f"{label}{len(self.declared)}"
             self.names[label, key] = name
-            self.declared.append((type_name in ("int", "Index", "Divisor"), f"{type_name} {name};", value))
+            self.declared.append((type_name, name, value))
         return f"body.{name}"
 
     def tensor(self, array: Array, key: Hashable = None) -> str:
         return self.add("u8*" if array.is_packed else f"{c_type(array.dtype)}*", "tensor", array.pointer, key)
 
     def index(self, label: str, value: int, key: Hashable = None) -> str:
-        return self.add("Index", label, index_argument(value, self.wide), key)
+        return self.add("Index", label, value, key)
 
     def size(self, value: int, key: Hashable) -> str:
         if self.wide:
-            return self.add("WideDivisor", "size", np.int64(max(value, 1)), key)
-        return self.add("Divisor", "size", divisor(value), key)
+            return self.add("WideDivmod", "size", Fields(value=max(value, 1)), key)
+        return self.add("FastDivmod", "size", value, key)
 
     def scalar(self, number: Number, dtype: DType) -> str:
-        word = Pointer(int(number)) if isinstance(number, LateNumber) else np.uint64(scalar_word(number, dtype))
+        word = Pointer(int(number)) if isinstance(number, LateNumber) else scalar_word(number, dtype)
         return f"scalar<{c_type(dtype)}>({self.add('u64', 'scalar', word)})"
 
     def fault(self) -> str:
         return self.add("Fault*", "fault", FAULT, "only")
 
-    def finish(self) -> tuple[list[str], tuple[Any, ...]]:
+    def finish(self) -> tuple[list[str], Fields]:
         """The declarations and their values, with the small ones last so that none needs padding."""
-        ordered = sorted(self.declared, key=lambda member: member[0])
-        return [text for _, text, _ in ordered], tuple(value for _, _, value in ordered)
+        ordered = sorted(self.declared, key=lambda member: member[0] in ("int", "Index", "FastDivmod"))
+        return [f"{type_name} {name};" for type_name, name, _ in ordered], Fields(member[1:] for member in ordered)

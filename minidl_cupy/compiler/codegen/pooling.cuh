@@ -38,12 +38,9 @@ template <class T, int COUNT, class Input> DEVICE Pooled<T, COUNT> max_pool(cons
     EACH_LANE best.values[i] = worst<T, true>(), best.taps[i] = 0;
     return best;
   }
-#pragma unroll
-  for (int d = 0; d < D.kernel; ++d)
-#pragma unroll
-    for (int h = 0; h < H.kernel; ++h)
-#pragma unroll
-      for (int w = 0; w < W.kernel; ++w) {
+  UNROLLED for (int d = 0; d < D.kernel; ++d)
+    UNROLLED for (int h = 0; h < H.kernel; ++h)
+      UNROLLED for (int w = 0; w < W.kernel; ++w) {
         const PoolCell tap{D.clamp_tap(at.d, d), H.clamp_tap(at.h, h), W.clamp_tap(at.w, w)};
         const Vector<T, COUNT> values = input(PoolCell{D.read(at.d, tap.d), H.read(at.h, tap.h), W.read(at.w, tap.w)});
         const bool is_first = d + h + w == 0;
@@ -82,12 +79,9 @@ template <class Tap, int COUNT> DEVICE bool has_won(const PoolWindow& window, co
 template <class T, int COUNT, class Gradient, class Taps>
 DEVICE Vector<T, COUNT> max_pool_grad(const PoolWindow& window, PoolCell at, Gradient gradient, Taps taps) {
   Vector<T, COUNT> sums = {};
-#pragma unroll
-  for (int back_d = 0; back_d < window.d.overlap(); ++back_d)
-#pragma unroll
-    for (int back_h = 0; back_h < window.h.overlap(); ++back_h)
-#pragma unroll
-      for (int back_w = 0; back_w < window.w.overlap(); ++back_w) {
+  UNROLLED for (int back_d = 0; back_d < window.d.overlap(); ++back_d)
+    UNROLLED for (int back_h = 0; back_h < window.h.overlap(); ++back_h)
+      UNROLLED for (int back_w = 0; back_w < window.w.overlap(); ++back_w) {
         const Covering d(window.d, at.d, back_d), h(window.h, at.h, back_h), w(window.w, at.w, back_w);
         const bool valid = d.valid && h.valid && w.valid;
         const PoolCell cell = valid ? PoolCell{d.output, h.output, w.output} : PoolCell{};

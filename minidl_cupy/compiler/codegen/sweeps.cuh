@@ -1,7 +1,7 @@
 // How a grid's threads cover a fused group's domain. All of these are bound by memory.
 //
-// A generated Body splits the domain's axes in two. A thread opens a Column at one position on the fixed axes, which
-// loads and computes whatever depends on those alone, such as batch norm's coefficients. It then feeds the column
+// A generated Body splits the domain's axes in two. A thread opens a Fragment at one position on the fixed axes, which
+// loads and computes whatever depends on those alone, such as batch norm's coefficients. It then feeds the fragment
 // positions on the swept axes. Each step handles Body::COUNT lanes, adjacent along the axis that is innermost in memory.
 //
 // A sweep has Params and `run(params, block)`. `Alone` makes a kernel of one, and batch.cuh of many.
@@ -11,15 +11,12 @@
 constexpr int SWEEP_THREADS = 256;
 
 // Issues the loads of UNROLL steps before it uses the first.
-template <int UNROLL, class Body, class Column, class Index>
-DEVICE void sweep(const Body& body, Column& column, Index first, Index end, Index step) {
-#pragma unroll 1
-  for (Index at = first; at < end; at += UNROLL * step) {
-    typename Column::Fetched fetched[UNROLL];
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) fetched[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u)
+template <int UNROLL, class Body, class Fragment, class Index>
+DEVICE void sweep(const Body& body, Fragment& column, Index first, Index end, Index step) {
+  NOT_UNROLLED for (Index at = first; at < end; at += UNROLL * step) {
+    typename Fragment::Fetched fetched[UNROLL];
+    UNROLLED for (int u = 0; u < UNROLL; ++u) fetched[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
+    UNROLLED for (int u = 0; u < UNROLL; ++u)
       if (u == 0 || at + u * step < end) column.store(body, at + u * step, 0, fetched[u]);
   }
 }
@@ -33,7 +30,7 @@ template <class Body> struct Flat {
     constexpr Index STEP = SWEEP_THREADS * Body::COUNT, RUN = Body::UNROLL * STEP;
     const Index first = block * RUN + Index(threadIdx.x) * Body::COUNT;
     if (first >= p.size) return;
-    typename Body::template Column<Body::COUNT> column(p.body, 0);
+    typename Body::template Fragment<Body::COUNT> column(p.body, 0);
     sweep<Body::UNROLL>(p.body, column, first, min(first + RUN, p.size), STEP);
   }
 };
@@ -42,7 +39,7 @@ template <class Body> struct Flat {
 // ones. Neighbouring threads are neighbours in memory: columns, or if ALONG_SWEEP, sharers.
 template <class Index, bool ALONG_SWEEP> struct Tiling {
   Index fixed_size, swept_size, share;  // each of the grid's splits sweeps `share` positions
-  Divisor tiles, inner;                 // tiles of columns; the count of neighbours
+  FastDivmod tiles, inner;                 // tiles of columns; the count of neighbours
   int columns, sharers;
 
   struct Seat {
@@ -53,14 +50,14 @@ template <class Index, bool ALONG_SWEEP> struct Tiling {
 
   DEVICE Seat seat(int block, int lanes) const {
     int outer = threadIdx.x;
-    const int neighbour = inner.peel(outer), tile = tiles.peel(block);
+    const int neighbour = inner.divmod(outer), tile = tiles.divmod(block);
     const int across = ALONG_SWEEP ? outer : neighbour, sharer = ALONG_SWEEP ? neighbour : outer;
     const Index column = (Index(tile) * columns + across) * lanes;
     const bool valid = across < columns && sharer < sharers && column < fixed_size;
     return {valid ? column : 0, sharer, block, valid};
   }
 
-  template <int UNROLL, class Body, class Column> DEVICE void run(const Body& body, Column& column, const Seat& seat, int lanes) const {
+  template <int UNROLL, class Body, class Fragment> DEVICE void run(const Body& body, Fragment& column, const Seat& seat, int lanes) const {
     const Index first = seat.split * share;
     if (seat.valid) sweep<UNROLL>(body, column, first + seat.sharer * lanes, min(first + share, swept_size), Index(sharers * lanes));
   }
@@ -68,8 +65,7 @@ template <class Index, bool ALONG_SWEEP> struct Tiling {
   // Leaves the merged summary with sharer 0. Each cell of shared memory is written once, so a level needs one barrier.
   template <class Summary> DEVICE void merge(Summary& summary, const Seat& seat) const {
     Summary* shared = reinterpret_cast<Summary*>(shared_memory()) + threadIdx.x;
-#pragma unroll 1
-    for (int left = sharers; left > 1; left = (left + 1) / 2) {
+    NOT_UNROLLED for (int left = sharers; left > 1; left = (left + 1) / 2) {
       const int kept = (left + 1) / 2;
       if (seat.sharer >= kept && seat.sharer < left) *shared = summary;
       __syncthreads();
@@ -86,7 +82,7 @@ template <class Body> struct Tiled {
     // Backwards: the convolution before this left the end of its result in L2, and the next starts at the beginning.
     const auto seat = p.tiling.seat(p.last_block - block, Body::COUNT);
     if (!seat.valid) return;
-    typename Body::template Column<Body::COUNT> column(p.body, seat.column);
+    typename Body::template Fragment<Body::COUNT> column(p.body, seat.column);
     p.tiling.template run<Body::UNROLL>(p.body, column, seat, 1);
   }
 };
@@ -96,7 +92,7 @@ template <class Finale> struct Finishing {
   Finale finale;
 
   template <class Summary> DEVICE void put(int, i64 output, const Summary& summary) const {
-    typename Finale::template Column<1>(finale, output).store(finale, 0, summary, {});
+    typename Finale::template Fragment<1>(finale, output).store(finale, 0, summary, {});
   }
 };
 
@@ -107,7 +103,7 @@ template <class Body, class Sink, bool ALONG_SWEEP> struct Reducing {
 
   static DEVICE void run(const Params& p, int block) {
     const auto seat = p.tiling.seat(block, ALONG_SWEEP ? 1 : COUNT);
-    typename Body::template Column<COUNT> column(p.body, seat.column);
+    typename Body::template Fragment<COUNT> column(p.body, seat.column);
     p.tiling.template run<Body::UNROLL>(p.body, column, seat, ALONG_SWEEP ? COUNT : 1);
     auto lanes = column.reducers.summary();
     if constexpr (ALONG_SWEEP) {
@@ -128,7 +124,7 @@ template <class Reducer, class Finale> struct Merging {
   using Index = typename Finale::Index;
   struct Params { Partials partials; Finale finale; Tiling<Index, false> tiling; };
 
-  struct Column {
+  struct Fragment {
     using Fetched = Summary;
     Index output;
     Summary summary;
@@ -138,8 +134,8 @@ template <class Reducer, class Finale> struct Merging {
 
   static DEVICE void run(const Params& p, int block) {
     const auto seat = p.tiling.seat(block, 1);
-    typename Finale::template Column<1> finale(p.finale, seat.column);  // its loads are under way during the merge
-    Column column{seat.column};
+    typename Finale::template Fragment<1> finale(p.finale, seat.column);  // its loads are under way during the merge
+    Fragment column{seat.column};
     column.summary.clear();
     p.tiling.template run<4>(p.partials, column, seat, 1);
     p.tiling.merge(column.summary, seat);

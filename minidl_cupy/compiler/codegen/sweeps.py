@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import MaxPoolGrad
@@ -14,9 +12,9 @@ from minidl.fusion.cut import pool_overlap
 from minidl_cupy.compiler.codegen import indexed, tiling
 from minidl_cupy.compiler.codegen.body import Arrays, BodyWriter, Struct, locate, prologue_strides, reducer_type
 from minidl_cupy.compiler.codegen.domain import Domain, is_aligned, merge_axes, needs_wide_indices
-from minidl_cupy.compiler.codegen.members import index_argument
 from minidl_cupy.compiler.layout import VECTOR_BYTES, Order, Strides
-from minidl_cupy.device.kernel import Pointer, ceil_div, include, instantiate, round_up
+from minidl_cupy.device.headers import declarations, include
+from minidl_cupy.device.kernel import Fields, Pointer, ceil_div, round_up
 from minidl_cupy.tuning.problem import Epilogue
 
 MAX_LANES = 8
@@ -28,7 +26,7 @@ class Sweep(NamedTuple):
 
     template: str
     structs: tuple[Struct, ...]
-    arguments: tuple[Any, ...]
+    params: Fields
     blocks: int
     shared_bytes: int = 0
 
@@ -132,14 +130,17 @@ def _finale(group: Group, arrays: Arrays, order: Order) -> tuple[Struct, Domain]
     return writer.finish(), domain
 
 
+def _partials(summaries: Pointer, outputs: int) -> Fields:
+    return Fields(summaries=summaries, outputs=outputs)
+
+
 def merging_sweep(group: Group, arrays: Arrays, order: Order, partials: Pointer, slots: int) -> Sweep:
     finale, domain = _finale(group, arrays, order)
     tiles = tiling.tile_merge(domain.fixed_size, slots)
-    fixed_size, _, *rest = tiles.arguments(domain)
-    slot_count = index_argument(slots, domain.wide)
-    arguments = ((partials, np.int64(domain.fixed_size)), finale.arguments, (fixed_size, slot_count, *rest))
+    tiling_params = Fields(tiles.params(domain), swept_size=slots)
+    params = Fields(partials=_partials(partials, domain.fixed_size), finale=finale.params, tiling=tiling_params)
     template = f"Merging<{reducer_type(group.reductions, '1')}, {{}}>"
-    return Sweep(template, (finale,), arguments, tiles.blocks, tiling.THREADS * _summary_bytes(group.reductions, 1))
+    return Sweep(template, (finale,), params, tiles.blocks, tiling.THREADS * _summary_bytes(group.reductions, 1))
 
 
 def group_sweeps(
@@ -156,26 +157,26 @@ def group_sweeps(
     writer.reduce(group.reductions)
     body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}")
     if not group.reductions and not domain.fixed:
-        size = index_argument(domain.swept_size, domain.wide)
         blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.lanes * unroll)
-        return [Sweep("Flat<{}>", (body,), (body.arguments, size), blocks)]
+        return [Sweep("Flat<{}>", (body,), Fields(body=body.params, size=domain.swept_size), blocks)]
     if not group.reductions:
         tiles = tiling.tile_map(domain, sm_count, unroll)
-        return [Sweep("Tiled<{}>", (body,), (body.arguments, tiles.arguments(domain), tiles.blocks - 1), tiles.blocks)]
+        params = Fields(body=body.params, tiling=tiles.params(domain), last_block=tiles.blocks - 1)
+        return [Sweep("Tiled<{}>", (body,), params, tiles.blocks)]
     tiles = tiling.tile_reduction(domain, sm_count, unroll)
     shared_bytes = tiling.THREADS * _summary_bytes(group.reductions, 1 if domain.lanes_are_swept else domain.lanes)
 
-    def reducing(sink: str, structs: tuple[Struct, ...], sink_arguments: tuple[Any, ...]) -> Sweep:
-        template = instantiate("Reducing", "{}", sink, domain.lanes_are_swept)
-        arguments = (body.arguments, sink_arguments, tiles.arguments(domain))
-        return Sweep(template, (body, *structs), arguments, tiles.blocks, shared_bytes)
+    def reducing(sink: str, structs: tuple[Struct, ...], sink_params: Fields) -> Sweep:
+        template = f"Reducing<{{}}, {sink}, {str(domain.lanes_are_swept).lower()}>"
+        params = Fields(body=body.params, sink=sink_params, tiling=tiles.params(domain))
+        return Sweep(template, (body, *structs), params, tiles.blocks, shared_bytes)
 
     if tiles.splits == 1:
         finale, _ = _finale(group, arrays, order)
-        return [reducing("Finishing<{}>", (finale,), finale.arguments)]
+        return [reducing("Finishing<{}>", (finale,), Fields(finale=finale.params))]
     partials = scratch(partials_bytes(group, tiles.splits))
     return [
-        reducing("Partials", (), (partials, np.int64(domain.fixed_size))),
+        reducing("Partials", (), _partials(partials, domain.fixed_size)),
         merging_sweep(group, arrays, order, partials, tiles.splits),
     ]
 
@@ -193,9 +194,8 @@ def conv_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | No
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
     body, reduces = writer.finish(), bool(group.reductions)
-    return Epilogue(
-        include("compiler/codegen/conv_epilogue.cuh") + body.text.replace("SELF", "EpilogueBody"),
-        instantiate("FusedEpilogue", result.spec.dtype, "EpilogueBody", bias is not None, reduces),
-        (body.arguments, bias or Pointer(None), (partials if reduces else Pointer(None), np.int64(channels))),
-        gathers_statistics=reduces,
-    )
+    code = declarations(include("compiler/codegen/conv_epilogue.cuh") + body.text.replace("SELF", "EpilogueBody"))
+    functor = code.FusedEpilogue(result.spec.dtype, code.EpilogueBody, HAS_BIAS=bias is not None, REDUCES=reduces)
+    params = Fields(body=body.params, bias_values=bias or Pointer(None))
+    params.update(partials=_partials(partials if reduces else Pointer(None), channels))
+    return Epilogue(functor, params, gathers_statistics=reduces)

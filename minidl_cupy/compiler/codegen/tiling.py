@@ -1,13 +1,13 @@
 """How many threads go where: the run-time half of `Tiling` in sweeps.cuh."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minidl_cupy.compiler.codegen.domain import Domain
-from minidl_cupy.compiler.codegen.members import index_argument
-from minidl_cupy.device.kernel import ceil_div, divisor, round_up
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.kernel import Fields, ceil_div, round_up
 
-THREADS = 256
+THREADS: int = header("compiler/codegen/sweeps.cuh").SWEEP_THREADS
 MAP_BLOCKS_PER_SM = 16  # enough waves that the last, partly filled one matters little
 MAP_STEPS = 16  # at most, for each thread; more would not thin out the loads of fixed values any further
 REDUCE_BLOCKS_PER_SM = 6  # whole waves when 2, 3 or 6 blocks fit
@@ -28,12 +28,12 @@ class Tiling(NamedTuple):
     def blocks(self) -> int:
         return self.tiles * self.splits
 
-    def arguments(self, domain: Domain) -> tuple[Any, ...]:
+    def params(self, domain: Domain) -> Fields:
         along_sweep = domain.lanes_are_swept
         share = self.steps * self.sharers * (domain.lanes if along_sweep else 1)
-        sizes = [index_argument(size, domain.wide) for size in (domain.fixed_size, domain.swept_size, share)]
+        params = Fields(fixed_size=domain.fixed_size, swept_size=domain.swept_size, share=share, tiles=self.tiles)
         inner = self.sharers if along_sweep else self.columns
-        return *sizes, divisor(self.tiles), divisor(inner), self.columns, self.sharers
+        return Fields(params, inner=inner, columns=self.columns, sharers=self.sharers)
 
 
 def _power_of_two(at_least: int) -> int:

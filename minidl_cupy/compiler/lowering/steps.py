@@ -1,15 +1,14 @@
 """The primitives that join no group: views, Pad, Concat, Sort, Nonzero, and those that are not ours."""
 
-import numpy as np
-
 from minidl.core.primitives import Concat, Nonzero, Pad, Pointwise, Slice, Sort, View
 from minidl.core.program import Value
 from minidl.fusion import Access, Computed, Expression, Group, Step
 from minidl_cupy.compiler.layout import Array, row_major, view_layout
 from minidl_cupy.compiler.lowering.tasks import Builder, Call, Job, Task
-from minidl_cupy.device.kernel import Kernel, Launch, Pointer, ceil_div, include, instantiate
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 
-_THREADS = 256
+_ORDERING = header("compiler/codegen/ordering.cuh")
 _FIRST_RUN = 32  # sorted by counting
 _NONZERO_BLOCKS = 8192
 
@@ -52,18 +51,13 @@ def lower_sort(builder: Builder, step: Step, primitive: Sort) -> None:
     keys, length = builder.dense(source, order), source.shape[primitive.axis]
     runs = [_FIRST_RUN, *(_FIRST_RUN << level for level in range(((length - 1) // _FIRST_RUN).bit_length()))]
     sides = (target.pointer, builder.scratch(result.spec.nbytes if runs[1:] else 0))
-    kernel = Kernel("sort_pass", include("compiler/codegen/ordering.cuh"), instantiate("SortPass", source.dtype))
+    sort = _ORDERING.SortPass(source.dtype)
+    kernel, grid = Kernel("sort_pass", sort), (ceil_div(result.spec.size, sort.THREADS),)
+    params = Fields(keys=keys.pointer, size=result.spec.size, length=length, descending=primitive.descending)
     launches, previous = [], Pointer(None)
     for number, run in enumerate(runs):
         side = sides[(len(runs) - 1 - number) % 2]
-        arguments = (
-            keys.pointer,
-            previous,
-            side,
-            *map(np.int64, (result.spec.size, length, run)),
-            primitive.descending,
-        )
-        launches.append(Launch(kernel, (ceil_div(result.spec.size, _THREADS),), _THREADS, arguments))
+        launches.append(Launch(kernel, grid, sort.THREADS, Fields(params, source=previous, target=side, run=run)))
         previous = side
     builder.add(launches, step)
 
@@ -73,13 +67,12 @@ def lower_nonzero(builder: Builder, step: Step, primitive: Nonzero) -> None:
     if not primitive.count:
         return
     mask = builder.dense(builder.locate(step.operands[0]), (0,))
-    (size,) = mask.shape
-    run = max(16, ceil_div(size, _NONZERO_BLOCKS * _THREADS))
-    blocks = ceil_div(size, run * _THREADS)
-    kernel, counts = Kernel("nonzero", include("compiler/codegen/ordering.cuh"), "Nonzero"), builder.scratch(8 * blocks)
-    sizes = tuple(map(np.int64, (size, run, primitive.count)))
-    passes = (Pointer(None), target.pointer)
-    builder.add([Launch(kernel, (blocks,), _THREADS, (mask.pointer, counts, to, *sizes)) for to in passes], step)
+    (size,), kernel, threads = mask.shape, Kernel("nonzero", _ORDERING.Nonzero), _ORDERING.Nonzero.THREADS
+    run = max(16, ceil_div(size, _NONZERO_BLOCKS * threads))
+    blocks = ceil_div(size, run * threads)
+    params = Fields(mask=mask.pointer, block_counts=builder.scratch(8 * blocks), size=size, run=run)
+    passes = [Fields(params, count=primitive.count, positions=to) for to in (Pointer(None), target.pointer)]
+    builder.add([Launch(kernel, (blocks,), threads, each) for each in passes], step)
 
 
 def lower_call(builder: Builder, step: Step) -> None:

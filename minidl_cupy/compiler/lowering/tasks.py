@@ -42,8 +42,7 @@ class Task(NamedTuple):
     def slots(self) -> set[int]:
         if isinstance(self.work, Call):
             return {array.pointer.buffer for array in (*self.work.operands, *self.work.results)}
-        _, pointers, tensor_maps = self.work.packed
-        return {pointer.buffer for _, pointer in pointers} | {found.pointer.buffer for _, found in tensor_maps}
+        return {(hole if isinstance(hole, Pointer) else hole.pointer).buffer for _, hole in self.work.packed.holes}
 
     @property
     def can_fail(self) -> bool:

@@ -1,25 +1,24 @@
-"""The weight gradient's second pass, which every family shares."""
+"""Split-K for the weight gradient, which every family shares, and the repair of exact_weight_grad.cuh."""
 
-import numpy as np
+import math
+from itertools import count
 
 from minidl.core.dtypes import compute_dtype
+from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Kernel, Launch, ceil_div, include, instantiate
-from minidl_cupy.kernels.conv.exact_weight_grad import exact_weight_grad
-from minidl_cupy.tuning.plan import LAUNCH_US, WORKSPACE_LIMIT, Plan, memory_us
-from minidl_cupy.tuning.problem import WEIGHT, WORKSPACE, Problem
+from minidl_cupy.device.kernel import Fields, ceil_div
+from minidl_cupy.kernels.conv.walk import UNIT_AXIS
+from minidl_cupy.kernels.kit.split_k import SPLIT_K, sharer_count, with_reduction
+from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
+from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Problem
 
-_THREADS = 256
+_ORDERS, _EXACT = header("kernels/conv/split_k.cuh"), header("kernels/conv/exact_weight_grad.cuh")
+_GOLDEN_SECTION = (math.sqrt(5) - 1) / 2  # hops of this share of a circle cover it most evenly
 
 
 def partial_bytes(problem: Problem) -> int:
-    """One split's share of the workspace: the weight's shape, in the type that sums are kept in."""
+    """One split's share of the workspace: the weight's shape, in the accumulators' type."""
     return problem.size_of(WEIGHT) * compute_dtype(problem.dtype).itemsize
-
-
-def order_type(problem: Problem) -> str:
-    """The strategy in split_sum.cuh that orders the partials' columns."""
-    return "SpatialLast" if problem.partial_order == "spatial_last" else "ChannelsLast"
 
 
 def split_count(problem: Problem, wanted: int) -> int:
@@ -27,30 +26,32 @@ def split_count(problem: Problem, wanted: int) -> int:
     return problem.splits or max(1, min(wanted, WORKSPACE_LIMIT // max(partial_bytes(problem), 1)))
 
 
-def with_split_sum(problem: Problem, gpu: DeviceProperties, plan: Plan, splits: int, overhangs: bool = False) -> Plan:
-    """Completes a plan whose launches write every cell of `splits` partials to the start of the workspace.
+def order_of(problem: Problem) -> tuple[Scope, Fields]:
+    """The type and the value of the order of a partial's columns."""
+    params = Fields(taps=problem.geometry.window.taps, channels=problem.geometry.group_in_channels)
+    return _ORDERS.SpatialLast if problem.partial_order == "spatial_last" else _ORDERS.ChannelsLast, params
 
-    One that `overhangs` multiplies real inputs by zeros outside the output, so the cells that it makes NaN are checked.
-    """
-    geometry, size = problem.geometry, problem.size_of(WEIGHT)
-    spatial_last = problem.partial_order == "spatial_last"
-    width = 1 if spatial_last or size % 4 else 4
-    # A small weight with many splits would leave the card idle, so several threads share each cell's sum.
-    sharers = 1
-    while sharers < 32 and 4 * sharers <= splits and size // width * sharers < 512 * gpu.sm_count:
-        sharers *= 2
-    operation = instantiate("SplitSum", problem.dtype, width, order_type(problem), overhangs)
-    order = (geometry.window.taps, geometry.group_in_channels)
-    exact = exact_weight_grad(problem, sharers) if overhangs else ()
-    launch = Launch(
-        Kernel("conv_split_sum", include("kernels/conv/split_k.cuh"), operation),
-        (ceil_div(size // width, _THREADS // sharers),),
-        _THREADS,
-        (WORKSPACE, WEIGHT, np.int64(size), splits, sharers, order, exact),
-    )
-    nbytes = splits * partial_bytes(problem)
-    return plan._replace(
-        launches=(*plan.launches, launch),
-        estimate_us=plan.estimate_us + LAUNCH_US + memory_us(1.5 * nbytes, gpu),
-        workspace_bytes=max(plan.workspace_bytes, nbytes),
-    )
+
+def repair_of(problem: Problem, overhangs: bool, sharers: int = 1) -> tuple[Scope, Fields]:
+    """Likewise for the Repair. A tile that `overhangs` the output multiplies real inputs by zeros, and so needs one."""
+    if not overhangs:
+        return SPLIT_K.NoRepair, Fields()
+    geometry = problem.geometry
+    pixels = geometry.batch * math.prod(geometry.window.output_size)
+    steps = ceil_div(pixels, sharers)
+    hop = next(hop for hop in count(int(steps * _GOLDEN_SECTION)) if math.gcd(hop, steps) == 1)
+    params = Fields(input=INPUT, gradient=OUTPUT, axes=(*geometry.window.axes[::-1], UNIT_AXIS, UNIT_AXIS)[:3])
+    params.update(in_channels=geometry.in_channels, group_in_channels=geometry.group_in_channels)
+    params.update(out_channels=geometry.out_channels, group_out_channels=geometry.group_out_channels)
+    params.update(pixels=pixels, steps=steps, span=steps * sharers, hop=hop * sharers)
+    return _EXACT.ExactWeightGrad(problem.dtype), params
+
+
+def with_split_k(problem: Problem, gpu: DeviceProperties, plan: Plan, splits: int, overhangs: bool = False) -> Plan:
+    size = problem.size_of(WEIGHT)
+    width = 1 if problem.partial_order == "spatial_last" or size % 4 else 4
+    sharers = sharer_count(size // width, splits, gpu)
+    (order_type, order), (repair_type, repair) = order_of(problem), repair_of(problem, overhangs, sharers)
+    reduce = SPLIT_K.SplitKReduce(T=problem.dtype, WIDTH=width, Order=order_type, Repair=repair_type)
+    params = Fields(result=WEIGHT, size=size, splits=splits, sharers=sharers, order=order, repair=repair)
+    return with_reduction(plan, gpu, reduce, params)

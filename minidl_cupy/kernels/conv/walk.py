@@ -1,22 +1,24 @@
-"""The forward pass and the input gradient as one computation: result cells that gather source cells through taps."""
+"""The forward pass and the input gradient as one computation: result pixels that gather source pixels through taps."""
 
 import math
 from typing import NamedTuple
 
 from minidl.core.geometry import Axis
-from minidl_cupy.device.kernel import Divisor, ceil_div, divisor
+from minidl_cupy.device.kernel import ceil_div
 from minidl_cupy.tuning.problem import Problem
+
+UNIT_AXIS = Axis(1, 1, 1, 0, 0, 1)
 
 
 class AxisPhase(NamedTuple):
-    """The result cells of one axis that share their taps. With no taps the phase is dead, and its cells are zero."""
+    """The result positions of one axis that share their taps. With no taps the phase is dead, and they are zero."""
 
-    first_cell: int
-    taps: tuple[tuple[int, int], ...]  # (the filter's tap, the source position that cell 0 reads through it)
+    first_position: int
+    taps: tuple[tuple[int, int], ...]  # (the filter's tap, the source position that point 0 reads through it)
 
 
 class WalkAxis(NamedTuple):
-    """One axis of a pass, as `WalkAxis` in phase.cuh reads and explains it."""
+    """One axis of a pass, as `WalkAxis` in implicit_gemm/matrices.cuh reads and explains it."""
 
     source_size: int
     result_size: int
@@ -27,33 +29,33 @@ class WalkAxis(NamedTuple):
     result_step: int
     tap_step: int
     tap_distance: int
-    cells: Divisor
-    phases: Divisor
-    most_taps: Divisor
-    fewer_taps: Divisor
+    points: int
+    phases: int
+    most_taps: int
+    fewer_taps: int
 
     @property
     def in_bounds(self) -> bool:
-        """Whether every tap of every cell, overhanging cells included, reads inside the source."""
+        """Whether every tap of every point, overhanging points included, reads inside the source."""
         reach = (self.kernel - 1) * self.dilation
         if self.tap_distance > 0:
-            return self.before == 0 and (self.cells.value - 1) * self.source_step + reach < self.source_size
-        last = self.cells.value * self.result_step - 1 + self.before
+            return self.before == 0 and (self.points - 1) * self.source_step + reach < self.source_size
+        last = self.points * self.result_step - 1 + self.before
         return self.before - reach > -self.result_step and last // self.result_step < self.source_size
 
-    def phase(self, first_cell: int) -> AxisPhase:
+    def phase(self, first_position: int) -> AxisPhase:
         if self.tap_distance > 0:
             return AxisPhase(0, tuple((tap, tap * self.dilation - self.before) for tap in range(self.kernel)))
         reads = (
-            (tap, divmod(first_cell + self.before - tap * self.dilation, self.result_step))
+            (tap, divmod(first_position + self.before - tap * self.dilation, self.result_step))
             for tap in range(self.kernel)
         )
-        return AxisPhase(first_cell, tuple((tap, position) for tap, (position, missed) in reads if not missed))
+        return AxisPhase(first_position, tuple((tap, position) for tap, (position, missed) in reads if not missed))
 
 
 def forward_walk(axis: Axis) -> WalkAxis:
     sizes = (axis.input, axis.output, axis.kernel, axis.before, axis.dilation)
-    counts = map(divisor, (axis.output, 1, axis.kernel, axis.kernel))
+    counts = (axis.output, 1, axis.kernel, axis.kernel)
     return WalkAxis(*sizes, axis.stride, 1, 1, axis.dilation, *counts)
 
 
@@ -62,7 +64,7 @@ def input_grad_walk(axis: Axis) -> WalkAxis:
     tap_step = axis.stride // shared
     most_taps = ceil_div(axis.kernel, tap_step)
     sizes = (axis.output, axis.input, axis.kernel, axis.before, axis.dilation)
-    counts = map(divisor, (ceil_div(axis.input, axis.stride), min(axis.stride, axis.input), most_taps, most_taps - 1))
+    counts = (ceil_div(axis.input, axis.stride), min(axis.stride, axis.input), most_taps, most_taps - 1)
     return WalkAxis(*sizes, 1, axis.stride, tap_step, -axis.dilation // shared, *counts)
 
 
@@ -74,17 +76,17 @@ class Walk(NamedTuple):
     result_channels: int
 
     @property
-    def cells_per_sample(self) -> int:
-        return math.prod(axis.cells.value for axis in self.axes)
+    def points_per_sample(self) -> int:
+        return math.prod(axis.points for axis in self.axes)
 
     @property
     def phase_count(self) -> int:
-        return math.prod(axis.phases.value for axis in self.axes)
+        return math.prod(axis.phases for axis in self.axes)
 
     @property
     def most_taps(self) -> int:
         """Of any one phase."""
-        return math.prod(axis.most_taps.value for axis in self.axes)
+        return math.prod(axis.most_taps for axis in self.axes)
 
     @property
     def in_bounds(self) -> bool:
@@ -94,7 +96,7 @@ class Walk(NamedTuple):
 def walk_of(problem: Problem) -> Walk:
     """A 1-D problem gets a leading axis of size 1, so that it needs no kernels of its own."""
     geometry = problem.geometry
-    axes = geometry.window.axes if geometry.window.rank > 1 else (Axis(1, 1, 1, 0, 0, 1), *geometry.window.axes)
+    axes = geometry.window.axes if geometry.window.rank > 1 else (UNIT_AXIS, *geometry.window.axes)
     if problem.conv_pass == "input_grad":
         return Walk(tuple(map(input_grad_walk, axes)), geometry.group_out_channels, geometry.group_in_channels)
     return Walk(tuple(map(forward_walk, axes)), geometry.group_in_channels, geometry.group_out_channels)

@@ -2,7 +2,7 @@
 #pragma once
 #include <kernels/kit/ptx.cuh>
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, WARPGROUP = 4 * WARP;
 
 // For values in registers: one in memory would be read a byte at a time.
 template <class To, class From> DEVICE To bit_cast(const From& from) {
@@ -25,28 +25,26 @@ template <class To, class From, int COUNT> DEVICE Vector<To, COUNT> convert(cons
     return from;
   } else if constexpr (is_16_bit_float<To> && same_type<From, float> && COUNT % 2 == 0) {
     Vector<u32, COUNT / 2> pairs;
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; ++i) pairs[i] = pack<To>(from[2 * i], from[2 * i + 1]);
+    UNROLLED for (int i = 0; i < COUNT / 2; ++i) pairs[i] = pack<To>(from[2 * i], from[2 * i + 1]);
     return bit_cast<Vector<To, COUNT>>(pairs);
   } else if constexpr (is_16_bit_float<From> && same_type<To, float> && COUNT % 2 == 0) {
     const auto pairs = bit_cast<Vector<u32, COUNT / 2>>(from);
     Vector<float, COUNT> to;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
+    UNROLLED for (int i = 0; i < COUNT; ++i) {
       if constexpr (same_type<From, half>) to[i] = widen(half{u16(pairs[i / 2] >> i % 2 * 16)});
       else to[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
     }
     return to;
   } else {
     Vector<To, COUNT> to;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) to[i] = convert<To>(from[i]);
+    UNROLLED for (int i = 0; i < COUNT; ++i) to[i] = convert<To>(from[i]);
     return to;
   }
 }
 
 // Whole words keep the compiler from splitting a vector of small elements into one register each.
-template <class T, int COUNT> using Words = Choose<sizeof(T) * COUNT % 4 == 0, Vector<u32, (sizeof(T) * COUNT + 3) / 4>, Vector<T, COUNT>>;
+template <class T, int COUNT>
+using Words = Choose<sizeof(T) * COUNT % 4 == 0, Vector<u32, (sizeof(T) * COUNT + 3) / 4>, Vector<T, COUNT>>;
 
 // The address must be aligned to the vector.
 template <int COUNT, class T> DEVICE Vector<T, COUNT> load_vector(const T* source) {
@@ -61,8 +59,7 @@ template <int COUNT, class T> DEVICE void store_vector(T* target, const Vector<T
 template <class T> DEVICE T shuffle(const T& value, int source) {
   static_assert(sizeof(T) % 4 == 0);
   struct AsWords { u32 words[sizeof(T) / 4]; } moved = bit_cast<AsWords>(value);
-#pragma unroll
-  for (u32& word : moved.words) word = shuffle_word(word, source);
+  UNROLLED for (u32& word : moved.words) word = shuffle_word(word, source);
   return bit_cast<T>(moved);
 }
 
@@ -84,17 +81,17 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 // Through a shuffle, so that the compiler knows it to be the same across the warp.
 DEVICE int warp_index() { return shuffle_word(threadIdx.x / WARP, 0); }
 
-template <class T> DEVICE constexpr T ceil_div(T numerator, int denominator) { return (numerator + denominator - 1) / denominator; }
+template <class T> DEVICE constexpr T ceil_div(T count, int unit) { return (count + unit - 1) / unit; }
 
-// Division of 0 .. 2^31 - 1 by a run-time constant, as one multiplication. `divisor` in kernel.py makes one.
-struct Divisor {
+// Division of 0 .. 2^31 - 1 by a run-time constant, as one multiplication. A planner gives just the divisor.
+struct FastDivmod {
   int value;
   u32 multiplier;
   int shift;
 
   DEVICE int divide(int number) const { return (__umulhi(number, multiplier) + u32(number)) >> shift; }
-  // Peels the innermost coordinate off a flat index: returns the remainder, and leaves the quotient in `index`.
-  DEVICE int peel(int& index) const {
+  // Returns the remainder and leaves the quotient in `index`, so that calls take a flat index apart, innermost first.
+  DEVICE int divmod(int& index) const {
     const int quotient = divide(index), remainder = index - quotient * value;
     index = quotient;
     return remainder;

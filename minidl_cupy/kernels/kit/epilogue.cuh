@@ -1,75 +1,107 @@
-// The epilogue: what a convolution kernel does with its finished sums. Bias, activations, residuals, casts and
-// per-channel statistics all arrive through this one interface, so a kernel knows none of them.
+// The epilogue: what a kernel does with its finished accumulators. Bias, activations, residuals, casts and statistics
+// all arrive through this one functor, so a kernel knows none of them.
 //
-// A kernel adds `bias(channel)` to each float sum and rounds it to T. Each thread then opens a Column of COUNT adjacent
-// channels and feeds it any number of pixels. A pixel is the flat index over batch and space; the channel is a multiple
-// of COUNT, and both are in bounds. `fetch` is apart from `store` so that many loads can be in flight at once.
+// It sees the result as a matrix. In a convolution a row is a pixel, counted over batch and space, and a column is a
+// channel. A kernel adds `bias(column)` to each accumulator and rounds it to T. Each thread then opens a Fragment of
+// COUNT adjacent columns, and feeds it any number of rows. The first column is a multiple of COUNT, and all are in
+// bounds. `fetch` is apart from `store` so that many loads can be in flight at once.
 #pragma once
-#include <kernels/kit/common.cuh>
+#include <kernels/kit/tiles.cuh>
 
 // The plain epilogue, and the model for generated ones.
 template <class T> struct StoreEpilogue {
   T* output;
   const T* bias_values;  // or null
-  int channels;
+  int columns;
 
-  // If true, Column also has:
+  // If true, Fragment also has:
   //   struct Statistics;         plain words, with `merge(const Statistics& later)`
-  //   Statistics statistics();   of the pixels stored so far, which may be none
+  //   Statistics statistics();   of the rows stored so far, which may be none
   //   void publish(const Epilogue&, int slot, const Statistics&);
-  // The kernel publishes every channel exactly once in each of its plan's slots.
+  // The kernel publishes every column exactly once in each of its plan's slots.
   static constexpr bool GATHERS_STATISTICS = false;
 
   DEVICE bool has_bias() const { return bias_values != nullptr; }
-  DEVICE Compute<T> bias(int channel) const { return convert<Compute<T>>(bias_values[channel]); }
+  DEVICE Compute<T> bias(int column) const { return convert<Compute<T>>(bias_values[column]); }
 
-  template <int COUNT> struct Column {
+  template <int COUNT> struct Fragment {
     struct Fetched {};
-    int channel;
+    int column;
 
-    DEVICE Column(const StoreEpilogue&, int channel) : channel(channel) {}
+    DEVICE Fragment(const StoreEpilogue&, int column) : column(column) {}
     DEVICE Fetched fetch(const StoreEpilogue&, i64) const { return {}; }
-    DEVICE void store(const StoreEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched&) {
-      store_vector(epilogue.output + pixel * epilogue.channels + channel, values);
+    DEVICE void store(const StoreEpilogue& epilogue, i64 row, const Vector<T, COUNT>& values, const Fetched&) {
+      store_vector(epilogue.output + row * epilogue.columns + column, values);
     }
   };
 };
 
-// Feeds COUNT pixels to a column, with all their loads in flight together. A pixel of -1 is left out.
-template <int COUNT, class Epilogue, class Column, class PixelOf, class ValuesOf>
-DEVICE void store_pixels(const Epilogue& epilogue, Column& column, PixelOf pixel_of, ValuesOf values_of) {
-  int pixels[COUNT];
-  typename Column::Fetched fetched[COUNT];
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) pixels[i] = pixel_of(i), fetched[i] = column.fetch(epilogue, max(pixels[i], 0));
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) {
+// Feeds COUNT rows to a fragment, with all their loads in flight together. A row of -1 is left out.
+template <int COUNT, class Epilogue, class Fragment, class RowOf, class ValuesOf>
+DEVICE void store_rows(const Epilogue& epilogue, Fragment& fragment, RowOf row_of, ValuesOf values_of) {
+  int rows[COUNT];
+  typename Fragment::Fetched fetched[COUNT];
+  UNROLLED for (int i = 0; i < COUNT; ++i) rows[i] = row_of(i), fetched[i] = fragment.fetch(epilogue, max(rows[i], 0));
+  UNROLLED for (int i = 0; i < COUNT; ++i) {
     const auto values = values_of(i);
-    if (pixels[i] >= 0) column.store(epilogue, pixels[i], values, fetched[i]);
+    if (rows[i] >= 0) fragment.store(epilogue, rows[i], values, fetched[i]);
   }
 }
 
-// Merges the statistics of THREADS threads in a fixed order, and publishes them in `slot`. Thread t holds column
-// t % COLUMNS, which is `valid` unless it lies past the last channel. `scratch` is shared memory that nothing else
-// uses by now; named barrier `barrier` joins the threads.
-template <int COLUMNS, int THREADS, class Epilogue, class Column>
-DEVICE void publish_statistics(const Epilogue& epilogue, Column& column, bool valid, int slot, int thread, char* scratch, int barrier) {
+// Merges the statistics of THREADS threads in a fixed order, and publishes them in `slot`. Thread t holds fragment
+// t % ACROSS, which is `valid` unless it lies past the last column. `scratch` is shared memory that nothing else uses
+// by now; named barrier `barrier` joins the threads.
+template <int ACROSS, int THREADS, class Epilogue, class Fragment>
+DEVICE void publish_statistics(const Epilogue& epilogue, Fragment& fragment, bool valid, int slot, int thread,
+                               char* scratch, int barrier) {
   if constexpr (Epilogue::GATHERS_STATISTICS) {
-    using Statistics = typename Column::Statistics;
-    constexpr bool WITHIN_WARP = COLUMNS < WARP && WARP % COLUMNS == 0;
-    constexpr int STRIDE = WITHIN_WARP ? WARP : COLUMNS, HOLDERS = THREADS / STRIDE;
-    Statistics total = column.statistics();
+    constexpr bool WITHIN_WARP = ACROSS < WARP && WARP % ACROSS == 0;
+    constexpr int STRIDE = WITHIN_WARP ? WARP : ACROSS, HOLDERS = THREADS / STRIDE;
+    auto total = fragment.statistics();
     if constexpr (WITHIN_WARP) {
-#pragma unroll 1
-      for (int distance = COLUMNS; distance < WARP; distance *= 2) total.merge(shuffle(total, lane_index() ^ distance));
+      NOT_UNROLLED for (int gap = ACROSS; gap < WARP; gap *= 2) total.merge(shuffle(total, lane_index() ^ gap));
     }
-    Statistics* shared = reinterpret_cast<Statistics*>(scratch);  // HOLDERS * COLUMNS of them
-    if (thread % STRIDE < COLUMNS && thread / STRIDE < HOLDERS) shared[thread / STRIDE * COLUMNS + thread % STRIDE] = total;
-    sync_threads(barrier, THREADS);
-    if (thread < COLUMNS && valid) {
-#pragma unroll 1
-      for (int holder = 1; holder < HOLDERS; ++holder) total.merge(shared[holder * COLUMNS + thread]);
-      column.publish(epilogue, slot, total);
+    auto* shared = reinterpret_cast<decltype(total)*>(scratch);  // [HOLDERS][ACROSS]
+    const int own_holder = thread / STRIDE, own_fragment = thread % STRIDE;
+    if (own_fragment < ACROSS && own_holder < HOLDERS) shared[own_holder * ACROSS + own_fragment] = total;
+    named_barrier_sync(barrier, THREADS);
+    if (thread < ACROSS && valid) {
+      NOT_UNROLLED for (int holder = 1; holder < HOLDERS; ++holder) total.merge(shared[holder * ACROSS + thread]);
+      fragment.publish(epilogue, slot, total);
     }
   }
+}
+
+// A whole block's epilogue. The accumulators of `mma` pass through shared memory, to leave in vectors of VECTOR.
+// `row_of(m)` is the result's row for a row of the tile, or -1. Of the columns from `first_column` on, `columns` exist.
+template <int VECTOR, class Epilogue, class BlockMma, class RowOf>
+DEVICE void store_tile(const Epilogue& epilogue, const BlockMma& mma, RowOf row_of, int first_column, int columns, int slot) {
+  using T = typename BlockMma::T;
+  using Pair = Vector<Compute<T>, 2>;
+  using Staged = SwizzledTile<T, BlockMma::TILE_M, BlockMma::TILE_N>;
+  constexpr int THREADS = BlockMma::THREADS, ACROSS = Staged::COLUMNS / VECTOR, ROW_STEP = THREADS / ACROSS;
+  constexpr int BATCH = Staged::ROWS / ROW_STEP < 4 ? Staged::ROWS / ROW_STEP : 4;
+  char* const staged = shared_memory();  // in the place of the pipeline's stages
+  int* const rows = reinterpret_cast<int*>(staged + Staged::BYTES);
+
+  __syncthreads();
+  for (int m = threadIdx.x; m < Staged::ROWS; m += THREADS) rows[m] = row_of(m);
+  const auto stage = [&](auto biased) {
+    mma.for_each_pair([&](int m, int n, Pair pair) {
+      store_vector(Staged::at(staged, m, n), convert<T>(Pair{biased(pair[0], n), biased(pair[1], n + 1)}));
+    });
+  };
+  if (epilogue.has_bias()) stage([&](auto value, int n) { return value + epilogue.bias(first_column + min(n, columns - 1)); });
+  else stage([](auto value, int) { return value; });
+  __syncthreads();
+
+  const int n = threadIdx.x % ACROSS * VECTOR;
+  const bool valid = n < columns;
+  typename Epilogue::template Fragment<VECTOR> fragment(epilogue, first_column + (valid ? n : 0));
+  NOT_UNROLLED for (int m = threadIdx.x / ACROSS; valid && m < Staged::ROWS; m += BATCH * ROW_STEP) {
+    store_rows<BATCH>(epilogue, fragment, [&](int i) { return rows[m + i * ROW_STEP]; },
+                      [&](int i) { return load_vector<VECTOR>(Staged::at(staged, m + i * ROW_STEP, n)); });
+  }
+  if constexpr (Epilogue::GATHERS_STATISTICS) __syncthreads();
+  publish_statistics<ACROSS, THREADS>(epilogue, fragment, valid, slot, threadIdx.x, staged, 0);
 }

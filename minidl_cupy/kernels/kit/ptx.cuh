@@ -5,8 +5,8 @@
 
 // ---- Blocks and warps
 
-// Waits for the previous kernel's results, then lets the next one be started early.
-DEVICE void follow_previous_kernel() {
+// Programmatic dependent launch: waits for the previous kernel's results, then lets the next one be started early.
+DEVICE void grid_dependency_sync() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -17,10 +17,10 @@ DEVICE char* shared_memory() {
   return dynamic_shared;
 }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-// A barrier among `threads` threads. Barrier 0 is __syncthreads's.
-DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+// A named barrier among `threads` threads. Barrier 0 is __syncthreads's.
+DEVICE void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 // Counts towards such a barrier without waiting.
-DEVICE void signal_threads(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 // The value that lane `source` holds. The whole warp takes part.
 DEVICE u32 shuffle_word(u32 value, int source) { return __shfl_sync(~0u, value, source); }
 // Whether the condition holds in any lane of the warp, or in any thread of the block. The second is also a barrier.
@@ -28,7 +28,7 @@ DEVICE bool any_in_warp(bool condition) { return __any_sync(~0u, condition); }
 DEVICE bool any_in_block(bool condition) { return __syncthreads_or(condition); }
 // Starts fetching the 32 bytes around a global address into L2.
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-// The same for a run of bytes, by TMA; older cards do nothing. Address and size are multiples of 16.
+// The same for a range of bytes, by TMA; older cards do nothing. Address and size are multiples of 16.
 DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
@@ -87,21 +87,21 @@ template <bool LARGER> DEVICE float extreme(float a, float b) {
 // ---- Asynchronous copies from global to shared memory (sm_80)
 
 // Copies 4, 8 or 16 aligned bytes. If not `valid` it writes zeros and reads nothing.
-template <int BYTES> DEVICE void copy_async(u32 target, const void* source, bool valid = true) {
+template <int BYTES> DEVICE void cp_async(u32 target, const void* source, bool valid = true) {
   const int size = valid ? BYTES : 0;
   if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(size) : "memory");
 }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups are unfinished.
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // ---- Warp-wide matrix instructions (sm_80)
 
 // Loads COUNT 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i. Lane l gets
 // elements 2(l % 4) and the next of row l / 4, or of that column if TRANSPOSE.
-template <bool TRANSPOSE, int COUNT> DEVICE void load_matrices(u32 (&to)[COUNT], u32 row) {
-#define LOAD_MATRICES(shape, operands, ...)                                                                             \
+template <bool TRANSPOSE, int COUNT> DEVICE void ldmatrix(u32 (&to)[COUNT], u32 row) {
+#define LOAD_MATRICES(shape, operands, ...) \
   if constexpr (TRANSPOSE) asm volatile("ldmatrix.sync.aligned.m8n8." shape ".trans.shared.b16 " operands : __VA_ARGS__ : "r"(row) : "memory"); \
   else asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " operands : __VA_ARGS__ : "r"(row) : "memory");
   if constexpr (COUNT == 1) { LOAD_MATRICES("x1", "{%0}, [%1];", "=r"(to[0])) }
@@ -109,91 +109,89 @@ template <bool TRANSPOSE, int COUNT> DEVICE void load_matrices(u32 (&to)[COUNT],
   if constexpr (COUNT == 4) { LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])) }
 #undef LOAD_MATRICES
 }
-// sum (16x8) += a (16 x 32 bytes) * b (32 bytes x 8). T = float means TF32. With g = lane / 4 and t = lane % 4:
-// a[i] is word t of row g + 8 (i % 2) in 16-byte half i / 2; b_i is word t of column g in half i;
-// sum[i] is row g + 8 (i / 2), column 2t + i % 2.
-template <class T> DEVICE void mma(float (&sum)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
-#define MMA(shape, type)                                                                                                \
+// mma.sync: d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). T = float means TF32. fragments.cuh has the layouts.
+template <class T> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
+#define MMA(shape, type) \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_0), "r"(b_1))
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_0), "r"(b_1))
   if constexpr (same_type<T, half>) MMA("m16n8k16", "f16");
   else if constexpr (same_type<T, bfloat16>) MMA("m16n8k16", "bf16");
   else MMA("m16n8k8", "tf32");
 #undef MMA
 }
-// The same over the first 16-byte half alone.
-template <class T> DEVICE void mma_short(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
-#define MMA(shape, type)                                                                                                \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"       \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a_0), "r"(a_1), "r"(b_0))
+// The same over the first 16 bytes of K alone.
+template <class T> DEVICE void mma_half_k(float (&d)[4], u32 a_0, u32 a_1, u32 b_0) {
+#define MMA(shape, type) \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a_0), "r"(a_1), "r"(b_0))
   if constexpr (same_type<T, half>) MMA("m16n8k8", "f16");
   else if constexpr (same_type<T, bfloat16>) MMA("m16n8k8", "bf16");
   else MMA("m16n8k4", "tf32");
 #undef MMA
 }
 
-// ---- Hopper (sm_90a): barriers in shared memory
+// ---- Hopper (sm_90a): mbarriers and warp specialization
 
-DEVICE void barrier_init(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
-DEVICE void barrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void mbarrier_init(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
+DEVICE void mbarrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 // Arrives, and holds the phase open until TMA has delivered `bytes`.
-DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-// Waits until the phase of this parity is over. The wait is bounded, so a fault is an error and not a hung card.
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
+// Waits until the phase with this phase bit is over. The wait is bounded, so a fault is an error and not a hung card.
+DEVICE void mbarrier_wait(u32 barrier, u32 phase_bit) {
   asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
                "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
                "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 2000000; @p bra AGAIN; trap;\n"
-               "DONE: }" ::"r"(barrier), "r"(parity) : "memory");
+               "DONE: }" ::"r"(barrier), "r"(phase_bit) : "memory");
 }
 // Orders ordinary accesses to shared memory ahead of later ones by TMA or wgmma: this thread's, and those of other
-// threads that it has acquired, as by a barrier_wait for their barrier_arrive. Reads need it as much as writes.
+// threads that it has acquired, as by a mbarrier_wait for their mbarrier_arrive. Reads need it as much as writes.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // True in one lane of the whole warp. Unlike a test of the lane's index, it tells the compiler that the lane is alone,
 // which the instructions for barriers and TMA need; otherwise each becomes a slow loop over the lanes.
-DEVICE bool is_elected() {
+DEVICE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 // Moves registers between a block's warpgroups.
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // ---- Hopper: clusters of blocks, which run together and can read each other's shared memory
 
 // A barrier among the cluster's threads that have not exited. It waits for no access to memory.
-DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 // The same, and what a thread wrote to its block's shared memory before it is visible to the cluster after it.
-DEVICE void sync_cluster() {
+DEVICE void cluster_sync() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  meet_cluster();
+  cluster_sync_relaxed();
 }
 // Four floats from the shared memory of the cluster's block `rank`.
-DEVICE Vector<float, 4> load_from_block(u32 address, int rank) {
+DEVICE Vector<float, 4> load_from_cluster(u32 address, int rank) {
   Vector<float, 4> to;
   asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
                : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3]) : "r"(address), "r"(rank) : "memory");
   return to;
 }
 
-// ---- Hopper: TMA. Coordinates have the innermost axis first; cells outside the array read as zero.
+// ---- Hopper: TMA. Coordinates have the innermost axis first; elements outside the array read as zero.
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-#define BULK_LOAD(mode, operands, ...)                                                                                  \
-  asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";"  \
+#define BULK_LOAD(mode, operands, ...) \
+  asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";" \
                ::"r"(target), "l"(&map), "r"(barrier), __VA_ARGS__ : "memory")
 // Loads a tiled map's box.
-template <int RANK> DEVICE void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
+template <int RANK> DEVICE void tma_load(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
   if constexpr (RANK == 2) BULK_LOAD("2d", "[%1, {%3,%4}], [%2]", "r"(at[0]), "r"(at[1]));
   if constexpr (RANK == 3) BULK_LOAD("3d", "[%1, {%3,%4,%5}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]));
   if constexpr (RANK == 4) BULK_LOAD("4d", "[%1, {%3,%4,%5,%6}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
   if constexpr (RANK == 5) BULK_LOAD("5d", "[%1, {%3,%4,%5,%6,%7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
-// Loads an im2col map's run of pixels, from (channel, spatial..., sample) on, each moved by `offset`.
-template <int RANK> DEVICE void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
+// Loads an im2col map's box of pixels, from (channel, spatial..., sample) on, each moved by `offset`.
+template <int RANK> DEVICE void tma_load_im2col(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
   if constexpr (RANK == 3) BULK_LOAD("3d.im2col", "[%1, {%3,%4,%5}], [%2], {%6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(offset[0]));
   if constexpr (RANK == 4)
     BULK_LOAD("4d.im2col", "[%1, {%3,%4,%5,%6}], [%2], {%7,%8}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(offset[0]), "h"(offset[1]));
@@ -203,12 +201,12 @@ template <int RANK> DEVICE void load_pixels(u32 target, const TensorMap& map, u3
 }
 #undef BULK_LOAD
 
-// ---- Hopper: warpgroup matrix instructions
+// ---- Hopper: stmatrix and wgmma
 
-// The reverse of load_matrices, for four matrices.
-template <bool TRANSPOSE> DEVICE void store_matrices(u32 row, const u32 (&from)[4]) {
-#define STORE_MATRICES(modifier)                                                                                        \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%0], {%1, %2, %3, %4};"                           \
+// The reverse of ldmatrix, for four matrices.
+template <bool TRANSPOSE> DEVICE void stmatrix(u32 row, const u32 (&from)[4]) {
+#define STORE_MATRICES(modifier) \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%0], {%1, %2, %3, %4};" \
                ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory")
   if constexpr (TRANSPOSE) STORE_MATRICES(".trans");
   else STORE_MATRICES("");
@@ -216,31 +214,31 @@ template <bool TRANSPOSE> DEVICE void store_matrices(u32 row, const u32 (&from)[
 }
 // Two adjacent words of shared memory.
 DEVICE void load_words(u32& first, u32& second, u32 address) { asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(first), "=r"(second) : "r"(address) : "memory"); }
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 // Hides a value's origin from the compiler, and keeps its uses from moving across wgmma_wait.
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// PTX names each register of the sum, so the lists are spelled out, sixteen columns at a time. The sum's operands
-// come first, so the inputs' numbers depend on the width.
-#define SUMS_AT(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define SUMS_16 SUMS_AT(0)
-#define SUMS_32 SUMS_16, SUMS_AT(8)
-#define SUMS_48 SUMS_32, SUMS_AT(16)
-#define SUMS_64 SUMS_48, SUMS_AT(24)
-#define SUMS_80 SUMS_64, SUMS_AT(32)
-#define SUMS_96 SUMS_80, SUMS_AT(40)
-#define SUMS_112 SUMS_96, SUMS_AT(48)
-#define SUMS_128 SUMS_112, SUMS_AT(56)
-#define SUMS_144 SUMS_128, SUMS_AT(64)
-#define SUMS_160 SUMS_144, SUMS_AT(72)
-#define SUMS_176 SUMS_160, SUMS_AT(80)
-#define SUMS_192 SUMS_176, SUMS_AT(88)
-#define SUMS_208 SUMS_192, SUMS_AT(96)
-#define SUMS_224 SUMS_208, SUMS_AT(104)
-#define SUMS_240 SUMS_224, SUMS_AT(112)
-#define SUMS_256 SUMS_240, SUMS_AT(120)
+// PTX names each accumulator, so the lists are spelled out, sixteen columns at a time. The accumulators are the first
+// operands, so the numbers of the inputs depend on N.
+#define D_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define D_16 D_AT(0)
+#define D_32 D_16, D_AT(8)
+#define D_48 D_32, D_AT(16)
+#define D_64 D_48, D_AT(24)
+#define D_80 D_64, D_AT(32)
+#define D_96 D_80, D_AT(40)
+#define D_112 D_96, D_AT(48)
+#define D_128 D_112, D_AT(56)
+#define D_144 D_128, D_AT(64)
+#define D_160 D_144, D_AT(72)
+#define D_176 D_160, D_AT(80)
+#define D_192 D_176, D_AT(88)
+#define D_208 D_192, D_AT(96)
+#define D_224 D_208, D_AT(104)
+#define D_240 D_224, D_AT(112)
+#define D_256 D_240, D_AT(120)
 #define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -257,32 +255,32 @@ DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"
 #define NAMES_224 NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define NAMES_240 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define NAMES_256 NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define EACH_WIDTH(USE)                                                                                                 \
-  static_assert(COUNT % 8 == 0 && COUNT <= 128, "the width is a multiple of 16, up to 256");                            \
-  USE(16, 8, 9, 10, 11, 12) USE(32, 16, 17, 18, 19, 20) USE(48, 24, 25, 26, 27, 28) USE(64, 32, 33, 34, 35, 36)         \
-  USE(80, 40, 41, 42, 43, 44) USE(96, 48, 49, 50, 51, 52) USE(112, 56, 57, 58, 59, 60) USE(128, 64, 65, 66, 67, 68)     \
-  USE(144, 72, 73, 74, 75, 76) USE(160, 80, 81, 82, 83, 84) USE(176, 88, 89, 90, 91, 92) USE(192, 96, 97, 98, 99, 100)  \
+#define EACH_WIDTH(USE) \
+  static_assert(COUNT % 8 == 0 && COUNT <= 128, "N is a multiple of 16, up to 256"); \
+  USE(16, 8, 9, 10, 11, 12) USE(32, 16, 17, 18, 19, 20) USE(48, 24, 25, 26, 27, 28) USE(64, 32, 33, 34, 35, 36) \
+  USE(80, 40, 41, 42, 43, 44) USE(96, 48, 49, 50, 51, 52) USE(112, 56, 57, 58, 59, 60) USE(128, 64, 65, 66, 67, 68) \
+  USE(144, 72, 73, 74, 75, 76) USE(160, 80, 81, 82, 83, 84) USE(176, 88, 89, 90, 91, 92) USE(192, 96, 97, 98, 99, 100) \
   USE(208, 104, 105, 106, 107, 108) USE(224, 112, 113, 114, 115, 116) USE(240, 120, 121, 122, 123, 124) USE(256, 128, 129, 130, 131, 132)
 #define WGMMA(width, shape, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width shape " {" NAMES_##width "}, " operands ";" : SUMS_##width : __VA_ARGS__)
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width shape " {" NAMES_##width "}, " operands ";" : D_##width : __VA_ARGS__)
 
-// sum (64 x 2 COUNT) += a (64 x 32 bytes) * b (32 bytes x 2 COUNT). The operands are descriptors of shared memory.
-// Warp w of the four holds rows 16w on, as COUNT / 4 of mma's sums. TF32 operands cannot be transposed.
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> DEVICE void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
+// d (64 x N) += a (64 x 32 bytes) * b (32 bytes x N), where N = 2 COUNT. The operands are descriptors of shared memory,
+// K-major unless transposed, which TF32 cannot be.
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b) {
 #define INPUTS "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B))
-#define FROM_SHARED(width, A, B, TA, TB, unused)                                                                        \
-  if constexpr (2 * COUNT == width) {                                                                                   \
-    if constexpr (same_type<T, float>) WGMMA(width, "k8.f32.tf32.tf32", "%" #A ", %" #B ", 1, 1, 1", INPUTS);           \
+#define FROM_SHARED(width, A, B, TA, TB, unused) \
+  if constexpr (2 * COUNT == width) { \
+    if constexpr (same_type<T, float>) WGMMA(width, "k8.f32.tf32.tf32", "%" #A ", %" #B ", 1, 1, 1", INPUTS); \
     else if constexpr (same_type<T, half>) WGMMA(width, "k16.f32.f16.f16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS); \
-    else WGMMA(width, "k16.f32.bf16.bf16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS);                       \
+    else WGMMA(width, "k16.f32.bf16.bf16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS); \
   }
   EACH_WIDTH(FROM_SHARED)
 #undef INPUTS
 }
 // The same in TF32, with each warp's rows of `a` in registers as mma takes them. They stay untouched until the wait.
-template <int COUNT> DEVICE void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) {
-#define FROM_REGISTERS(width, A0, A1, A2, A3, B)                                                                        \
-  if constexpr (2 * COUNT == width)                                                                                     \
+template <int COUNT> DEVICE void wgmma_from_registers(float (&d)[COUNT], const u32 (&a)[4], u64 b) {
+#define FROM_REGISTERS(width, A0, A1, A2, A3, B) \
+  if constexpr (2 * COUNT == width) \
     WGMMA(width, "k8.f32.tf32.tf32", "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
   EACH_WIDTH(FROM_REGISTERS)
 }

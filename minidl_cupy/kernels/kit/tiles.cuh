@@ -1,25 +1,42 @@
-// A matrix tile in shared memory, swizzled so that reading down a column meets no bank twice.
+// Tiles in shared memory, swizzled so that reading down a column meets no bank twice, and wgmma's descriptors of them.
 #pragma once
-#include <kernels/kit/common.cuh>
+#include <kernels/kit/fragments.cuh>
 
-// The sum advances by this many bytes of each operand in one step of the pipeline.
-constexpr int STEP_BYTES = 128;
+// A stage of a pipeline holds one K tile: a row of all 32 banks for each row of a K-major operand, or four K steps.
+constexpr int ROW_BYTES = 128, K_TILE_STEPS = ROW_BYTES / K_STEP_BYTES;
 
-// Within each row, pieces of GRAIN bytes trade places by the row's number.
-template <class T, int ROWS_, int COLUMNS_, int GRAIN = 16> struct Tile {
+// Within each row, pieces of GRAIN bytes trade places by the row's number. With rows of 128 bytes and the default
+// grain, this is the 128-byte swizzle of TMA and wgmma.
+template <class T, int ROWS_, int COLUMNS_, int GRAIN = 16> struct SwizzledTile {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, PITCH = COLUMNS * sizeof(T), BYTES = ROWS * PITCH;
+  static constexpr int SPAN = PITCH < ROW_BYTES ? PITCH : ROW_BYTES;
 
   static DEVICE int offset(int row, int column) {
-    constexpr int PIECES = (PITCH < 128 ? PITCH : 128) / GRAIN, ROWS_IN_A_LINE = PITCH < 128 ? 128 / PITCH : 1;
-    return row * PITCH + (column * int(sizeof(T)) ^ u32(row) / ROWS_IN_A_LINE % PIECES * GRAIN);
+    const int row_start = row * PITCH, byte = column * int(sizeof(T));
+    const u32 pattern = u32(row) / (ROW_BYTES / SPAN) % (SPAN / GRAIN);  // short rows share a row of the banks
+    return row_start + (byte ^ pattern * GRAIN);
   }
   static DEVICE T* at(char* tile, int row, int column) { return reinterpret_cast<T*>(tile + offset(row, column)); }
 };
 
-// One step of an operand: EXTENT rows or columns of the product, by DEPTH terms of the sum. It is stored as it lies in
-// global memory, so if TRANSPOSED the sum runs down the tile. 32-bit elements are then read four rows at a time.
-template <class T, int EXTENT, bool TRANSPOSED_>
-struct OperandTile : Choose<TRANSPOSED_, Tile<T, STEP_BYTES / sizeof(T), EXTENT, sizeof(T) == 4 ? 32 : 16>, Tile<T, EXTENT, STEP_BYTES / sizeof(T)>> {
+// One K tile of an operand, with EXTENT of M or N. It is stored as it lies in global memory: K-major, or if TRANSPOSED
+// with K running down the tile. 32-bit elements are then read four rows at a time, which needs a coarser grain.
+template <class T, int EXTENT, bool TRANSPOSED_, int K = ROW_BYTES / sizeof(T)>
+struct OperandTile : Choose<TRANSPOSED_, SwizzledTile<T, K, EXTENT, sizeof(T) == 4 ? 32 : 16>, SwizzledTile<T, EXTENT, K>> {
   static constexpr bool TRANSPOSED = TRANSPOSED_;
-  static constexpr int DEPTH = STEP_BYTES / sizeof(T);
+  static constexpr int TILE_K = K;
 };
+
+// Describes swizzled rows of 128 bytes that follow each other from `address`. The swizzle depends on the address
+// alone, so an operand may start at any row. A transposed one that is wider than a row goes on `leading_bytes` further.
+DEVICE u64 make_descriptor(u32 address, u32 leading_bytes = 16) {
+  constexpr u32 STRIDE = 8 * ROW_BYTES >> 4, SWIZZLE_128_BYTES = 1u << 30;  // the stride is that of eight rows
+  const u32 start = address >> 4 & 0x3FFF;  // in a cluster, an address's upper bits hold the block's rank
+  return u64(STRIDE | SWIZZLE_128_BYTES) << 32 | (start | leading_bytes >> 4 << 16);
+}
+// The address never carries into the upper word, and saying so halves the arithmetic.
+DEVICE u64 advance_descriptor(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
+// How far an operand advances for one K step: along its rows, or down 16 of them.
+template <bool TRANSPOSED> constexpr int K_STEP_STRIDE = TRANSPOSED ? 16 * ROW_BYTES : K_STEP_BYTES;
+// One K tile of an M fragment.
+constexpr int M_FRAGMENT_BYTES = WGMMA_M * ROW_BYTES;

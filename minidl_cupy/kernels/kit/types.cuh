@@ -2,6 +2,9 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("unroll 1")
+#define OFFSET_OF(Struct, member) u32(u64(&static_cast<Struct*>(nullptr)->member))  // NVRTC has no offsetof
 
 using i8 = signed char;
 using u8 = unsigned char;

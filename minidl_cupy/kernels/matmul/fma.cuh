@@ -1,59 +1,56 @@
-// Multiplies two operand tiles with FMAs: for float64, for full float32, and for cards before sm_80. Each of 16 x 16
-// threads holds a 4 x 4 patch of a 64 x 64 product, in two pairs of columns.
+// A block's MMA on CUDA cores: for float64, for full float32, and for cards before sm_80. Each of 16 x 16 threads holds
+// 4 x 4 accumulators of a 64 x 64 block tile. Along each side it has two pairs, half the tile apart.
 #pragma once
 #include <kernels/kit/tiles.cuh>
 
-template <class T_, bool DIRECT_> struct PlainCores {
+namespace matmul {
+
+template <class T_, bool ASYNC> struct Fma {
   using T = T_;
-  using Sum = Compute<T>;
-  static constexpr int ROWS = 64, COLUMNS = 64, THREADS = 256, STAGES = 3;
-  static constexpr bool DIRECT = DIRECT_;
-  static constexpr int TERMS = sizeof(T) == 8 ? 2 : 4;  // read at a time
+  using Accumulator = Compute<T>;
+  using Pair = Vector<Accumulator, 2>;
+  static constexpr int TILE_M = 64, TILE_N = 64, THREADS = 256, K_STEP = sizeof(T) == 8 ? 2 : 4;
+  static constexpr bool CP_ASYNC = ASYNC;
 
-  const int first_row = threadIdx.x / 16 * 2, first_column = threadIdx.x % 16 * 2;
-  Sum sums[4][4] = {};
+  const int thread_m = threadIdx.x / 16 * 2, thread_n = threadIdx.x % 16 * 2;
+  Accumulator accumulators[4][4] = {};
 
-  static DEVICE int line_of(int first, int i) { return first + i / 2 * 32 + i % 2; }
+  static DEVICE int own_index(int first, int i) { return first + i / 2 * 32 + i % 2; }
 
-  template <class Layout> static DEVICE void load_patch(Sum (&patch)[4][TERMS], char* tile, int first, int depth) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (!Layout::TRANSPOSED) {
-        const auto terms = convert<Sum>(load_vector<TERMS>(Layout::at(tile, line_of(first, i), depth)));
-#pragma unroll
-        for (int k = 0; k < TERMS; ++k) patch[i][k] = terms[k];
+  template <class Tile> static DEVICE void load_step(Accumulator (&to)[4][K_STEP], char* tile, int first, int first_k) {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      if constexpr (!Tile::TRANSPOSED) {
+        const auto row = convert<Accumulator>(load_vector<K_STEP>(Tile::at(tile, own_index(first, i), first_k)));
+        UNROLLED for (int k = 0; k < K_STEP; ++k) to[i][k] = row[k];
       } else if (i % 2 == 0) {
-#pragma unroll
-        for (int k = 0; k < TERMS; ++k) {
-          const auto pair = convert<Sum>(load_vector<2>(Layout::at(tile, depth + k, line_of(first, i))));
-          patch[i][k] = pair[0], patch[i + 1][k] = pair[1];
+        UNROLLED for (int k = 0; k < K_STEP; ++k) {
+          const auto pair = convert<Accumulator>(load_vector<2>(Tile::at(tile, first_k + k, own_index(first, i))));
+          to[i][k] = pair[0], to[i + 1][k] = pair[1];
         }
       }
     }
   }
 
-  // A step is summed apart and then added, so that rounding errors grow with the steps and not with the terms.
-  template <class Left, class Right, class Refill> DEVICE void multiply(char* left_tile, char* right_tile, Refill refill) {
-    refill(0), refill(1);
-    Sum step[4][4] = {};
+  // A K tile is summed apart and then added, so that rounding errors grow with the count of tiles and not with K.
+  template <class TileA, class TileB, class LoadA, class LoadB>
+  DEVICE void multiply(char* tile_a, char* tile_b, LoadA load_a, LoadB load_b) {
+    load_a(), load_b();
+    Accumulator part[4][4] = {};
 #pragma unroll 2
-    for (int depth = 0; depth < Left::DEPTH; depth += TERMS) {
-      Sum left[4][TERMS], right[4][TERMS];
-      load_patch<Left>(left, left_tile, first_row, depth);
-      load_patch<Right>(right, right_tile, first_column, depth);
-#pragma unroll
-      for (int k = 0; k < TERMS; ++k)
-#pragma unroll
-        for (int cell = 0; cell < 16; ++cell) step[cell / 4][cell % 4] += left[cell / 4][k] * right[cell % 4][k];
+    for (int first_k = 0; first_k < TileA::TILE_K; first_k += K_STEP) {
+      Accumulator a[4][K_STEP], b[4][K_STEP];
+      load_step<TileA>(a, tile_a, thread_m, first_k);
+      load_step<TileB>(b, tile_b, thread_n, first_k);
+      UNROLLED for (int k = 0; k < K_STEP; ++k)
+        UNROLLED for (int i = 0; i < 16; ++i) part[i / 4][i % 4] += a[i / 4][k] * b[i % 4][k];
     }
-#pragma unroll
-    for (int cell = 0; cell < 16; ++cell) sums[cell / 4][cell % 4] += step[cell / 4][cell % 4];
+    UNROLLED for (int i = 0; i < 16; ++i) accumulators[i / 4][i % 4] += part[i / 4][i % 4];
   }
 
   template <class Visit> DEVICE void for_each_pair(Visit visit) const {
-#pragma unroll
-    for (int j = 0; j < 4; j += 2)
-#pragma unroll
-      for (int i = 0; i < 4; ++i) visit(line_of(first_row, i), line_of(first_column, j), Vector<Sum, 2>{sums[i][j], sums[i][j + 1]});
+    UNROLLED for (int j = 0; j < 4; j += 2)
+      UNROLLED for (int i = 0; i < 4; ++i)
+        visit(own_index(thread_m, i), own_index(thread_n, j), Pair{accumulators[i][j], accumulators[i][j + 1]});
   }
 };
+}  // namespace matmul

@@ -1,71 +1,52 @@
-// Multiplies two operand tiles with mma.sync. Four warps share a ROWS x COLUMNS product; each reads its fragments with
-// ldmatrix, one 32-byte slice of the sum ahead of the products that use them.
+// A block's MMA on tensor cores, from sm_80 on. Four warps share the block tile. Each reads the fragments of its warp
+// tile with ldmatrix, one K step ahead of the MMAs that use them.
 #pragma once
 #include <kernels/kit/tiles.cuh>
 
-template <class T_, int ROWS_, int COLUMNS_, bool DIRECT_> struct TensorCores {
+namespace matmul {
+
+template <class T_, int M, int N, bool ASYNC> struct MmaSync {
   using T = T_;
-  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, THREADS = 128, STAGES = 3;
-  static constexpr bool DIRECT = DIRECT_;
-  static constexpr int WARPS_ACROSS = COLUMNS <= 32 ? 1 : ROWS <= 32 ? 4 : 2;
-  static constexpr int WARP_ROWS = ROWS * WARPS_ACROSS / 4, WARP_COLUMNS = COLUMNS / WARPS_ACROSS;
-  static constexpr int HALF = 16 / sizeof(T), SLICES = STEP_BYTES / 32;
+  static constexpr int TILE_M = M, TILE_N = N, WARPS = 4, THREADS = WARPS * WARP;
+  static constexpr bool CP_ASYNC = ASYNC;
+  static constexpr int WARPS_N = N <= 32 ? 1 : M <= 32 ? 4 : 2, WARP_M = M * WARPS_N / WARPS, WARP_N = N / WARPS_N;
+  static constexpr int M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = WARP_N / MMA_N;
 
-  const int lane = lane_index(), first_row = threadIdx.x / WARP / WARPS_ACROSS * WARP_ROWS, first_column = threadIdx.x / WARP % WARPS_ACROSS * WARP_COLUMNS;
-  float sums[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
+  const int lane = lane_index();
+  const int warp_m = threadIdx.x / WARP / WARPS_N * WARP_M, warp_n = threadIdx.x / WARP % WARPS_N * WARP_N;
+  float accumulators[M_FRAGMENTS][N_FRAGMENTS][4] = {};
 
-  // Lines `first` to `first + 15` of a slice. Fragment i is of line block i % 2 and half i / 2, as mma takes its left
-  // operand, or else the other way round, so that each pair is a right operand.
-  template <class Layout, bool LEFT> DEVICE void load_fragments(u32 (&fragments)[4], char* tile, int first, int slice) const {
-    const auto line_of = [&](int i) { return first + 8 * (LEFT ? i % 2 : i / 2); };
-    const auto depth_of = [&](int i) { return HALF * (2 * slice + (LEFT ? i / 2 : i % 2)); };
-    if constexpr (!Layout::TRANSPOSED) {
-      load_matrices<false>(fragments, shared_address(tile) + Layout::offset(line_of(lane / 8) + lane % 8, depth_of(lane / 8)));
-    } else if constexpr (sizeof(T) == 2) {
-      load_matrices<true>(fragments, shared_address(tile) + Layout::offset(depth_of(lane / 8) + lane % 8, line_of(lane / 8)));
-    } else {  // ldmatrix transposes 16-bit elements only
-#pragma unroll
-      for (int i = 0; i < 4; ++i)  // the swizzle repeats every four rows, so the depth is a constant offset
-        fragments[i] = reinterpret_cast<const u32*>(tile + Layout::offset(lane % 4, line_of(i) + lane / 4))[depth_of(i) * Layout::COLUMNS];
-    }
-    if constexpr (sizeof(T) == 4) {
-#pragma unroll
-      for (u32& fragment : fragments) fragment = round_to_tf32(fragment);
-    }
-  }
-
-  // `refill(0)` and `refill(1)` start the next loads, placed where the tensor cores have work queued.
-  template <class Left, class Right, class Refill> DEVICE void multiply(char* left_tile, char* right_tile, Refill refill) {
-    u32 left[2][WARP_ROWS / 16][4], right[2][WARP_COLUMNS / 16][4];
-    const auto load_slice = [&](int slice) {
-#pragma unroll
-      for (int i = 0; i < WARP_ROWS / 16; ++i) load_fragments<Left, true>(left[slice % 2][i], left_tile, first_row + 16 * i, slice);
-#pragma unroll
-      for (int j = 0; j < WARP_COLUMNS / 16; ++j) load_fragments<Right, false>(right[slice % 2][j], right_tile, first_column + 16 * j, slice);
+  // Adds one K tile. `load_a` and `load_b` start the next loads, at moments when the tensor cores have work queued.
+  template <class TileA, class TileB, class LoadA, class LoadB>
+  DEVICE void multiply(char* tile_a, char* tile_b, LoadA load_a, LoadB load_b) {
+    u32 a[2][M_FRAGMENTS][4], b[2][N_FRAGMENTS / 2][4];  // for this K step and the next
+    const auto load_step = [&](int step) {
+      UNROLLED for (int i = 0; i < M_FRAGMENTS; ++i)
+        load_fragment<T, TileA, true>(a[step % 2][i], tile_a, warp_m + 16 * i, step, lane);
+      UNROLLED for (int j = 0; j < N_FRAGMENTS / 2; ++j)
+        load_fragment<T, TileB, false>(b[step % 2][j], tile_b, warp_n + 16 * j, step, lane);
     };
-    load_slice(0);
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      if (slice < 2) refill(slice);
-      if (slice + 1 < SLICES) load_slice(slice + 1);
-#pragma unroll
-      for (int i = 0; i < WARP_ROWS / 16; ++i)
-#pragma unroll
-        for (int j = 0; j < WARP_COLUMNS / 8; ++j) {
-          const u32(&pairs)[4] = right[slice % 2][j / 2];
-          mma<T>(sums[i][j], left[slice % 2][i], pairs[j % 2 * 2], pairs[j % 2 * 2 + 1]);
+    load_step(0);
+    UNROLLED for (int step = 0; step < K_TILE_STEPS; ++step) {
+      if (step == 0) load_a();
+      if (step == 1) load_b();
+      if (step + 1 < K_TILE_STEPS) load_step(step + 1);
+      UNROLLED for (int i = 0; i < M_FRAGMENTS; ++i)
+        UNROLLED for (int j = 0; j < N_FRAGMENTS; ++j) {
+          const u32* halves = b[step % 2][j / 2] + j % 2 * 2;
+          mma<T>(accumulators[i][j], a[step % 2][i], halves[0], halves[1]);
         }
     }
   }
 
-  // Calls visit(row, column, sums) for each two adjacent sums that this thread holds.
+  // Calls visit(m, n, pair) for each two adjacent accumulators of this thread.
   template <class Visit> DEVICE void for_each_pair(Visit visit) const {
-#pragma unroll
-    for (int j = 0; j < WARP_COLUMNS / 8; ++j)
-#pragma unroll
-      for (int i = 0; i < WARP_ROWS / 8; ++i) {
-        const float* pair = sums[i / 2][j] + i % 2 * 2;
-        visit(first_row + 8 * i + lane / 4, first_column + 8 * j + lane % 4 * 2, Vector<float, 2>{pair[0], pair[1]});
+    UNROLLED for (int j = 0; j < N_FRAGMENTS; ++j)
+      UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i) {  // the upper and the lower row of each fragment
+        const float* pair = accumulators[i / 2][j] + accumulator_in_row(i % 2, 0);
+        const int m = warp_m + 8 * i + accumulator_row(0, lane), n = warp_n + MMA_N * j + accumulator_column(0, lane);
+        visit(m, n, Vector<float, 2>{pair[0], pair[1]});
       }
   }
 };
+}  // namespace matmul

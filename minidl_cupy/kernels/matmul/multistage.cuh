@@ -1,38 +1,116 @@
-// The pipeline that all three passes share: while the cores multiply one stage of shared memory, the loads of the
-// next STAGES - 1 steps are in flight. One barrier a step both publishes a stage and frees the one before it.
+// The main loop for every card, in which all threads both load and multiply: D (M x N) += A (M x K) * B (K x N).
+//
+//   Tile        BlockMma::TILE_M x TILE_N, by a K tile of 128 bytes. BlockMma is MmaSync or Fma.
+//   Pipeline    CpAsyncPipeline, with three stages.
+//   Operands    Any matrix with DenseMatrix's interface. That is all that an implicit GEMM replaces.
 #pragma once
-#include <kernels/matmul/loader.cuh>
+#include <kernels/kit/pipelines.cuh>
+#include <kernels/kit/tiles.cuh>
 
-template <class Cores, class Matrix, int EXTENT, bool TRANSPOSED, int VECTOR>
-struct Operand : Loader<Matrix, OperandTile<typename Cores::T, EXTENT, TRANSPOSED>, VECTOR, Cores::DIRECT, Cores::THREADS> {
-  using Layout = OperandTile<typename Cores::T, EXTENT, TRANSPOSED>;
-  DEVICE Operand(const Matrix& matrix, int first, int extent) : Operand::Loader(matrix, first, extent) {}
+namespace matmul {
+
+constexpr int STAGES = 3;
+
+template <class BlockMma> struct SharedStorage {
+  struct Stage { char a[BlockMma::TILE_M][ROW_BYTES], b[BlockMma::TILE_N][ROW_BYTES]; };
+  Stage stages[STAGES];
 };
 
-// Adds terms `begin` to `end - 1` of left x right to the cores' sums.
-template <class Cores, class Left, class Right>
-DEVICE void accumulate(Cores& cores, const Left& left, const Right& right, int begin, int end, bool in_bounds) {
-  using LeftTile = typename Left::Layout;
-  using RightTile = typename Right::Layout;
-  constexpr int STAGES = Cores::STAGES, DEPTH = LeftTile::DEPTH, STAGE_BYTES = LeftTile::BYTES + RightTile::BYTES;
-  char* const stages = shared_memory();
-  int next_term = begin, filling = 0, reading = 0;
-  const auto refill = [&](int operand) {
-    if (operand == 0) {
-      if (next_term < end) left.load(stages + filling, next_term, end, in_bounds);
-      return;
+// A matrix resolves a row's number and a column's once, and then names the element where they cross. Adjacent columns
+// are adjacent in memory. An element that is not `inside` is zero.
+template <class T> struct DenseMatrix {
+  using Row = int;
+  using Column = int;
+  const T* data;
+  int pitch;
+
+  DEVICE Row row(int index) const { return index; }
+  DEVICE Column column(int index) const { return index; }
+  DEVICE bool inside(Row, Column) const { return true; }
+  DEVICE const T* at(Row row, Column column) const { return data + column + i64(row) * pitch; }
+};
+
+// Fills an operand's tile, which has EXTENT of M or N. K runs along the matrix's rows, or if TRANSPOSED down its
+// columns. A thread owns 16 bytes in each of several rows, and reads them in vectors of VECTOR elements, the most that
+// stay aligned. They go by cp.async where the card has it, and else through registers, as 2-byte vectors always must.
+template <class BlockMma, class Matrix, int EXTENT, bool TRANSPOSED, int VECTOR> struct TileLoader {
+  using T = typename BlockMma::T;
+  using Tile = OperandTile<T, EXTENT, TRANSPOSED>;
+  static constexpr bool ASYNC = BlockMma::CP_ASYNC && VECTOR * sizeof(T) >= 4;
+  static constexpr int OWN_COLUMNS = 16 / sizeof(T), VECTORS = OWN_COLUMNS / VECTOR, ACROSS = Tile::COLUMNS / OWN_COLUMNS;
+  static constexpr int ROW_STEP = BlockMma::THREADS / ACROSS, OWN_ROWS = Tile::ROWS / ROW_STEP;
+  static_assert(OWN_ROWS * ROW_STEP == Tile::ROWS);
+
+  const Matrix matrix;
+  const int mn_left;  // of the matrix's M or N, from the tile's first on
+  const int first_row = threadIdx.x / ACROSS, first_column = threadIdx.x % ACROSS * OWN_COLUMNS;
+  // The M or N side is resolved once, and the K side at every K tile.
+  Choose<TRANSPOSED, typename Matrix::Column, typename Matrix::Row> fixed[TRANSPOSED ? VECTORS : OWN_ROWS];
+
+  // What overhangs `mn_end` is zeros.
+  DEVICE TileLoader(const Matrix& matrix, int mn_begin, int mn_end) : matrix(matrix), mn_left(mn_end - mn_begin) {
+    UNROLLED for (int i = 0; i < (TRANSPOSED ? VECTORS : OWN_ROWS); ++i) {
+      if constexpr (TRANSPOSED) fixed[i] = matrix.column(mn_begin + first_column + i * VECTOR);
+      else fixed[i] = matrix.row(mn_begin + first_row + i * ROW_STEP);
     }
-    if (next_term < end) right.load(stages + filling + LeftTile::BYTES, next_term, end, in_bounds);
-    if constexpr (Cores::DIRECT) commit_copies();
-    next_term += DEPTH, filling = filling == (STAGES - 1) * STAGE_BYTES ? 0 : filling + STAGE_BYTES;
+  }
+
+  // Loads the K tile at `k_begin`, with zeros from `k_end` on. `all_inside` is the plan's proof that `inside` holds.
+  DEVICE void load(char* tile, int k_begin, int k_end, bool all_inside) const {
+    if (VECTORS == 1 && all_inside && mn_left >= EXTENT && k_begin + Tile::TILE_K <= k_end) copy<false>(tile, k_begin, k_end);
+    else copy<true>(tile, k_begin, k_end);
+  }
+
+  template <bool CHECKED> DEVICE void copy(char* tile, int k_begin, int k_end) const {
+    Vector<Vector<T, VECTOR>, VECTORS> held[OWN_ROWS];
+    const auto move = [&](int r, int v, const auto& row, const auto& column, bool exists) {
+      const bool valid = !CHECKED || (exists & matrix.inside(row, column));
+      const u32 target = shared_address(tile) + Tile::offset(first_row + r * ROW_STEP, first_column) + v * VECTOR * sizeof(T);
+      if constexpr (ASYNC) cp_async<VECTOR * sizeof(T)>(target, matrix.at(row, column), valid);
+      else held[r][v] = valid ? load_vector<VECTOR>(matrix.at(row, column)) : Vector<T, VECTOR>{};
+    };
+    if constexpr (TRANSPOSED) {
+      UNROLLED for (int r = 0; r < OWN_ROWS; ++r) {
+        const int k = k_begin + first_row + r * ROW_STEP;
+        const auto row = matrix.row(k);
+        UNROLLED for (int v = 0; v < VECTORS; ++v)
+          move(r, v, row, fixed[v], k < k_end && first_column + v * VECTOR < mn_left);
+      }
+    } else {
+      UNROLLED for (int v = 0; v < VECTORS; ++v) {
+        const int k = k_begin + first_column + v * VECTOR;
+        const auto column = matrix.column(k);
+        UNROLLED for (int r = 0; r < OWN_ROWS; ++r)
+          move(r, v, fixed[r], column, k < k_end && first_row + r * ROW_STEP < mn_left);
+      }
+    }
+    if constexpr (!ASYNC) {
+      UNROLLED for (int r = 0; r < OWN_ROWS; ++r)
+        store_vector(Tile::at(tile, first_row + r * ROW_STEP, first_column), bit_cast<Vector<T, OWN_COLUMNS>>(held[r]));
+    }
+  }
+};
+
+// Adds K indices `k_begin` to `k_end - 1` of A * B to the accumulators of `mma`.
+template <class BlockMma, class LoaderA, class LoaderB>
+DEVICE void multistage_main_loop(BlockMma& mma, const LoaderA& a, const LoaderB& b, int k_begin, int k_end, bool all_inside) {
+  using Stage = typename SharedStorage<BlockMma>::Stage;
+  constexpr int TILE_K = LoaderA::Tile::TILE_K, B_AT = sizeof(Stage::a);
+  int next_k = k_begin;
+  CpAsyncPipeline<STAGES, BlockMma::CP_ASYNC> pipeline{shared_memory(), sizeof(Stage)};
+  const auto load_a = [&] {
+    if (next_k < k_end) a.load(pipeline.producer_stage(), next_k, k_end, all_inside);
   };
-#pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) refill(0), refill(1);
-#pragma unroll 1
-  for (int term = begin; term < end; term += DEPTH) {
-    if constexpr (Cores::DIRECT) wait_for_copies<STAGES - 2>();
-    __syncthreads();
-    cores.template multiply<LeftTile, RightTile>(stages + reading, stages + reading + LeftTile::BYTES, refill);
-    reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
+  const auto load_b = [&] {
+    if (next_k < k_end) b.load(pipeline.producer_stage() + B_AT, next_k, k_end, all_inside);
+    pipeline.producer_commit();
+    next_k += TILE_K, pipeline.producer_advance();
+  };
+  NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load_a(), load_b();
+  NOT_UNROLLED for (int k = k_begin; k < k_end; k += TILE_K) {
+    char* const stage = pipeline.consumer_wait();
+    mma.template multiply<typename LoaderA::Tile, typename LoaderB::Tile>(stage, stage + B_AT, load_a, load_b);
+    pipeline.consumer_advance();
   }
 }
+}  // namespace matmul

@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minidl_cupy.device import cache, cubins
-from minidl_cupy.device.kernel import Kernel, divisor, include
+from minidl_cupy.device.headers import HEADER_FOLDER, declarations, header
+from minidl_cupy.device.kernel import Kernel, fast_divmod
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
 ROOT = Path(cubins.__file__).parents[2]
-KERNEL = Kernel("split_sum", include("kernels/conv/split_k.cuh"), "SplitSum<half, 4, ChannelsLast, false>")
+KERNEL = Kernel("reduce", header("kernels/conv/split_k.cuh").evaluate("SplitKReduce<half, 4, ChannelsLast, NoRepair>"))
 
 # Prints the kernels of a small weight gradient that NVRTC had to compile.
 COMPILING_SCRIPT = """
@@ -64,13 +65,13 @@ def test_an_edit_recompiles_only_the_kernels_that_include_it(tmp_path, folder):
             path.write_text(path.read_text(encoding="utf-8") + "\n", encoding="utf-8")
         return compiled_in(tmp_path)
 
-    headers, both = tmp_path / "minidl_cupy", ["conv_weight_grad_gemm", "conv_split_sum"]
+    headers, both = tmp_path / "minidl_cupy", ["conv_weight_grad_gemm", "split_k_reduce"]
     assert after_editing() == both
     assert (
         after_editing(*(tmp_path / "minidl").rglob("*.py"), headers / "kernels/conv/implicit_gemm/fprop_dgrad.cuh")
         == []
     )
-    assert after_editing(headers / "kernels/matmul/loader.cuh") == both[:1]
+    assert after_editing(headers / "kernels/matmul/multistage.cuh") == both[:1]
     assert after_editing(headers / "kernels/kit/ptx.cuh") == both
 
 
@@ -117,26 +118,28 @@ def test_an_entry_is_read_whole_or_not_at_all(folder, payload, noise, at):
 
 def test_a_compile_error_carries_the_compilers_words(folder):
     with pytest.raises(cubins.CompileError, match=r"(?s)NVRTC_ERROR_COMPILATION.*Missing"):
-        cubins.compile_kernel(Kernel("broken", include("kernels/kit/common.cuh"), "Missing"), 80)
+        cubins.compile_kernel(
+            Kernel("broken", declarations("struct Broken { struct Params {}; Missing member; };").Broken), 80
+        )
 
 
 def test_inline_ptx_sits_in_one_header():
     using = [
         path.name
-        for path in cubins.HEADER_FOLDER.rglob("*.cuh")
+        for path in HEADER_FOLDER.rglob("*.cuh")
         if any(word in path.read_text() for word in ("asm(", "asm volatile"))
     ]
     assert using == ["ptx.cuh"]
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
-def test_a_divisor_divides(value, number):
-    _, multiplier, shift = divisor(value)
+def test_a_fast_divmod_divides(value, number):
+    _, multiplier, shift = fast_divmod(value).values()
     for case in (number, number // value * value, max(number // value * value - 1, 0), 2**31 - 1):
-        assert ((case * int(multiplier) >> 32) + case) % 2**32 >> shift == case // value
+        assert ((case * multiplier >> 32) + case) % 2**32 >> shift == case // value
 
 
 def test_machine_code_that_touches_accumulators_in_flight_is_refused():
     log = "ptxas info    : (C7517) warpgroup.wait is injected in around line 9\n"
     with pytest.raises(cubins.CompileError, match=r"(?s)wrong values.*C7517"):
-        cubins.run_nvrtc(Kernel("kernel", "", "Operation"), 90, lambda job: ("", b"code", log))
+        cubins.run_nvrtc(KERNEL, 90, lambda job: ("", b"code", log))

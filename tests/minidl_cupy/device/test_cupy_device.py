@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
-from minidl_cupy.device.kernel import TENSOR_MAP_BYTES, Kernel, Launch, Pointer, TensorMap
+from minidl_cupy.device.headers import TENSOR_MAP, declarations
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, TensorMap
 
 pytest.importorskip("cupy")
 driver = pytest.importorskip("cuda.bindings.driver")
 
 from minidl_cupy.device import cupy_device  # noqa: E402
 
-KERNEL = Kernel("kernel", "", "Operation")
-TENSOR_MAP = TensorMap(Pointer("x", 16), dtypes.float16, (64, 4096), (128,), (64, 8), (1, 1), 128)
-LAUNCH = Launch(KERNEL, (3, 2), 128, (TENSOR_MAP, 7, Pointer("y", 4), Pointer(None), 0.5))
+SOURCE = "struct Operation { struct Params { TensorMap map; int count; float *y, *null; float scale; }; };"
+KERNEL = Kernel("kernel", declarations(SOURCE).Operation)
+MAP = TensorMap(Pointer("x", 16), dtypes.float16, (64, 4096), (128,), (64, 8), (1, 1), 128)
+LAUNCH = Launch(KERNEL, (3, 2), 128, Fields(map=MAP, count=7, y=Pointer("y", 4), null=Pointer(None), scale=0.5))
 
 
 class Machine:
@@ -50,7 +52,7 @@ class Machine:
     def encode(self, kind, rank, address, *others):
         if not self.has_context:
             return driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
-        memory = ctypes.create_string_buffer(struct.pack("Q", address), TENSOR_MAP_BYTES)
+        memory = ctypes.create_string_buffer(struct.pack("Q", address), TENSOR_MAP.size)
         return self.status, SimpleNamespace(getPtr=lambda: ctypes.addressof(memory))
 
     def launch(self, config, function, arguments, extra):
@@ -105,5 +107,7 @@ def test_each_threads_default_stream_is_a_queue_of_its_own(machine, monkeypatch)
 
 def test_a_refused_launch_raises(machine):
     machine.status = driver.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    kernel = Kernel("kernel", declarations("struct Plain { struct Params { char bytes[160]; }; };").Plain)
+    machine.device.functions[kernel] = machine.device.functions[KERNEL]
     with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
-        machine.device.launch(Launch(KERNEL, (1,), 128, (bytes(160),)), {})
+        machine.device.launch(Launch(kernel, (1,), 128, Fields(bytes=())), {})

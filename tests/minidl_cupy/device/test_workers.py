@@ -6,12 +6,14 @@ from contextlib import closing
 
 import pytest
 
+from minidl.core.dtypes import float16, float32
 from minidl_cupy.device import cubins, workers
-from minidl_cupy.device.kernel import Kernel, include
+from minidl_cupy.device.headers import declarations, header
+from minidl_cupy.device.kernel import Kernel
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
-KERNELS = [Kernel("resize", include("kernels/conv/padded/resize.cuh"), f"Resize<{name}>") for name in ("half", "float")]
+KERNELS = [Kernel("resize", header("kernels/conv/padded/resize.cuh").Resize(dtype)) for dtype in (float16, float32)]
 
 
 @pytest.fixture(scope="module")
@@ -75,4 +77,6 @@ def test_a_frozen_application_is_not_started_again(expected, started, monkeypatc
 
 def test_a_compile_error_is_the_same_from_a_worker(busy):
     with pytest.raises(cubins.CompileError, match=r"(?s)NVRTC_ERROR_COMPILATION.*Missing"):
-        cubins.run_nvrtc(Kernel("broken", include("kernels/kit/common.cuh"), "Missing"), 80, busy.run)
+        cubins.run_nvrtc(
+            Kernel("broken", declarations("struct Broken { struct Params {}; Missing member; };").Broken), 80, busy.run
+        )

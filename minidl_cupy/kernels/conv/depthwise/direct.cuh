@@ -5,15 +5,17 @@
 #pragma once
 #include <kernels/conv/depthwise/team.cuh>
 
+namespace conv::depthwise {
+
 // The taps that join one result cell to the source, and the source cell that the first of them meets.
 struct TapRun { int tap, count, source; };
 
 // Output p and tap r meet input p * stride - before + r * dilation.
 struct DirectAxis {
-  Divisor input, output, stride, dilation;
+  FastDivmod input, output, stride, dilation;
   int taps, before;
   // Along an input cell's run, the tap grows by `period` and the output falls by `fall`.
-  Divisor period;
+  FastDivmod period;
   int fall;
 
   DEVICE TapRun run_of_output(int cell) const {
@@ -29,7 +31,7 @@ struct DirectAxis {
     int tap = excess > 0 ? dilation.divide(excess - 1) + 1 : 0;
     while (tap <= last) {
       int source = padded - tap * dilation.value;
-      const int remainder = stride.peel(source);
+      const int remainder = stride.divmod(source);
       if (remainder == 0) return {tap, period.divide(last - tap) + 1, source};
       tap += dilation.value == 1 ? remainder : 1;
     }
@@ -47,7 +49,7 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
   struct Params {
     const T *source, *weight;
     DirectAxis axes[3];
-    Divisor multiplier, taps;
+    FastDivmod multiplier, taps;
     int source_channels, pixels;
     Team team;
     Epilogue epilogue;
@@ -69,10 +71,9 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
   static DEVICE void add_pixel(Sums& sum, const Params& p, const Member<WIDTH>& me, int pixel) {
     TapRun runs[3];
     int tap_steps[3], source_steps[3], first_tap = 0, first_source = 0, tap_pitch = 1, source_pitch = 1;
-#pragma unroll
-    for (int i = 2; i >= 0; --i) {
+    UNROLLED for (int i = 2; i >= 0; --i) {
       const DirectAxis& axis = p.axes[i];
-      runs[i] = TRANSPOSED ? axis.run_of_input(axis.input.peel(pixel)) : axis.run_of_output(axis.output.peel(pixel));
+      runs[i] = TRANSPOSED ? axis.run_of_input(axis.input.divmod(pixel)) : axis.run_of_output(axis.output.divmod(pixel));
       if (runs[i].count <= 0) return;
       first_tap += runs[i].tap * tap_pitch;
       first_source += runs[i].source * source_pitch;
@@ -86,12 +87,9 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
     const T* weight = STAGED ? reinterpret_cast<const T*>(shared_memory()) + me.column * WIDTH
                              : p.weight + me.channel * filters_per_channel(p) * p.taps.value;
     const int weight_pitch = STAGED ? me.slab_size : 1;
-#pragma unroll 1
-    for (int filter = 0; filter < filters_per_channel(p); ++filter, first_tap += p.taps.value, ++source) {
-#pragma unroll 1
-      for (int z = 0; z < runs[0].count; ++z) {
-#pragma unroll 1
-        for (int y = 0; y < runs[1].count; ++y) {
+    NOT_UNROLLED for (int filter = 0; filter < filters_per_channel(p); ++filter, first_tap += p.taps.value, ++source) {
+      NOT_UNROLLED for (int z = 0; z < runs[0].count; ++z) {
+        NOT_UNROLLED for (int y = 0; y < runs[1].count; ++y) {
           const int row_tap = first_tap + z * tap_steps[0] + y * tap_steps[1];
           const int row_source = first_source + z * source_steps[0] + y * source_steps[1];
           add_row(sum, source + i64(row_source) * p.source_channels, i64(source_steps[2]) * p.source_channels,
@@ -103,15 +101,12 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
 
   static DEVICE void add_row(Sums& sum, const T* source, i64 source_step, const T* weight, int weight_step, int count) {
     constexpr int IN_FLIGHT = 4;
-#pragma unroll 1
-    for (; count > 0; count -= IN_FLIGHT) {
+    NOT_UNROLLED for (; count > 0; count -= IN_FLIGHT) {
       Vector<T, WIDTH> values[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i, source += source_step) {
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i, source += source_step) {
         if (i < count) values[i] = load_vector<WIDTH>(source);
       }
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i, weight += weight_step) {
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i, weight += weight_step) {
         if (i < count) multiply_add(sum, convert<Sum>(values[i]), convert<Sum>(load_vector<WIDTH>(weight)));
       }
     }
@@ -121,7 +116,7 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
     const Member<WIDTH> me(p.team);
     const Sums bias = me.template bias<Sum>(p.epilogue);
     if constexpr (STAGED) stage_filters(p, me);
-    typename Epilogue::template Column<WIDTH> results(p.epilogue, me.active ? me.channel : 0);
+    typename Epilogue::template Fragment<WIDTH> results(p.epilogue, me.active ? me.channel : 0);
     for (u32 pixel = me.first_item(); me.active && pixel < p.pixels; pixel += me.item_step()) {
       const auto fetched = results.fetch(p.epilogue, pixel);
       Sums sum = bias;
@@ -142,7 +137,7 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
     const T *input, *gradient;
     Sum* partials;
     DirectAxis axes[3];
-    Divisor multiplier;
+    FastDivmod multiplier;
     int taps, in_channels, pixels;
     Team team;
   };
@@ -152,8 +147,7 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
 
   static DEVICE Reach reach_of(const Params& p, int tap) {
     Reach reach = {};
-#pragma unroll
-    for (int i = 2, pitch = 1; i >= 0; pitch *= p.axes[i].input.value, --i) {
+    UNROLLED for (int i = 2, pitch = 1; i >= 0; pitch *= p.axes[i].input.value, --i) {
       reach.along[i] = tap % p.axes[i].taps * p.axes[i].dilation.value;
       reach.flat += reach.along[i] * pitch;
       tap /= p.axes[i].taps;
@@ -164,25 +158,21 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
   static DEVICE void add_pixel(Sums (&sums)[TAPS], const Params& p, const Reach* reaches, int channel, int pixel) {
     const Vector<T, WIDTH> gradient = load_vector<WIDTH>(p.gradient + i64(pixel) * p.team.channels + channel);
     u32 origin[3], flat = 0, pitch = 1;
-#pragma unroll
-    for (int i = 2; i >= 0; --i) {
-      origin[i] = p.axes[i].output.peel(pixel) * p.axes[i].stride.value - p.axes[i].before;
+    UNROLLED for (int i = 2; i >= 0; --i) {
+      origin[i] = p.axes[i].output.divmod(pixel) * p.axes[i].stride.value - p.axes[i].before;
       flat += origin[i] * pitch;
       pitch *= p.axes[i].input.value;
     }
     flat += pixel * pitch;
     const T* input = p.input + p.multiplier.divide(channel);
     Vector<T, WIDTH> values[TAPS] = {};
-#pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) {
+    UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
       const Reach reach = reaches[tap];
       bool inside = true;
-#pragma unroll
-      for (int i = 0; i < 3; ++i) inside &= origin[i] + reach.along[i] < u32(p.axes[i].input.value);
+      UNROLLED for (int i = 0; i < 3; ++i) inside &= origin[i] + reach.along[i] < u32(p.axes[i].input.value);
       if (inside) values[tap] = load_vector<WIDTH>(input + i64(flat + reach.flat) * p.in_channels);
     }
-#pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) multiply_add(sums[tap], convert<Sum>(values[tap]), convert<Sum>(gradient));
+    UNROLLED for (int tap = 0; tap < TAPS; ++tap) multiply_add(sums[tap], convert<Sum>(values[tap]), convert<Sum>(gradient));
   }
 
   static DEVICE void run(const Params& p) {
@@ -196,8 +186,7 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
       __syncthreads();
       Sum* partial = p.partials + (i64(blockIdx.y) * p.team.channels + me.slab_begin) * p.taps + first;
       me.add_up(sums, [&](int first_cell, const Sums& totals) {
-#pragma unroll
-        for (int i = 0; i < WIDTH; ++i) {
+        UNROLLED for (int i = 0; i < WIDTH; ++i) {
           const int channel = (first_cell + i) / TAPS, tap = (first_cell + i) % TAPS;
           if (first + tap < p.taps) partial[channel * p.taps + tap] = totals[i];
         }
@@ -206,3 +195,4 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
     }
   }
 };
+}  // namespace conv::depthwise

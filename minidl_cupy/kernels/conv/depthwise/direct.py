@@ -6,14 +6,16 @@ from typing import Any
 
 from minidl.core.dtypes import compute_dtype
 from minidl.core.geometry import Axis
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.depthwise.team import MAX_GRID_ROWS, form_team
-from minidl_cupy.kernels.conv.split_k import split_count, with_split_sum
+from minidl_cupy.kernels.conv.split_k import split_count, with_split_k
+from minidl_cupy.kernels.conv.walk import UNIT_AXIS
 from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, memory_us
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 
-_HEADER = include("kernels/conv/depthwise/direct.cuh")
+_HEADER = header("kernels/conv/depthwise/direct.cuh")
 _THREADS, _BLOCKS_PER_SM = 256, 4
 _STAGED_BYTES = 48 << 10
 _TAPS_AT_ONCE = 9
@@ -31,11 +33,11 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
 def _axes_arguments(problem: Problem) -> tuple[Any, ...]:
     def arguments(axis: Axis) -> tuple[Any, ...]:
         common = math.gcd(axis.stride, axis.dilation)
-        divisors = map(divisor, (axis.input, axis.output, axis.stride, axis.dilation))
-        return (*divisors, axis.kernel, axis.before, divisor(axis.stride // common), axis.dilation // common)
+        divisors = (axis.input, axis.output, axis.stride, axis.dilation)
+        return (*divisors, axis.kernel, axis.before, axis.stride // common, axis.dilation // common)
 
     axes = problem.geometry.window.axes
-    return tuple(map(arguments, (Axis(1, 1, 1, 0, 0, 1),) * (3 - len(axes)) + axes))
+    return tuple(map(arguments, (UNIT_AXIS,) * (3 - len(axes)) + axes))
 
 
 def _width(problem: Problem, widest: int) -> int:
@@ -63,14 +65,14 @@ def _conv_plan(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> P
         team = team._replace(columns=columns, workers=_THREADS // columns) if staged else team
         team = team if staged else form_team(channels, 1, itemsize, _THREADS)
     slots = min(ceil_div(pixels, team.workers), ceil_div(_BLOCKS_PER_SM * gpu.sm_count, team.slabs))
-    operation = instantiate("DirectConv", problem.dtype, team.width, transposed, staged, epilogue.type)
-    sizes = (divisor(geometry.group_out_channels), divisor(taps), problem.shape_of(source)[-1], pixels)
+    operation = _HEADER.DirectConv(problem.dtype, team.width, transposed, staged, epilogue.type)
+    sizes = (geometry.group_out_channels, taps, problem.shape_of(source)[-1], pixels)
     statistics_bytes = team.statistics_bytes(epilogue, compute_dtype(problem.dtype).itemsize)
     launch = Launch(
-        Kernel("conv_depthwise_direct", _HEADER + epilogue.prelude, operation),
+        Kernel("conv_depthwise_direct", operation),
         (team.slabs, slots),
         team.threads,
-        (source, WEIGHT, _axes_arguments(problem), *sizes, team.arguments, epilogue.arguments),
+        (source, WEIGHT, _axes_arguments(problem), *sizes, team.arguments, epilogue.params),
         max(staged * team.columns * team.width * filter_bytes, statistics_bytes),
     )
     products = problem.size_of(OUTPUT) * taps / problem.size_of(problem.result)  # for each result cell
@@ -88,10 +90,10 @@ def _weight_grad_plan(problem: Problem, gpu: DeviceProperties) -> Plan:
     tap_groups = ceil_div(taps, _TAPS_AT_ONCE)
     wanted = min(ceil_div(pixels, 2 * team.workers), _BLOCKS_PER_SM * gpu.sm_count // (team.slabs * tap_groups))
     splits = split_count(problem, wanted)
-    sizes = (divisor(geometry.group_out_channels), taps, geometry.in_channels, pixels)
-    operation = instantiate("DirectWeightGrad", problem.dtype, team.width, _TAPS_AT_ONCE)
+    sizes = (geometry.group_out_channels, taps, geometry.in_channels, pixels)
+    operation = _HEADER.DirectWeightGrad(problem.dtype, team.width, _TAPS_AT_ONCE)
     launch = Launch(
-        Kernel("conv_depthwise_direct_weight_grad", _HEADER, operation),
+        Kernel("conv_depthwise_direct_weight_grad", operation),
         (team.slabs, splits, min(tap_groups, MAX_GRID_ROWS)),
         team.threads,
         (INPUT, OUTPUT, WORKSPACE, _axes_arguments(problem), *sizes, team.arguments),
@@ -99,4 +101,4 @@ def _weight_grad_plan(problem: Problem, gpu: DeviceProperties) -> Plan:
     )
     instructions = pixels * channels / team.width * tap_groups * (50 + _TAPS_AT_ONCE * (12 + 2 * team.width))
     estimate_us = _estimate_us(problem, gpu, instructions, 2 * ceil_div(pixels, splits * team.workers))
-    return with_split_sum(problem, gpu, Plan("depthwise:direct", (launch,), estimate_us), splits)
+    return with_split_k(problem, gpu, Plan("depthwise:direct", (launch,), estimate_us), splits)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from minidl.core.geometry import Axis
-from minidl_cupy.device.kernel import ceil_div, divisor
+from minidl_cupy.device.kernel import ceil_div
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, Problem
 
 # Rows, and a pixel's bytes, are multiplied by small numbers in 32 bits.
@@ -66,7 +66,7 @@ class Patches(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        return (divisor(self.across), divisor(self.down), self.rows, self.columns, self.total)
+        return (self.across, self.down, self.rows, self.columns, self.total)
 
 
 def even_share(size: int, limit: int) -> int:

@@ -9,6 +9,8 @@
 #pragma once
 #include <kernels/conv/depthwise/planes.cuh>
 
+namespace conv::depthwise {
+
 // Rows of BLOCKS units. Rows that are PERIOD apart lie side by side, and adjacent ones half the banks apart.
 template <int ROWS, int BLOCKS, int PERIOD> struct RowLayout {
   static constexpr int PACKED = (ROWS + PERIOD - 1) / PERIOD * BLOCKS, PHASE_UNITS = PERIOD == 1 ? PACKED : (PACKED + 3) / 8 * 8 + 4;
@@ -57,23 +59,17 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
     const u32* inputs = reinterpret_cast<const u32*>(input + InputLayout::unit(stacked_row())) + run + first_filter_column() / 2;
     const u32* gradients = reinterpret_cast<const u32*>(gradient + group * GradientLayout::unit(TALL)) + run;
     Vector<u32, RUN> window[TALL];
-#pragma unroll
-    for (int y = 0; y < ROWS; y += STACKED) {
-#pragma unroll
-      for (int row = y; row < y + TALL; ++row) {
+    UNROLLED for (int y = 0; y < ROWS; y += STACKED) {
+      UNROLLED for (int row = y; row < y + TALL; ++row) {
         if (y == 0 || row >= y + TALL - STACKED) window[row % TALL] = load_vector<RUN>(gradients + 4 * GradientLayout::unit(row));
       }
       u32 even[RUN + M_TILES];
-#pragma unroll
-      for (int i = 0; i < RUN + M_TILES; ++i) even[i] = load_vector<M_TILES>(inputs + 4 * InputLayout::unit(y) + i - i % M_TILES)[i % M_TILES];
+      UNROLLED for (int i = 0; i < RUN + M_TILES; ++i) even[i] = load_vector<M_TILES>(inputs + 4 * InputLayout::unit(y) + i - i % M_TILES)[i % M_TILES];
       const auto odd = [&](int i) { return __funnelshift_r(even[i], even[i + 1], 16); };
-#pragma unroll
-      for (int k = 0; k < RUN; k += 2) {
-#pragma unroll
-        for (int m = 0; m < M_TILES; ++m) {
+      UNROLLED for (int k = 0; k < RUN; k += 2) {
+        UNROLLED for (int m = 0; m < M_TILES; ++m) {
           const u32 hankel[4] = {even[k + m], odd(k + m), even[k + m + 1], odd(k + m + 1)};
-#pragma unroll
-          for (int n = 0; n < TALL; ++n) mma<T>(sums[m][n], hankel, window[(y + n) % TALL][k], window[(y + n) % TALL][k + 1]);
+          UNROLLED for (int n = 0; n < TALL; ++n) mma<T>(sums[m][n], hankel, window[(y + n) % TALL][k], window[(y + n) % TALL][k + 1]);
         }
       }
     }
@@ -81,8 +77,7 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
 
   static DEVICE void write_partial(const Params& p, const Sums& sums, int channel) {
     float* filter = p.partials + (i64(blockIdx.y * STACKED + stacked_row()) * p.channels + channel) * p.filter_height * p.filter_width;
-#pragma unroll
-    for (int cell = 0; cell < M_TILES * TALL * 4; ++cell) {
+    UNROLLED for (int cell = 0; cell < M_TILES * TALL * 4; ++cell) {
       const int m = cell / 4 / TALL, n = cell / 4 % TALL, i = cell % 4;
       const int r = p.filter_height - 1 - (TALL * (lane_index() % 4 * 2 + i % 2) + n - stacked_row());
       const int s = first_filter_column() + 2 * m + i / 2;
@@ -106,14 +101,13 @@ template <class T, int TALL, int WIDE, int ROWS, int COLUMNS, int CHANNELS, int 
       gradient.template finish_load<2>(p.gradient, p.channels, gradient_view(p, patch));
       if (item + gridDim.y < p.patches.count) begin_loads(p.patches[item + gridDim.y]);
       __syncthreads();
-#pragma unroll
-      for (int i = 0; i < OWN_CHANNELS; ++i) correlate(sums[i], input[first_channel + i], gradient[first_channel + i]);
+      UNROLLED for (int i = 0; i < OWN_CHANNELS; ++i) correlate(sums[i], input[first_channel + i], gradient[first_channel + i]);
       __syncthreads();
     }
-#pragma unroll
-    for (int i = 0; i < OWN_CHANNELS; ++i) {
+    UNROLLED for (int i = 0; i < OWN_CHANNELS; ++i) {
       const int channel = blockIdx.x * CHANNELS + first_channel + i;
       if (channel < p.channels) write_partial(p, sums[i], channel);
     }
   }
 };
+}  // namespace conv::depthwise

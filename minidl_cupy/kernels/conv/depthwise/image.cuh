@@ -2,6 +2,8 @@
 #pragma once
 #include <kernels/kit/common.cuh>
 
+namespace conv::depthwise {
+
 template <class T> struct Images {
   const T* data;
   int height, width;
@@ -21,11 +23,11 @@ template <class T> DEVICE const T* pixels_on(const T* first, int pixels, int pix
 struct Patches {
   struct Patch { int sample, row, column; };
 
-  Divisor across, down;
+  FastDivmod across, down;
   int rows, columns, count;
 
   DEVICE Patch operator[](int index) const {
-    const int column = across.peel(index) * columns, row = down.peel(index) * rows;
+    const int column = across.divmod(index) * columns, row = down.divmod(index) * rows;
     return {index, row, column};
   }
 };
@@ -34,13 +36,10 @@ struct Patches {
 template <int WIDTH, class T> DEVICE void copy_to_shared(T* target, const T* source, int count) {
   constexpr int IN_FLIGHT = 8;
   const int step = blockDim.x * WIDTH;
-#pragma unroll 1
-  for (int first = threadIdx.x * WIDTH; first < count; first += IN_FLIGHT * step) {
+  NOT_UNROLLED for (int first = threadIdx.x * WIDTH; first < count; first += IN_FLIGHT * step) {
     Vector<T, WIDTH> values[IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) values[i] = load_vector<WIDTH>(source + min(first + i * step, count - WIDTH));
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) {
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) values[i] = load_vector<WIDTH>(source + min(first + i * step, count - WIDTH));
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
       if (first + i * step < count) store_vector(target + first + i * step, values[i]);
     }
   }
@@ -50,11 +49,9 @@ template <int WIDTH, class T> DEVICE void copy_to_shared(T* target, const T* sou
 // Calls `visit(i)` for i below both COUNT and `limit`. The usual case has no test for each i.
 template <int COUNT, class Visit> DEVICE void for_first(int limit, Visit visit) {
   if (limit >= COUNT) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) visit(i);
+    UNROLLED for (int i = 0; i < COUNT; ++i) visit(i);
   } else {
-#pragma unroll
-    for (int i = 0; i < COUNT - 1; ++i) {
+    UNROLLED for (int i = 0; i < COUNT - 1; ++i) {
       if (i < limit) visit(i);
     }
   }
@@ -65,3 +62,4 @@ template <class Bits> DEVICE Bits bits_within(int first, int count, int limit) {
   const int begin = min(max(-first, 0), count), end = max(min(limit - first, count), 0);
   return ((Bits(1) << end) - 1) & ~((Bits(1) << begin) - 1);
 }
+}  // namespace conv::depthwise

@@ -4,13 +4,14 @@
 #pragma once
 #include <kernels/conv/depthwise/image.cuh>
 
+namespace conv::depthwise {
+
 using Unit = Vector<u32, 4>;
 
 // Row `index` of the transpose of an 8x8 matrix of 16-bit elements.
 DEVICE Unit transposed_row(const Unit (&rows)[8], int index) {
   Unit result;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) result[i] = __byte_perm(rows[2 * i][index / 2], rows[2 * i + 1][index / 2], index % 2 ? 0x7632 : 0x5410);
+  UNROLLED for (int i = 0; i < 4; ++i) result[i] = __byte_perm(rows[2 * i][index / 2], rows[2 * i + 1][index / 2], index % 2 ? 0x7632 : 0x5410);
   return result;
 }
 
@@ -44,8 +45,7 @@ template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
     const bool wanted = unit < Layout::UNITS && place.row < view.rows && u32(row) < u32(images.height) && my_channel() < channels;
     const u32 inside = wanted ? bits_within<u32>(column, 8, min(images.width, view.left + view.columns)) : 0;
     const T* first = images.at(view.sample, row, column, my_channel(), channels);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    UNROLLED for (int i = 0; i < 8; ++i) {
       const Unit* source = reinterpret_cast<const Unit*>(pixels_on(first, i, channels * sizeof(T)));
       pixels[i] = {};
       if (inside >> i & 1) pixels[i] = *source;
@@ -54,8 +54,7 @@ template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
 
   DEVICE void write(const Pixels& pixels, int unit) const {
     if (unit >= Layout::UNITS) return;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) (*this)[8 * my_octet()][i * Layout::UNITS + unit] = transposed_row(pixels, i);
+    UNROLLED for (int i = 0; i < 8; ++i) (*this)[8 * my_octet()][i * Layout::UNITS + unit] = transposed_row(pixels, i);
   }
 
   // A load has two halves. If EARLY, the first brings each thread's first unit to its registers, while the planes are
@@ -67,8 +66,7 @@ template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
       const int left = max(view.left, 0), columns = min(images.width, view.left + view.columns) - left;
       const int first_row = max(view.top, 0) + warp_index() * gridDim.x + blockIdx.x;
       if (lane_index() || columns <= 0) return;
-#pragma unroll 1
-      for (int row = first_row; row < min(images.height, view.top + view.rows); row += THREADS / WARP * gridDim.x) {
+      NOT_UNROLLED for (int row = first_row; row < min(images.height, view.top + view.rows); row += THREADS / WARP * gridDim.x) {
         prefetch_bytes_to_l2(images.at(view.sample, row, left, 0, channels), columns * channels * sizeof(T));
       }
     }
@@ -78,13 +76,11 @@ template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
   template <int MAX_IN_FLIGHT, class T> DEVICE void finish_load(const Images<T>& images, int channels, const View& view) const {
     constexpr int IN_FLIGHT = LATE_TURNS > 1 ? MAX_IN_FLIGHT : 1;
     if constexpr (EARLY) write(early, my_first_unit());
-#pragma unroll 1
-    for (int first = my_first_unit() + EARLY * UNITS_AT_ONCE; LATE_TURNS && first < Layout::UNITS; first += IN_FLIGHT * UNITS_AT_ONCE) {
+    NOT_UNROLLED for (int first = my_first_unit() + EARLY * UNITS_AT_ONCE; LATE_TURNS && first < Layout::UNITS; first += IN_FLIGHT * UNITS_AT_ONCE) {
       Pixels pixels[IN_FLIGHT];
-#pragma unroll
-      for (int turn = 0; turn < IN_FLIGHT; ++turn) read(pixels[turn], images, channels, view, first + turn * UNITS_AT_ONCE);
-#pragma unroll
-      for (int turn = 0; turn < IN_FLIGHT; ++turn) write(pixels[turn], first + turn * UNITS_AT_ONCE);
+      UNROLLED for (int turn = 0; turn < IN_FLIGHT; ++turn) read(pixels[turn], images, channels, view, first + turn * UNITS_AT_ONCE);
+      UNROLLED for (int turn = 0; turn < IN_FLIGHT; ++turn) write(pixels[turn], first + turn * UNITS_AT_ONCE);
     }
   }
 };
+}  // namespace conv::depthwise

@@ -8,6 +8,8 @@
 #include <kernels/conv/depthwise/image.cuh>
 #include <kernels/conv/depthwise/team.cuh>
 
+namespace conv::depthwise {
+
 // One axis of the filter. Result y and tap r meet source x where x * UP = y * DOWN + r - padding. A strided forward
 // pass has DOWN = 2. The input gradient has the filter flipped, and UP = 2 if it is strided. PHASE is padding % UP.
 template <int TAPS_, int DOWN_, int UP_, int PHASE_> struct Slide {
@@ -17,8 +19,7 @@ template <int TAPS_, int DOWN_, int UP_, int PHASE_> struct Slide {
 // Left to itself, the compiler would widen the values anew in each branch that uses them.
 template <class T, int WIDTH> DEVICE Vector<float, WIDTH> widen_once(const Vector<T, WIDTH>& values) {
   Vector<float, WIDTH> wide = convert<float>(values);
-#pragma unroll
-  for (float& value : wide.values) pin_register(value);
+  UNROLLED for (float& value : wide.values) pin_register(value);
   return wide;
 }
 
@@ -38,8 +39,7 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
 
   DEVICE void read(Row& to) {
     const Mask wanted = u32(row) < u32(end_row) ? inside : 0;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
+    UNROLLED for (int i = 0; i < COUNT; ++i) {
       to[i] = {};
       if (wanted >> i & 1) to[i] = load_vector<WIDTH>(pixels_on(pixels, i, pixel_bytes));
     }
@@ -51,8 +51,7 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
   template <int OWN> DEVICE void prefetch(int rows_ahead, int column) const {
     constexpr int SHARERS = 32 / sizeof(Vector<T, WIDTH>);
     if (u32(row + rows_ahead) >= u32(end_row)) return;
-#pragma unroll
-    for (int first = 0; first < OWN; first += SHARERS) {
+    UNROLLED for (int first = 0; first < OWN; first += SHARERS) {
       const int own = first + column % SHARERS, pixel = (COUNT - OWN) / 2 + own;
       if (own < OWN && (inside >> pixel & 1)) prefetch_to_l2(pixels_on(pixels, rows_ahead * width + pixel, pixel_bytes));
     }
@@ -74,13 +73,10 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
 
     // Calls `meet(source cell, tap, column)` for every product that this step gives to one open row.
     template <class Meet> DEVICE void for_products(int open_row, Meet meet) const {
-#pragma unroll
-      for (int row = 0; row < Y::DOWN; ++row) {
+      UNROLLED for (int row = 0; row < Y::DOWN; ++row) {
         const int r = Y::TAPS - (open_row + 1) * Y::DOWN + row;
-#pragma unroll
-        for (int s = 0; s < X::TAPS; ++s) {
-#pragma unroll
-          for (int column = 0; column < STRIP; ++column) {
+        UNROLLED for (int s = 0; s < X::TAPS; ++s) {
+          UNROLLED for (int column = 0; column < STRIP; ++column) {
             const int place = column * X::DOWN + s - X::PHASE;
             if (r >= 0 && place % X::UP == 0) meet(source[row][place / X::UP], r * X::TAPS + s, column);
           }
@@ -112,21 +108,16 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
           reader(source.images, me, patch.sample, (top * Y::DOWN + lead(source)) / Y::UP,
                  max(((end - 1) * Y::DOWN + lead(source)) / Y::UP + Y::DOWN, 0),
                  (patch.column * X::DOWN - source.pad_left + X::PHASE) / X::UP) {
-#pragma unroll
-      for (auto& row : next) reader.read(row);
-#pragma unroll 1
-      for (int ahead = 0; ahead < source.prefetch_steps * Y::DOWN; ++ahead) reader.template prefetch<OWN_COLUMNS>(ahead, me.column);
+      UNROLLED for (auto& row : next) reader.read(row);
+      NOT_UNROLLED for (int ahead = 0; ahead < source.prefetch_steps * Y::DOWN; ++ahead) reader.template prefetch<OWN_COLUMNS>(ahead, me.column);
     }
 
     DEVICE Step step(const Source& source, const Member<WIDTH>& me) {
       Step step;
-#pragma unroll
-      for (int row = 0; row < Y::DOWN; ++row) {
-#pragma unroll
-        for (int i = 0; i < SOURCE_COLUMNS; ++i) step.source[row][i] = widen_once(next[row][i]);
+      UNROLLED for (int row = 0; row < Y::DOWN; ++row) {
+        UNROLLED for (int i = 0; i < SOURCE_COLUMNS; ++i) step.source[row][i] = widen_once(next[row][i]);
       }
-#pragma unroll
-      for (auto& row : next) {
+      UNROLLED for (auto& row : next) {
         if (source.prefetch_steps) reader.template prefetch<OWN_COLUMNS>(source.prefetch_steps * Y::DOWN, me.column);
         reader.read(row);
       }
@@ -140,7 +131,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
   static constexpr int THREADS = MAX_THREADS, MIN_BLOCKS = 1;
   using Window = SlidingWindow<T, WIDTH, STRIP, Y, X>;
   using Floats = typename Window::Floats;
-  using Column = typename Epilogue::template Column<WIDTH>;
+  using Fragment = typename Epilogue::template Fragment<WIDTH>;
   static constexpr int TAPS = Window::TAPS, OPEN_ROWS = Window::OPEN_ROWS;
 
   struct Params {
@@ -157,8 +148,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
     T* slab = reinterpret_cast<T*>(shared_memory());
     copy_to_shared<WIDTH>(slab, p.weight + me.slab_begin * TAPS, me.slab_size * TAPS);
     const T* mine = slab + me.column * WIDTH * TAPS + (p.flip ? TAPS - 1 : 0);
-#pragma unroll
-    for (int cell = 0; cell < WIDTH * TAPS; ++cell) {
+    UNROLLED for (int cell = 0; cell < WIDTH * TAPS; ++cell) {
       const int tap = cell % TAPS, i = cell / TAPS;
       filter[tap][i] = convert<float>(mine[i * TAPS + (p.flip ? -tap : tap)]);
       pin_register(filter[tap][i]);
@@ -166,30 +156,25 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
   }
 
   static DEVICE void slide(const Params& p, const Member<WIDTH>& me, const Patches::Patch& patch, const Floats (&filter)[TAPS],
-                           const Floats& bias, Column& results) {
+                           const Floats& bias, Fragment& results) {
     const int end = min(patch.row + p.patches.rows, p.height), columns = p.width - patch.column;
     typename Window::Walk walk(p.source, me, patch, end);
     Floats open[OPEN_ROWS][STRIP];
-#pragma unroll
-    for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) open[cell / STRIP][cell % STRIP] = bias;
+    UNROLLED for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) open[cell / STRIP][cell % STRIP] = bias;
     const int rows = end - patch.row, first_pixel = (patch.sample * p.height + patch.row) * p.width + patch.column;
     // The epilogue's operands are loaded a step ahead, like the source.
-    typename Column::Fetched fetched[Y::UP][STRIP];
+    typename Fragment::Fetched fetched[Y::UP][STRIP];
     const auto fetch = [&](int row, int in_patch) {
       const i64 pixel = first_pixel + in_patch * p.width;
       if (u32(in_patch) < u32(rows)) for_first<STRIP>(columns, [&](int i) { fetched[row][i] = results.fetch(p.epilogue, pixel + i); });
     };
-#pragma unroll
-    for (int row = 0; row < Y::UP; ++row) fetch(row, walk.top - patch.row + row);
-#pragma unroll 1
-    for (int top = walk.top - patch.row; top < rows; top += Y::UP) {
+    UNROLLED for (int row = 0; row < Y::UP; ++row) fetch(row, walk.top - patch.row + row);
+    NOT_UNROLLED for (int top = walk.top - patch.row; top < rows; top += Y::UP) {
       const auto step = walk.step(p.source, me);
-#pragma unroll
-      for (int row = 0; row < OPEN_ROWS; ++row) {
+      UNROLLED for (int row = 0; row < OPEN_ROWS; ++row) {
         if (u32(top + row) < u32(rows)) {
           // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
-#pragma unroll
-          for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
+          UNROLLED for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
           step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(open[row][i], source, filter[tap]); });
           const i64 pixel = first_pixel + (top + row) * p.width;
           const auto store = [&](int i) { results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[row][i]); };
@@ -205,7 +190,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
     const Floats bias = me.template bias<float>(p.epilogue);
     Floats filter[TAPS];
     load_filter(filter, p, me);
-    Column results(p.epilogue, me.active ? me.channel : 0);
+    Fragment results(p.epilogue, me.active ? me.channel : 0);
     for (u32 item = me.first_item(); me.active && item < p.patches.count; item += me.item_step()) {
       slide(p, me, p.patches[item], filter, bias, results);
     }
@@ -235,14 +220,11 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> stru
     Reader reader(p.gradient, me, patch.sample, patch.row, end, patch.column);
     typename Reader::Row next;
     reader.read(next);
-#pragma unroll 1
-    for (int ahead = 0; ahead < p.source.prefetch_steps; ++ahead) reader.template prefetch<STRIP>(ahead, me.column);
+    NOT_UNROLLED for (int ahead = 0; ahead < p.source.prefetch_steps; ++ahead) reader.template prefetch<STRIP>(ahead, me.column);
     Floats open[OPEN_ROWS][STRIP] = {};
     // Rows open from the first of the patch on, even where the walk starts later.
-#pragma unroll 1
-    for (int top = patch.row - OPEN_ROWS + 1; top < end; ++top) {
-#pragma unroll
-      for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) {
+    NOT_UNROLLED for (int top = patch.row - OPEN_ROWS + 1; top < end; ++top) {
+      UNROLLED for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) {
         const int row = cell / STRIP, i = cell % STRIP;
         open[row][i] = row + 1 < OPEN_ROWS ? open[row + 1][i] : widen_once(next[i]);
       }
@@ -250,8 +232,7 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> stru
       reader.read(next);
       if (top < walk.top) continue;
       const auto step = walk.step(p.source, me);
-#pragma unroll
-      for (int row = 0; row < OPEN_ROWS; ++row) {
+      UNROLLED for (int row = 0; row < OPEN_ROWS; ++row) {
         if (u32(top + row - patch.row) >= u32(end - patch.row)) continue;
         step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(sums[tap], source, open[row][i]); });
       }
@@ -266,3 +247,4 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> stru
     me.add_up(sums, [&](int cell, const Floats& totals) { store_vector(partial + cell, totals); });
   }
 };
+}  // namespace conv::depthwise

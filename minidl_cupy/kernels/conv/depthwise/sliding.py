@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.depthwise.flat import Flat, Patches, Slide, cut, even_share
 from minidl_cupy.kernels.conv.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, Team, form_team
-from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_sum
+from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
 from minidl_cupy.tuning.plan import CYCLES_PER_US, Plan, longest, memory_us
 from minidl_cupy.tuning.problem import WEIGHT, WORKSPACE, Epilogue
 
-_HEADER = include("kernels/conv/depthwise/sliding.cuh")
+_HEADER = header("kernels/conv/depthwise/sliding.cuh")
 _MAX_FILTER_SIDE = 32
 _PLAN_COUNT = 3
 # (channels, columns) of a thread. A strided input gradient needs an even count of columns.
@@ -123,8 +124,8 @@ def _schedules(strip: Strip, gpu: DeviceProperties, epilogue: Epilogue) -> Itera
                 yield Schedule(strip, team, patches, count, resident, shared_bytes)
 
 
-def _slide_type(slide: Slide, phase: int) -> str:
-    return instantiate("Slide", slide.taps, slide.down, slide.up, phase)
+def _slide_type(slide: Slide, phase: int) -> Scope:
+    return _HEADER.Slide(slide.taps, slide.down, slide.up, phase)
 
 
 def _prefetch_steps(flat: Flat) -> int:
@@ -140,17 +141,17 @@ def _plan(schedule: Schedule, gpu: DeviceProperties, epilogue: Epilogue) -> Plan
     source = (flat.source_images, y.padding, x.padding, _prefetch_steps(flat))
     name, grid = f"depthwise:sliding-{strip.width}x{strip.columns}", (team.slabs, slots)
     if flat.is_weight_grad:
-        kernel = Kernel("conv_depthwise_sliding_weight_grad", _HEADER, instantiate("SlidingWeightGrad", *shape))
+        kernel = Kernel("conv_depthwise_sliding_weight_grad", _HEADER.SlidingWeightGrad(*shape))
         arguments = (source, flat.gradient_images, WORKSPACE, team.arguments, patches.arguments)
         launch = Launch(kernel, grid, team.threads, arguments, shared_bytes)
         estimate_us = schedule.time_us(gpu) + 0.03 * strip.width * flat.taps
         overhangs = x.result % strip.columns > 0
-        return with_split_sum(flat.problem, gpu, Plan(name, (launch,), estimate_us), slots, overhangs)
+        return with_split_k(flat.problem, gpu, Plan(name, (launch,), estimate_us), slots, overhangs)
     launch = Launch(
-        Kernel("conv_depthwise_sliding", _HEADER + epilogue.prelude, instantiate("SlidingConv", *shape, epilogue.type)),
+        Kernel("conv_depthwise_sliding", _HEADER.SlidingConv(*shape, epilogue.type)),
         grid,
         team.threads,
-        (source, WEIGHT, flat.flips_filter, y.result, x.result, team.arguments, patches.arguments, epilogue.arguments),
+        (source, WEIGHT, flat.flips_filter, y.result, x.result, team.arguments, patches.arguments, epilogue.params),
         shared_bytes,
     )
     return Plan(name, (launch,), schedule.time_us(gpu), statistics_slots=slots)

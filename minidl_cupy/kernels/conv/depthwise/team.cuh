@@ -6,8 +6,10 @@
 #pragma once
 #include <kernels/kit/epilogue.cuh>
 
+namespace conv::depthwise {
+
 struct Team {
-  Divisor columns;
+  FastDivmod columns;
   int workers, channels;
 };
 
@@ -18,7 +20,7 @@ template <int WIDTH> struct Member {
   bool active;
 
   DEVICE explicit Member(const Team& team) : team(team), worker(threadIdx.x) {
-    column = team.columns.peel(worker);
+    column = team.columns.divmod(worker);
     slab_begin = blockIdx.x * team.columns.value * WIDTH;
     slab_size = min(team.columns.value * WIDTH, team.channels - slab_begin);
     channel = slab_begin + column * WIDTH;
@@ -31,20 +33,18 @@ template <int WIDTH> struct Member {
   template <class Sum, class Epilogue> DEVICE Vector<Sum, WIDTH> bias(const Epilogue& epilogue) const {
     Vector<Sum, WIDTH> values = {};
     if (active && epilogue.has_bias()) {
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) values[i] = epilogue.bias(channel + i);
+      UNROLLED for (int i = 0; i < WIDTH; ++i) values[i] = epilogue.bias(channel + i);
     }
     return values;
   }
 
   // Merges the workers' statistics as a tree, and publishes them in slot y.
-  template <class Epilogue, class Column> DEVICE void publish(const Epilogue& epilogue, Column& results) const {
+  template <class Epilogue, class Fragment> DEVICE void publish(const Epilogue& epilogue, Fragment& results) const {
     if constexpr (Epilogue::GATHERS_STATISTICS) {
       auto total = results.statistics();
       auto* shared = reinterpret_cast<decltype(total)*>(shared_memory());
       __syncthreads();
-#pragma unroll 1
-      for (int distance = 1; distance < team.workers; distance *= 2) {
+      NOT_UNROLLED for (int distance = 1; distance < team.workers; distance *= 2) {
         const int place = worker & (2 * distance - 1);
         if (place == distance) shared[threadIdx.x] = total;
         __syncthreads();
@@ -58,30 +58,24 @@ template <int WIDTH> struct Member {
   template <class Sum, int TAPS, class Write> DEVICE void add_up(const Vector<Sum, WIDTH> (&sums)[TAPS], Write write) const {
     using Sums = Vector<Sum, WIDTH>;
     Sums* shared = reinterpret_cast<Sums*>(shared_memory());
-#pragma unroll
-    for (int piece = 0; piece < TAPS; ++piece) {
+    UNROLLED for (int piece = 0; piece < TAPS; ++piece) {
       Sums cells;
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) cells[i] = sums[(piece * WIDTH + i) % TAPS][(piece * WIDTH + i) / TAPS];
+      UNROLLED for (int i = 0; i < WIDTH; ++i) cells[i] = sums[(piece * WIDTH + i) % TAPS][(piece * WIDTH + i) / TAPS];
       shared[threadIdx.x * TAPS + piece] = cells;
     }
     __syncthreads();
     constexpr int AT_ONCE = 4;
     const int pieces = slab_size / WIDTH * TAPS;
-#pragma unroll 1
-    for (int first = threadIdx.x; first < pieces; first += AT_ONCE * blockDim.x) {
+    NOT_UNROLLED for (int first = threadIdx.x; first < pieces; first += AT_ONCE * blockDim.x) {
       Sums totals[AT_ONCE] = {};
 #pragma unroll 2
       for (int other = 0; other < team.workers; ++other) {
-#pragma unroll
-        for (int turn = 0; turn < AT_ONCE; ++turn) {
+        UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
           const Sums part = shared[other * team.columns.value * TAPS + min(first + turn * int(blockDim.x), pieces - 1)];
-#pragma unroll
-          for (int i = 0; i < WIDTH; ++i) totals[turn][i] += part[i];
+          UNROLLED for (int i = 0; i < WIDTH; ++i) totals[turn][i] += part[i];
         }
       }
-#pragma unroll
-      for (int turn = 0; turn < AT_ONCE; ++turn) {
+      UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
         const int piece = first + turn * blockDim.x;
         if (piece < pieces) write(piece * WIDTH, totals[turn]);
       }
@@ -90,6 +84,6 @@ template <int WIDTH> struct Member {
 };
 
 template <class Sum, int WIDTH> DEVICE void multiply_add(Vector<Sum, WIDTH>& sum, const Vector<Sum, WIDTH>& a, const Vector<Sum, WIDTH>& b) {
-#pragma unroll
-  for (int i = 0; i < WIDTH; ++i) sum[i] += a[i] * b[i];
+  UNROLLED for (int i = 0; i < WIDTH; ++i) sum[i] += a[i] * b[i];
 }
+}  // namespace conv::depthwise

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from minidl_cupy.device.kernel import WARP, ceil_div, divisor, round_up
+from minidl_cupy.device.kernel import WARP, ceil_div, round_up
 from minidl_cupy.tuning.problem import Epilogue
 
 MAX_GRID_ROWS = 65535
@@ -27,7 +27,7 @@ class Team(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        return (divisor(self.columns), self.workers, self.channels)
+        return (self.columns, self.workers, self.channels)
 
     def statistics_bytes(self, epilogue: Epilogue, word_bytes: int = 4) -> int:
         return self.threads * (3 * self.width + 2) * word_bytes if epilogue.gathers_statistics else 0

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.depthwise.flat import Flat, Patches, cut, even_share
 from minidl_cupy.kernels.conv.depthwise.team import MAX_GRID_ROWS
-from minidl_cupy.kernels.conv.split_k import with_split_sum
+from minidl_cupy.kernels.conv.split_k import with_split_k
 from minidl_cupy.tuning.plan import CYCLES_PER_US, Plan, longest, memory_us
 from minidl_cupy.tuning.problem import WEIGHT, WORKSPACE, Epilogue
 
+_HEADER = header("kernels/conv/depthwise/toeplitz.cuh")
+_HANKEL = header("kernels/conv/depthwise/hankel.cuh")
 _MIN_TAPS, _MAX_FILTER_SIDE = 25, 31
 _PLAN_COUNT = 2
 _SLAB_CHANNELS = (32, 16, 8)
@@ -86,14 +89,14 @@ def _toeplitz_plan(flat: Flat, gpu: DeviceProperties, epilogue: Epilogue, rows: 
     has_registers = gpu.architecture >= 90 and not epilogue.is_fused
     early = has_registers and block.turns(units) <= (3 if whole_rows else 2)
     grid = block.grid(flat, gpu, patches, waves=1 if early or epilogue.gathers_statistics else 2)
-    shape = (y.taps, x.taps, depth, across, instantiate("Band", blocks, low, high), channels, block.warps)
-    operation = instantiate("ToeplitzConv", flat.problem.dtype, *shape, block.resident, early, epilogue.type)
+    shape = (y.taps, x.taps, depth, across, _HEADER.Band(blocks, low, high), channels, block.warps)
+    operation = _HEADER.ToeplitzConv(flat.problem.dtype, *shape, block.resident, early, epilogue.type)
     sizes = (flat.flips_filter, y.result, x.result, flat.channels, y.padding, margin, shift)
     launch = Launch(
-        Kernel("conv_depthwise_toeplitz", include("kernels/conv/depthwise/toeplitz.cuh") + epilogue.prelude, operation),
+        Kernel("conv_depthwise_toeplitz", operation),
         grid,
         block.warps * WARP,
-        (flat.source_images, WEIGHT, *sizes, patches.arguments, epilogue.arguments),
+        (flat.source_images, WEIGHT, *sizes, patches.arguments, epilogue.params),
         block.shared_bytes,
     )
     products = y.taps * depth * across * min(blocks, high - low + 2) / 4
@@ -121,10 +124,10 @@ def _hankel_plan(flat: Flat, gpu: DeviceProperties, rows: int, channels: int) ->
     grid = block.grid(flat, gpu, patches)
     early = tiles == 1 and block.turns(max(planes)) == 1
     shape = (tall, wide, rows, columns, channels, block.warps, block.resident, early)
-    operation = instantiate("HankelWeightGrad", flat.problem.dtype, *shape)
+    operation = _HANKEL.HankelWeightGrad(flat.problem.dtype, *shape)
     sizes = (flat.channels, y.taps, x.taps, y.padding, x.padding)
     launch = Launch(
-        Kernel("conv_depthwise_hankel", include("kernels/conv/depthwise/hankel.cuh"), operation),
+        Kernel("conv_depthwise_hankel", operation),
         grid,
         block.warps * WARP,
         (flat.source_images, flat.gradient_images, WORKSPACE, *sizes, patches.arguments),
@@ -133,4 +136,4 @@ def _hankel_plan(flat: Flat, gpu: DeviceProperties, rows: int, channels: int) ->
     estimate_us = block.time_us(flat, gpu, patches, sum(planes), rows / stacked * run / 2 * tiles)
     estimate_us *= 1 if early else 1.1 if block.resident > 1 else 1.25  # with less overlap
     plan = Plan(f"depthwise:hankel-{rows}x{columns}x{channels}", (launch,), estimate_us)
-    return with_split_sum(flat.problem, gpu, plan, grid[1] * stacked, overhangs=True)
+    return with_split_k(flat.problem, gpu, plan, grid[1] * stacked, overhangs=True)

@@ -1,10 +1,10 @@
-"""The `wgmma` family: TMA and warpgroup products, for layers with tens of channels or more."""
+"""The `wgmma` family: TMA and warpgroup MMAs, for layers with tens of channels or more."""
 
 from collections.abc import Iterator
 
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.fold import folded
-from minidl_cupy.kernels.conv.hopper import gather, weight_grad
+from minidl_cupy.kernels.conv.hopper import fprop_dgrad, wgrad
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
@@ -17,6 +17,6 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     if any(count * problem.dtype.itemsize % 16 for count in (geometry.group_in_channels, geometry.group_out_channels)):
         return
     if problem.conv_pass == "weight_grad":
-        yield from weight_grad.plans(problem, gpu)
+        yield from wgrad.plans(problem, gpu)
     else:
-        yield from gather.plans(problem, gpu, epilogue)
+        yield from fprop_dgrad.plans(problem, gpu, epilogue)

@@ -1,66 +1,72 @@
-// The weight gradient, for any geometry, with its long sum split across blocks.
+// The weight gradient (wgrad), for any geometry, with split-K.
 //
 //   GEMM view   M = a group's output channels, N = taps x input channels, K = batch x output positions.
-//   Tile        Cores::ROWS x Cores::COLUMNS, over one split of K. A split with no terms stores zeros.
-//   Pipeline    main_loop.cuh, with both operands transposed. split_sum.cuh then adds the partials; a sum that the
-//               plan leaves whole is rounded and stored here.
+//   Tile        BlockMma's, over one split of K. An empty split stores zeros.
+//   Pipeline    matmul's multistage main loop, with both operands transposed and an Im2colMatrix for B. SplitKReduce
+//               then adds up the workspace; if K is not split, the result is rounded and stored here.
 //   Bound by    the issue rate of mma.sync, which also pays for resolving each pixel of the im2col matrix.
 #pragma once
-#include <kernels/matmul/multistage.cuh>
 #include <kernels/conv/implicit_gemm/matrices.cuh>
 #include <kernels/conv/split_k.cuh>
 
-template <class Cores, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class Order> struct WeightGradGemm {
-  using T = typename Cores::T;
-  static constexpr int THREADS = Cores::THREADS, MIN_BLOCKS = 1, ROWS = Cores::ROWS, COLUMNS = Cores::COLUMNS;
+namespace conv::implicit_gemm {
+
+template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class Order> struct Wgrad {
+  using T = typename BlockMma::T;
+  using SharedStorage = matmul::SharedStorage<BlockMma>;
+  static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
+  using LoaderA = matmul::TileLoader<BlockMma, matmul::DenseMatrix<T>, TILE_M, true, OUTPUT_VECTOR>;
+  using LoaderB = matmul::TileLoader<BlockMma, Im2colMatrix<T, RANK>, TILE_N, true, INPUT_VECTOR>;
 
   struct Params {
     const T *input, *output_grad;
-    Compute<T>* partials;  // or null, to write `weight_grad`
+    Compute<T>* workspace;  // or null, to write `weight_grad`
     T* weight_grad;
     WalkAxis axes[RANK];
-    Divisor in_channels;  // of one group, as are the output's
+    FastDivmod in_channels;  // of one group, as are the output's
     int out_channels, pixels, pixels_per_split, in_bounds;
-    Divisor column_tiles, row_tiles, groups;
+    FastDivmod n_tiles, m_tiles, groups;
     Order order;
   };
 
   static DEVICE void run(const Params& p) {
     int index = blockIdx.x;
-    const int first_column = p.column_tiles.peel(index) * COLUMNS, first_row = p.row_tiles.peel(index) * ROWS;
-    const int group = p.groups.peel(index), split = index, groups = p.groups.value, columns = p.order.taps * p.in_channels.value;
-    const int begin = min(i64(split) * p.pixels_per_split, i64(p.pixels)), end = begin + min(p.pixels_per_split, p.pixels - begin);
+    const int first_n = p.n_tiles.divmod(index) * TILE_N, first_m = p.m_tiles.divmod(index) * TILE_M;
+    const int group = p.groups.divmod(index), split = index;
+    const int groups = p.groups.value, columns = p.order.taps * p.in_channels.value;
+    const int k_begin = min(i64(split) * p.pixels_per_split, i64(p.pixels));
+    const int k_end = k_begin + min(p.pixels_per_split, p.pixels - k_begin);
     const Phase<RANK> phase(p.axes);
 
-    using Patches = PatchMatrix<T, RANK>;
-    const Patches patches{p.input + group * p.in_channels.value, groups * p.in_channels.value, p.in_channels, p.axes, phase};
-    const DenseMatrix<T> gradients{p.output_grad + group * p.out_channels, groups * p.out_channels};
-    Cores cores;
-    accumulate(cores, Operand<Cores, DenseMatrix<T>, ROWS, true, OUTPUT_VECTOR>(gradients, first_row, p.out_channels),
-               Operand<Cores, Patches, COLUMNS, true, INPUT_VECTOR>(patches, first_column, columns), begin, end, p.in_bounds);
+    const T* group_input = p.input + group * p.in_channels.value;
+    const Im2colMatrix<T, RANK> input{group_input, groups * p.in_channels.value, p.in_channels, p.axes, phase};
+    const matmul::DenseMatrix<T> gradient{p.output_grad + group * p.out_channels, groups * p.out_channels};
+    BlockMma mma;
+    matmul::multistage_main_loop(mma, LoaderA(gradient, first_m, p.out_channels), LoaderB(input, first_n, columns),
+                                 k_begin, k_end, p.in_bounds);
 
     const i64 group_size = p.out_channels * columns;
-    if (p.partials) store(p, cores, p.partials + (i64(split) * groups + group) * group_size, p.order, first_row, first_column);
-    else store(p, cores, p.weight_grad + group * group_size, ChannelsLast{p.order.taps, p.order.channels}, first_row, first_column);
+    if (p.workspace) store(p, mma, p.workspace + (i64(split) * groups + group) * group_size, p.order, first_m, first_n);
+    else store(p, mma, p.weight_grad + group * group_size, ChannelsLast{p.order.taps, p.order.channels}, first_m, first_n);
   }
 
   template <class Stored, class StoredOrder>
-  static DEVICE void store(const Params& p, const Cores& cores, Stored* matrix, StoredOrder order, int first_row, int first_column) {
+  static DEVICE void store(const Params& p, const BlockMma& mma, Stored* matrix, StoredOrder order, int first_m, int first_n) {
     const int columns = order.taps * order.channels;
-    cores.for_each_pair([&](int row, int column, Vector<Compute<T>, 2> sums) {
-      row += first_row, column += first_column;
-      if (row >= p.out_channels || column >= columns) return;
-      Stored* line = matrix + row * columns;
+    mma.for_each_pair([&](int m, int n, Vector<Compute<T>, 2> pair) {
+      m += first_m, n += first_n;
+      if (m >= p.out_channels || n >= columns) return;
+      Stored* row = matrix + m * columns;
       if constexpr (same_type<StoredOrder, ChannelsLast> && INPUT_VECTOR > 1) {
-        store_vector(line + column, convert<Stored>(sums));
+        store_vector(row + n, convert<Stored>(pair));
       } else {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          int tap = column + i;
-          const int channel = p.in_channels.peel(tap);
-          if (tap < order.taps) line[order.column(tap, channel)] = convert<Stored>(sums[i]);
+        UNROLLED for (int i = 0; i < 2; ++i) {
+          int tap = n + i;
+          const int channel = p.in_channels.divmod(tap);
+          if (tap < order.taps) row[order.column(tap, channel)] = convert<Stored>(pair[i]);
         }
       }
     });
   }
 };
+}  // namespace conv::implicit_gemm

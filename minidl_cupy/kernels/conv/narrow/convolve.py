@@ -4,16 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
-from minidl_cupy.kernels.conv.narrow.ring import (
-    CHUNK_BYTES,
-    STRIP,
-    Operand,
-    loader_type,
-    odd_multiple,
-    ring_arguments,
-)
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
+from minidl_cupy.kernels.conv.narrow.ring import CHUNK_BYTES, STRIP, Operand, loader_type, odd_multiple, ring_arguments
 from minidl_cupy.kernels.conv.narrow.schedule import (
     Candidate,
     Schedule,
@@ -22,10 +16,11 @@ from minidl_cupy.kernels.conv.narrow.schedule import (
     variant_name,
     warps_allowed,
 )
-from minidl_cupy.kernels.conv.narrow.walk import MAX_PHASES, Share, Walk, shares, walk_of
+from minidl_cupy.kernels.conv.narrow.walk import Share, Walk, shares, walk_of
 from minidl_cupy.tuning.plan import CYCLES_PER_US, Plan
 from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
 
+_HEADER = header("kernels/conv/narrow/convolve.cuh")
 # A warp's rows, and its tiles of 8 channels.
 _WARP_TILES = ((4, 1), (2, 2), (4, 2), (7, 2), (8, 2), (4, 3), (7, 3), (2, 4), (4, 4), (7, 4), (8, 4))
 _STATISTICS_BYTES_PER_WARP = 4 * 26 * 4
@@ -107,10 +102,10 @@ class Variant:
             geometry.window.taps,
             geometry.out_channels,
             geometry.group_in_channels,
-            divisor(geometry.group_out_channels),
-            divisor(share.bundle_sources),
-            divisor(columns // width),
-            divisor(share.block_sources if transposed else share.block_results),
+            geometry.group_out_channels,
+            share.bundle_sources,
+            columns // width,
+            share.block_sources if transposed else share.block_results,
             schedule.ring_bytes,
             self.filter_bytes,
             self.filter_row_bytes,
@@ -120,30 +115,27 @@ class Variant:
         arguments = (
             ring_arguments(work.operands, walk.cells, schedule.tile, self.rows, schedule.stages, work.uses_engine),
             resident_filter,
-            self.epilogue.arguments,
+            self.epilogue.params,
             walk.result_size,
             walk.result_step,
             problem.shape_of(problem.result)[-1],
-            *map(divisor, (share.block_pieces, share.bundle_pieces, self.tap_chunks)),
+            share.block_pieces,
+            share.bundle_pieces,
+            self.tap_chunks,
             work.sharers,
             sum(counts),
             len(phases),
             walk.reuse_taps * self.tap_chunks * CHUNK_BYTES,
-            divisor(problem.shape_of(problem.result)[-1] // geometry.groups),
-            divisor(share.merged),
+            problem.shape_of(problem.result)[-1] // geometry.groups,
+            share.merged,
             share.bundle_sources // share.merged,
-            (*phases, *[(0,) * 5] * (MAX_PHASES - len(phases))),
+            phases,
             work.operands[0].tap_table(schedule.tile, walk.taps),
         )
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.tiles, walk.reuse, width, share.merged > 1)
-        operation = instantiate("NarrowConvolve", problem.dtype, loader, *shape, self.epilogue.type)
-        kernel = Kernel(
-            "conv_narrow",
-            include("kernels/conv/narrow/convolve.cuh") + self.epilogue.prelude,
-            operation,
-            waits_itself=True,
-        )
+        operation = _HEADER.NarrowConvolve(problem.dtype, loader, *shape, self.epilogue.type)
+        kernel = Kernel("conv_narrow", operation, waits_itself=True)
         shared_bytes = schedule.ring_bytes + work.resident_bytes
         return Plan(
             variant_name(work, schedule, f"{self.rows}x{share.piece_channels}"),

@@ -6,6 +6,8 @@
 #pragma once
 #include <kernels/conv/narrow/tiles.cuh>
 
+namespace conv::narrow {
+
 // A warp makes a piece of 8 * TILES result channels. mma hands lane t of a quad columns 2t and 2t + 1 of each tile, so
 // the filter's rows are put in the order that makes those adjacent channels, which the lane stores as one vector.
 // With three tiles, three lanes store 8 channels each, and the fourth computes the last two for each of them.
@@ -26,8 +28,8 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
   const T* weight;
   int transposed, block_diagonal;
   int taps, out_channels, group_in_channels;
-  Divisor group_out_channels, bundle_sources;
-  Divisor vectors, rows;  // the part of one tap's weights that the block reads: vectors in a row, and rows
+  FastDivmod group_out_channels, bundle_sources;
+  FastDivmod vectors, rows;  // the part of one tap's weights that the block reads: vectors in a row, and rows
   int offset, bytes, row_bytes;
 
   DEVICE char* data() const { return shared_memory() + offset; }
@@ -35,8 +37,7 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
 
   static DEVICE Vector<T, WIDTH> rounded(Vector<T, WIDTH> values) {
     if constexpr (same_type<T, float>) {
-#pragma unroll
-      for (float& value : values.values) value = bit_cast<float>(round_to_tf32(bit_cast<u32>(value)));
+      UNROLLED for (float& value : values.values) value = bit_cast<float>(round_to_tf32(bit_cast<u32>(value)));
     }
     return values;
   }
@@ -45,16 +46,13 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
   DEVICE void copy_taps(const T* from, int first_tap, int result, int source) const {
     const auto tap = [&](int i) { return min(first_tap + i, taps - 1); };
     Vector<T, WIDTH> values[TAPS_IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < TAPS_IN_FLIGHT; ++i) values[i] = rounded(load_vector<WIDTH>(from + tap(i) * group_in_channels));
-    char* column = data() + bundle_sources.peel(source) * int(sizeof(T));
+    UNROLLED for (int i = 0; i < TAPS_IN_FLIGHT; ++i) values[i] = rounded(load_vector<WIDTH>(from + tap(i) * group_in_channels));
+    char* column = data() + bundle_sources.divmod(source) * int(sizeof(T));
     const auto cell = [&](int i, int channel) { return reinterpret_cast<T*>(column + Piece<TILES>::row_of(channel) * row_bytes + tap(i) * tap_bytes()); };
     if (transposed) {
-#pragma unroll
-      for (int i = 0; i < TAPS_IN_FLIGHT * WIDTH; ++i) *cell(i / WIDTH, result + i % WIDTH) = values[i / WIDTH][i % WIDTH];
+      UNROLLED for (int i = 0; i < TAPS_IN_FLIGHT * WIDTH; ++i) *cell(i / WIDTH, result + i % WIDTH) = values[i / WIDTH][i % WIDTH];
     } else {
-#pragma unroll
-      for (int i = 0; i < TAPS_IN_FLIGHT; ++i) store_vector(cell(i, result), values[i]);
+      UNROLLED for (int i = 0; i < TAPS_IN_FLIGHT; ++i) store_vector(cell(i, result), values[i]);
     }
   }
 
@@ -71,10 +69,9 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
   DEVICE void load(int first_source, int first_result) const {
     const int first_row = transposed ? first_source : first_result;
     const int first_column = transposed ? first_result - group_out_channels.divide(first_row) * group_in_channels : 0;
-#pragma unroll 1
-    for (int index = threadIdx.x;; index += blockDim.x) {
+    NOT_UNROLLED for (int index = threadIdx.x;; index += blockDim.x) {
       int batch = index;
-      const int column = first_column + vectors.peel(batch) * WIDTH, row = first_row + rows.peel(batch);
+      const int column = first_column + vectors.divmod(batch) * WIDTH, row = first_row + rows.divmod(batch);
       if (batch * TAPS_IN_FLIGHT >= taps) break;
       if (row >= out_channels || column >= group_in_channels) continue;
       const int in_channel = group_out_channels.divide(row) * group_in_channels + column;
@@ -83,3 +80,4 @@ template <class T, int TILES, int WIDTH> struct ResidentFilter {
     }
   }
 };
+}  // namespace conv::narrow

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
-from minidl_cupy.device.kernel import Pointer, TensorMap, ceil_div, divisor, instantiate, round_up
-from minidl_cupy.kernels.conv.narrow.walk import MAX_TAPS, Place, Reach, Tap
+from minidl_cupy.device.headers import Scope, header
+from minidl_cupy.device.kernel import Pointer, TensorMap, ceil_div, round_up
+from minidl_cupy.kernels.conv.narrow.walk import Place, Reach, Tap
 
+_HEADER = header("kernels/conv/narrow/tiles.cuh")
 STRIP = 16
 CHUNK_BYTES = 16
 HEADER_BYTES = 512
@@ -81,19 +83,15 @@ class Operand(NamedTuple):
     def tap_table(self, tile: Place, taps: Sequence[Tap]) -> tuple[tuple[int, int], ...]:
         strides = self.pixel_strides(tile)
         table = [(sum(map(operator.mul, tap.offset, strides)), tap.number) for tap in taps]
-        return (*table, *[(0, 0)] * (MAX_TAPS - len(table)))
+        return tuple(table)
 
 
 def _strides(first: int, sizes: Place) -> Place:
     return tuple(itertools.accumulate(sizes[:3], operator.mul, initial=first))
 
 
-def _extents(sizes: Place) -> tuple[Any, ...]:
-    return tuple(map(divisor, sizes[:3]))
-
-
-def loader_type(dtype: DType, uses_engine: bool) -> str:
-    return "EngineLoader" if uses_engine else instantiate("ThreadLoader", dtype)
+def loader_type(dtype: DType, uses_engine: bool) -> Scope:
+    return _HEADER.EngineLoader if uses_engine else _HEADER.ThreadLoader(dtype)
 
 
 def _engine_loader(operand: Operand, tile: Place, is_flat: bool) -> tuple[Any, ...]:
@@ -115,7 +113,7 @@ def _engine_loader(operand: Operand, tile: Place, is_flat: bool) -> tuple[Any, .
 
 def _thread_loader(operand: Operand, tile: Place) -> tuple[Any, ...]:
     box, pixel_chunks = operand.box(tile), operand.window_bytes // CHUNK_BYTES
-    layout = (_extents(box), divisor(pixel_chunks), operand.channels, operand.pixel_bytes)
+    layout = (box[:3], pixel_chunks, operand.channels, operand.pixel_bytes)
     return operand.pointer, operand.reach.size, *layout, math.prod(box) * pixel_chunks
 
 
@@ -136,11 +134,11 @@ def ring_arguments(
             tuple(map(operator.mul, operand.reach.step, operand.pixel_strides(tile))),
             stage_bytes(operands[:index], tile),
             operand.window_channels,
-            divisor(operand.slices_per_window),
+            operand.slices_per_window,
         )
         for index, operand in enumerate(operands)
     )
     tiles, bands = tuple(map(ceil_div, cells, tile)), (tile[0], tile[1] // rows, *tile[2:])
     columns = math.prod(bands)
-    tiling = (_extents(tiles), _extents(bands), tile, math.prod(tiles), columns, ceil_div(columns, STRIP))
+    tiling = (tiles[:3], bands[:3], tile, math.prod(tiles), columns, ceil_div(columns, STRIP))
     return members, tiling, stages, stage_bytes(operands, tile), sum(operand.box_bytes(tile) for operand in operands)

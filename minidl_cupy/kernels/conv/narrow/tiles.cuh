@@ -11,14 +11,16 @@
 #pragma once
 #include <kernels/kit/common.cuh>
 
+namespace conv::narrow {
+
 constexpr int STRIP = 16, CHUNK_BYTES = 16, MAX_TAPS = 64, MAX_STAGES = 8;
 
 struct Place { int x, y, z, sample; };
 
 // The sizes of a box's first three axes, to take a flat index apart.
 struct Extents {
-  Divisor x, y, z;
-  DEVICE Place place_of(int index) const { return {x.peel(index), y.peel(index), z.peel(index), index}; }
+  FastDivmod x, y, z;
+  DEVICE Place place_of(int index) const { return {x.divmod(index), y.divmod(index), z.divmod(index), index}; }
 };
 
 struct Tiling {
@@ -52,7 +54,7 @@ struct EngineLoader {
 
   DEVICE void load(u32 target, const Place& at, int window, int channels, u32 barrier) const {
     const int first = windows_as_depth ? 0 : window * channels + at.x * pixel_words;
-    load_box(target, map, barrier, {first, pixel_words ? 0 : at.x, at.y, windows_as_depth ? window : at.z, at.sample});
+    tma_load(target, map, barrier, {first, pixel_words ? 0 : at.x, at.y, windows_as_depth ? window : at.z, at.sample});
   }
 };
 
@@ -62,19 +64,19 @@ template <class T> struct ThreadLoader {
   const T* data;
   Place size;
   Extents box;
-  Divisor pixel_chunks;
+  FastDivmod pixel_chunks;
   int all_channels, pixel_bytes, chunks;
 
   DEVICE void load(u32 target, const Place& corner, int window, int channels) const {
 #pragma unroll 2
     for (int index = threadIdx.x; index < chunks; index += blockDim.x) {
       int pixel = index;
-      const int chunk = pixel_chunks.peel(pixel), channel = window * channels + chunk * int(CHUNK_BYTES / sizeof(T));
+      const int chunk = pixel_chunks.divmod(pixel), channel = window * channels + chunk * int(CHUNK_BYTES / sizeof(T));
       const Place at = box.place_of(pixel);
       const u32 x = corner.x + at.x, y = corner.y + at.y, z = corner.z + at.z, sample = corner.sample + at.sample;
       const bool inside = x < size.x && y < size.y && z < size.z && sample < size.sample && channel < all_channels;
       const i64 offset = i64(((sample * size.z + z) * size.y + y) * size.x + x) * all_channels + channel;
-      copy_async<CHUNK_BYTES>(target + pixel * pixel_bytes + chunk * CHUNK_BYTES, data + (inside ? offset : 0), inside);
+      cp_async<CHUNK_BYTES>(target + pixel * pixel_bytes + chunk * CHUNK_BYTES, data + (inside ? offset : 0), inside);
     }
   }
 };
@@ -85,7 +87,7 @@ template <class Loader> struct Operand {
   Place step, origin;  // the box of cell c begins at pixel c * step + origin
   Place cell_bytes;    // from one cell to the next, in shared memory
   int stage_offset, window_channels;
-  Divisor slices_per_window;
+  FastDivmod slices_per_window;
 
   DEVICE int window() const { return slices_per_window.divide(blockIdx.x); }
   DEVICE int offset_of(const Place& cell) const {
@@ -100,8 +102,7 @@ template <class Loader> struct Operand {
 // Tensor cores would truncate float32, so what TMA has not rounded is rounded on its way to them.
 template <class T, class Loader, int COUNT> DEVICE void round_fragments(u32 (&fragments)[COUNT]) {
   if constexpr (same_type<T, float> && !Loader::USES_ENGINE) {
-#pragma unroll
-    for (u32& fragment : fragments) fragment = round_to_tf32(fragment);
+    UNROLLED for (u32& fragment : fragments) fragment = round_to_tf32(fragment);
   }
 }
 
@@ -117,8 +118,7 @@ DEVICE char* ring_stages() { return shared_memory() + sizeof(RingHeader); }
 // Reads a word of each line of the arguments, so that they miss the constant cache together, and early.
 template <class Params> DEVICE void preload_arguments(const Params& p) {
   u32 mixed = 0;
-#pragma unroll
-  for (int at = 0; at < sizeof(Params) - sizeof(p.taps) + 64; at += 64) mixed ^= reinterpret_cast<const u32*>(&p)[at / 4];
+  UNROLLED for (int at = 0; at < sizeof(Params) - sizeof(p.taps) + 64; at += 64) mixed ^= reinterpret_cast<const u32*>(&p)[at / 4];
   if (threadIdx.x == 0) ring_header().unused = mixed;
 }
 
@@ -136,13 +136,11 @@ template <class Loader, int OPERANDS> struct Ring {
     const Place corner = tiling.corner_of(tile);
     if constexpr (Loader::USES_ENGINE) {
       const u32 barrier = shared_address(&ring_header().filled[stage]);
-      barrier_expect(barrier, loaded_bytes);
-#pragma unroll
-      for (const auto& operand : operands) operand.load(address_of(stage), corner, barrier);
+      mbarrier_arrive_expect_tx(barrier, loaded_bytes);
+      UNROLLED for (const auto& operand : operands) operand.load(address_of(stage), corner, barrier);
     } else {
-#pragma unroll
-      for (const auto& operand : operands) operand.load(address_of(stage), corner);
-      commit_copies();
+      UNROLLED for (const auto& operand : operands) operand.load(address_of(stage), corner);
+      cp_async_commit();
     }
   }
 
@@ -153,12 +151,10 @@ template <class Loader, int OPERANDS> struct Ring {
   DEVICE void prepare() const {
     if constexpr (Loader::USES_ENGINE) {
       if (!is_starter()) return;
-#pragma unroll
-      for (const auto& operand : operands) prefetch_tensor_map(operand.loader.map);
-#pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage) {
-        barrier_init(shared_address(&ring_header().filled[stage]), 1);
-        barrier_init(shared_address(&ring_header().emptied[stage]), blockDim.x / WARP);
+      UNROLLED for (const auto& operand : operands) prefetch_tensor_map(operand.loader.map);
+      NOT_UNROLLED for (int stage = 0; stage < stages; ++stage) {
+        mbarrier_init(shared_address(&ring_header().filled[stage]), 1);
+        mbarrier_init(shared_address(&ring_header().emptied[stage]), blockDim.x / WARP);
         ring_header().departures[stage] = 0;
       }
       fence_async_proxy();
@@ -169,8 +165,7 @@ template <class Loader, int OPERANDS> struct Ring {
   DEVICE void start() const {
     if constexpr (Loader::USES_ENGINE) {
       if (!is_starter()) return;
-#pragma unroll 1
-      for (int stage = 0; stage < stages; ++stage) fill(stage, blockIdx.y + stage * gridDim.y);
+      NOT_UNROLLED for (int stage = 0; stage < stages; ++stage) fill(stage, blockIdx.y + stage * gridDim.y);
     } else {
       fill(0, blockIdx.y);
     }
@@ -183,28 +178,26 @@ template <class Loader, int OPERANDS> struct Ring {
     const u32 emptied = shared_address(&ring_header().emptied[stage]);
     u32 departed = 0;
     __syncwarp();
-    if (is_elected()) barrier_arrive(emptied), departed = atomicAdd(&ring_header().departures[stage], 1u) + 1;
+    if (elect_one()) mbarrier_arrive(emptied), departed = atomicAdd(&ring_header().departures[stage], 1u) + 1;
     if (!any_in_warp(departed == (lap + 1) * (blockDim.x / WARP))) return;
-    barrier_wait(emptied, lap & 1);
+    mbarrier_wait(emptied, lap & 1);
     fence_async_proxy();
-    if (is_elected()) fill(stage, next_tile);
+    if (elect_one()) fill(stage, next_tile);
   }
 
   // Calls work(stage's address, tile's corner, strip). The block's strips are dealt in turn to `sharers` warps.
   template <class Work> DEVICE void for_each_strip(int sharer, int sharers, Work work) const {
     int stage = 0, lap = 0, strip = sharer;
-#pragma unroll 1
-    for (int tile = blockIdx.y; tile < tiling.count; tile += gridDim.y) {
+    NOT_UNROLLED for (int tile = blockIdx.y; tile < tiling.count; tile += gridDim.y) {
       const Place corner = tiling.corner_of(tile);
       if constexpr (Loader::USES_ENGINE) {
-        barrier_wait(shared_address(&ring_header().filled[stage]), lap & 1);
+        mbarrier_wait(shared_address(&ring_header().filled[stage]), lap & 1);
       } else {
-        wait_for_copies<0>();
+        cp_async_wait<0>();
         __syncthreads();
         fill(stage ^ 1, tile + gridDim.y);
       }
-#pragma unroll 1
-      for (; strip < tiling.strips; strip += sharers) work(address_of(stage), corner, strip);
+      NOT_UNROLLED for (; strip < tiling.strips; strip += sharers) work(address_of(stage), corner, strip);
       strip -= tiling.strips;
       if constexpr (Loader::USES_ENGINE) {
         const int next = tile + stages * gridDim.y;
@@ -218,9 +211,9 @@ template <class Loader, int OPERANDS> struct Ring {
 // Loads mma's right operand for TILES tiles of 8 columns, two at a time. Lanes 8 to 15 point at the second half of the
 // depth, and lanes 16 on at the next tile.
 template <bool TRANSPOSE, int TILES> DEVICE void load_right_operands(u32 (&to)[2 * TILES], u32 pointer, int tile_bytes) {
-#pragma unroll
-  for (int tile = 0; tile < TILES; tile += 2) {
-    if (tile + 1 < TILES) load_matrices<TRANSPOSE>(reinterpret_cast<u32(&)[4]>(to[2 * tile]), pointer + tile * tile_bytes);
-    else load_matrices<TRANSPOSE>(reinterpret_cast<u32(&)[2]>(to[2 * tile]), pointer + tile * tile_bytes);
+  UNROLLED for (int tile = 0; tile < TILES; tile += 2) {
+    if (tile + 1 < TILES) ldmatrix<TRANSPOSE>(reinterpret_cast<u32(&)[4]>(to[2 * tile]), pointer + tile * tile_bytes);
+    else ldmatrix<TRANSPOSE>(reinterpret_cast<u32(&)[2]>(to[2 * tile]), pointer + tile * tile_bytes);
   }
 }
+}  // namespace conv::narrow

@@ -10,6 +10,8 @@
 #pragma once
 #include <kernels/conv/narrow/tiles.cuh>
 
+namespace conv::narrow {
+
 template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES, int REUSE> struct NarrowWeightGrad {
   static constexpr int THREADS = MAX_THREADS, MIN_BLOCKS = 1, OCTET_BYTES = 8 * sizeof(T), FRAGMENTS = REUSE * PAIRS * TILES;
   // ldmatrix cannot transpose float32, so there a lane loads its own words: of two pixels, and of both octets of a pair.
@@ -21,8 +23,8 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
     Ring<Loader, 2> ring;  // the input, and the output's gradient
     float* partials;
     int groups, group_out_channels, tap_count;
-    Divisor group_in_channels;
-    Divisor block_pieces, bundle_pieces, octet_sets, tap_octets;
+    FastDivmod group_in_channels;
+    FastDivmod block_pieces, bundle_pieces, octet_sets, tap_octets;
     int sharers, octets;
     int reuse_taps;  // in the weight, from a tap to the one below it
     Tap taps[MAX_TAPS];
@@ -35,18 +37,16 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
 
   static DEVICE void load_input(u32 (&to)[4], const Pointers& at, const int (&octets)[POINTERS], int offset) {
     if constexpr (BY_WORDS) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) to[i] = load_word(at.input[i / 2] + octets[i % 2] + offset);
+      UNROLLED for (int i = 0; i < 4; ++i) to[i] = load_word(at.input[i / 2] + octets[i % 2] + offset);
     } else {
-      load_matrices<true>(to, at.input[0] + octets[0] + offset);
+      ldmatrix<true>(to, at.input[0] + octets[0] + offset);
     }
     round_fragments<T, Loader>(to);
   }
 
   static DEVICE void load_gradient(u32 (&to)[2 * TILES], const Pointers& at, int row) {
     if constexpr (BY_WORDS) {
-#pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) to[i] = load_word(at.gradient[i % 2] + row * at.gradient_row_bytes[i % 2] + i / 2 * OCTET_BYTES);
+      UNROLLED for (int i = 0; i < 2 * TILES; ++i) to[i] = load_word(at.gradient[i % 2] + row * at.gradient_row_bytes[i % 2] + i / 2 * OCTET_BYTES);
     } else {
       load_right_operands<true, TILES>(to, at.gradient[0] + row * at.gradient_row_bytes[0], OCTET_BYTES);
     }
@@ -55,19 +55,15 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
 
   static DEVICE void multiply(const Params& p, Sums& sums, const Pointers& at, const int (&octets)[PAIRS][POINTERS]) {
     u32 gradients[ROWS][2 * TILES];
-#pragma unroll
-    for (int input_row = 0; input_row < ROWS + REUSE - 1; ++input_row) {
+    UNROLLED for (int input_row = 0; input_row < ROWS + REUSE - 1; ++input_row) {
       if (input_row < ROWS) load_gradient(gradients[input_row], at, input_row);
-#pragma unroll
-      for (int pair = 0; pair < PAIRS; ++pair) {
+      UNROLLED for (int pair = 0; pair < PAIRS; ++pair) {
         u32 values[4];
         load_input(values, at, octets[pair], input_row * p.ring.operands[0].cell_bytes.y);
-#pragma unroll
-        for (int tap = REUSE - 1; tap >= 0; --tap) {
+        UNROLLED for (int tap = REUSE - 1; tap >= 0; --tap) {
           const int row = input_row - tap;
           if (row < 0 || row >= ROWS) continue;
-#pragma unroll
-          for (int tile = 0; tile < TILES; ++tile) mma<T>(sums[tap][pair][tile], values, gradients[row][2 * tile], gradients[row][2 * tile + 1]);
+          UNROLLED for (int tile = 0; tile < TILES; ++tile) mma<T>(sums[tap][pair][tile], values, gradients[row][2 * tile], gradients[row][2 * tile + 1]);
         }
       }
     }
@@ -78,36 +74,30 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
     const int lane = lane_index(), sharer_stride = p.block_pieces.value * p.octet_sets.value * FRAGMENTS * WARP;
     auto* own = reinterpret_cast<Vector<float, 4>*>(ring_stages()) + warp_index() * FRAGMENTS * WARP + lane;
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < FRAGMENTS; ++i) own[i * WARP] = bit_cast<Vector<float, 4>>(sums[i / TILES % REUSE][i / TILES / REUSE][i % TILES]);
+    UNROLLED for (int i = 0; i < FRAGMENTS; ++i) own[i * WARP] = bit_cast<Vector<float, 4>>(sums[i / TILES % REUSE][i / TILES / REUSE][i % TILES]);
     __syncthreads();
 
     const int group_in = p.group_in_channels.value, row_cells = p.tap_count * group_in;
     const int first_out = (blockIdx.x * p.block_pieces.value + piece) * 8 * TILES + lane % 4 * 2;
     const int first_in = p.bundle_pieces.divide(blockIdx.x * p.block_pieces.value + piece) * p.tap_octets.value * 8 + lane / 4;
     float* partial = p.partials + (i64(blockIdx.y) * p.groups * p.group_out_channels + first_out) * row_cells;
-#pragma unroll 1
-    for (int line = sharer; line < REUSE * PAIRS; line += p.sharers) {
+    NOT_UNROLLED for (int line = sharer; line < REUSE * PAIRS; line += p.sharers) {
       Vector<float, 4> totals[TILES] = {};
 #pragma unroll 2
       for (int other = 0; other < p.sharers; ++other) {
-#pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) {
+        UNROLLED for (int tile = 0; tile < TILES; ++tile) {
           const Vector<float, 4> part = own[(other - sharer) * sharer_stride + (line * TILES + tile) * WARP];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) totals[tile][i] += part[i];
+          UNROLLED for (int i = 0; i < 4; ++i) totals[tile][i] += part[i];
         }
       }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      UNROLLED for (int half = 0; half < 2; ++half) {
         int tap = first_octet + line / REUSE * 2 + half;
         if (tap >= p.octets) break;
-        int group = first_in + p.tap_octets.peel(tap) * 8;
-        const int column = p.group_in_channels.peel(group) + (p.taps[tap].index + line % REUSE * p.reuse_taps) * group_in;
+        int group = first_in + p.tap_octets.divmod(tap) * 8;
+        const int column = p.group_in_channels.divmod(group) + (p.taps[tap].index + line % REUSE * p.reuse_taps) * group_in;
         const u32 first_in_group = first_out - group * p.group_out_channels, outs = group < p.groups ? p.group_out_channels : 0;
         float* cells = partial + column;
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; ++i) {
+        UNROLLED for (int i = 0; i < 2 * TILES; ++i) {
           const int out = i / 2 * 8 + i % 2;
           float* cell = cells + out * row_cells;
           if (first_in_group + out < outs) *cell = totals[i / 2][2 * half + i % 2];
@@ -122,18 +112,17 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
     const Operand<Loader>&input = p.ring.operands[0], &gradient = p.ring.operands[1];
     const int lane = lane_index();
     int sharer = warp_index();
-    const int piece = p.block_pieces.peel(sharer), first_octet = p.octet_sets.peel(sharer) * 2 * PAIRS;
+    const int piece = p.block_pieces.divmod(sharer), first_octet = p.octet_sets.divmod(sharer) * 2 * PAIRS;
     const int word_offset = BY_WORDS ? lane / 4 * 4 : 0, tile_offset = BY_WORDS ? word_offset : lane / 16 * OCTET_BYTES;
 
     int octets[PAIRS][POINTERS];
-#pragma unroll
-    for (int i = 0; i < PAIRS * POINTERS; ++i) {
+    UNROLLED for (int i = 0; i < PAIRS * POINTERS; ++i) {
       int tap = min(first_octet + (BY_WORDS ? i : 2 * i + lane / 8 % 2), p.octets - 1);
-      const int octet = p.bundle_pieces.divide(piece) * p.tap_octets.value + p.tap_octets.peel(tap);
+      const int octet = p.bundle_pieces.divide(piece) * p.tap_octets.value + p.tap_octets.divmod(tap);
       octets[i / POINTERS][i % POINTERS] = p.taps[tap].pixel_offset + octet * OCTET_BYTES + word_offset;
     }
     for (int i = threadIdx.x; i < sizeof(RingHeader::zeros) / 4; i += blockDim.x) ring_header().zeros[i] = 0;
-    follow_previous_kernel();
+    grid_dependency_sync();
     p.ring.start();
     __syncthreads();
 
@@ -142,11 +131,9 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
       const Tiling& tiling = p.ring.tiling;
       const Place cell = tiling.top_of<ROWS>(strip * STRIP + lane % STRIP);
       const u32 input_top = stage + input.offset_of(cell), gradient_top = stage + gradient.offset_of(cell) + piece * TILES * OCTET_BYTES;
-#pragma unroll 1
-      for (int first = 0; first < STRIP; first += STRIP / POINTERS) {
+      NOT_UNROLLED for (int first = 0; first < STRIP; first += STRIP / POINTERS) {
         Pointers at;
-#pragma unroll
-        for (int i = 0; i < POINTERS; ++i) {
+        UNROLLED for (int i = 0; i < POINTERS; ++i) {
           const int column = BY_WORDS ? first + 4 * i + lane % 4 : lane % STRIP;
           const u32 top = BY_WORDS ? shuffle(gradient_top, column) : gradient_top;
           const bool repeated = strip * STRIP + column >= tiling.columns;
@@ -160,3 +147,4 @@ template <class T, class Loader, int MAX_THREADS, int ROWS, int PAIRS, int TILES
     write_partial(p, sums, sharer, piece, first_octet);
   }
 };
+}  // namespace conv::narrow

@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
-from minidl_cupy.kernels.conv.narrow.ring import (
-    CHUNK_BYTES,
-    Operand,
-    loader_type,
-    ring_arguments,
-)
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
+from minidl_cupy.kernels.conv.narrow.ring import CHUNK_BYTES, Operand, loader_type, ring_arguments
 from minidl_cupy.kernels.conv.narrow.schedule import (
     Candidate,
     Schedule,
@@ -20,10 +16,11 @@ from minidl_cupy.kernels.conv.narrow.schedule import (
     warps_allowed,
 )
 from minidl_cupy.kernels.conv.narrow.walk import Reach, Share, Walk, shares, walk_of
-from minidl_cupy.kernels.conv.split_k import partial_bytes, with_split_sum
+from minidl_cupy.kernels.conv.split_k import partial_bytes, with_split_k
 from minidl_cupy.tuning.plan import CYCLES_PER_US, Plan, memory_us
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WORKSPACE, Epilogue, Problem
 
+_HEADER = header("kernels/conv/narrow/weight_grad.cuh")
 # By the taps that share rows: a warp's pairs of input octets, and its tiles of 8 output channels.
 _WARP_TILES = {
     1: ((1, 2), (5, 1), (3, 2), (5, 2), (5, 3), (1, 4), (3, 4), (2, 8)),
@@ -118,8 +115,11 @@ class Variant:
             geometry.groups,
             geometry.group_out_channels,
             geometry.window.taps,
-            divisor(geometry.group_in_channels),
-            *map(divisor, (share.block_pieces, share.bundle_pieces, self.octet_sets, share.bundle_sources // 8)),
+            geometry.group_in_channels,
+            share.block_pieces,
+            share.bundle_pieces,
+            self.octet_sets,
+            share.bundle_sources // 8,
             work.sharers,
             self.octets,
             walk.reuse_taps,
@@ -127,16 +127,14 @@ class Variant:
         )
         loader = loader_type(problem.dtype, work.uses_engine)
         shape = (self.max_warps * WARP, self.rows, self.pairs, self.tiles, walk.reuse)
-        operation = instantiate("NarrowWeightGrad", problem.dtype, loader, *shape)
-        kernel = Kernel(
-            "conv_narrow_weight_grad", include("kernels/conv/narrow/weight_grad.cuh"), operation, waits_itself=True
-        )
+        operation = _HEADER.NarrowWeightGrad(problem.dtype, loader, *shape)
+        kernel = Kernel("conv_narrow_weight_grad", operation, waits_itself=True)
         plan = Plan(
             variant_name(work, schedule, f"{self.rows}x{16 * self.pairs}x{share.piece_channels}"),
             (Launch(kernel, (share.slices, schedule.workers), work.warps * WARP, arguments, schedule.ring_bytes),),
             (schedule.cycles - schedule.workers * work.worker_cycles) / CYCLES_PER_US,
         )
-        return with_split_sum(problem, self.gpu, plan, schedule.workers, overhangs=True)
+        return with_split_k(problem, self.gpu, plan, schedule.workers, overhangs=True)
 
 
 def candidates(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, uses_engine: bool) -> Iterator[Candidate]:

@@ -9,25 +9,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from minidl.core.spec import Shape
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import (
-    Kernel,
-    Launch,
-    Pointer,
-    ceil_div,
-    divisor,
-    include,
-    instantiate,
-    rebind,
-    round_up,
-)
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, rebind, round_up
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan, memory_us
 from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Problem
 
+_HEADER = header("kernels/conv/padded/resize.cuh")
 Planner = Callable[[Problem, DeviceProperties, Epilogue], tuple[Plan, ...]]
 
-_THREADS, _MAX_COPIES, _VECTOR_BYTES, _ALIGNMENT = 256, 3, 16, 256
+_VECTOR_BYTES, _ALIGNMENT = 16, 256
 _OFFERED = 2
 # The estimate's terms, fitted to measurements.
 _COPY_US, _MEMORY_OVERHEAD = 1.5, 1.4
@@ -42,13 +34,14 @@ class Copy(NamedTuple):
 
 def _resizing(problem: Problem, copies: list[Copy]) -> Launch:
     """A filter's added output channels are rows past its last, so every array is resized as a matrix."""
-    table, blocks = [], 0
+    resize, table, blocks = _HEADER.Resize(problem.dtype), [], 0
     for source, (*rows, columns), target, target_shape in copies:
         size = math.prod(target_shape)
-        blocks += ceil_div(size * problem.dtype.itemsize, _THREADS * _VECTOR_BYTES)
-        table.append((source, target, math.prod(rows), columns, size, blocks, divisor(target_shape[-1])))
-    kernel = Kernel("conv_resize", include("kernels/conv/padded/resize.cuh"), instantiate("Resize", problem.dtype))
-    return Launch(kernel, (blocks,), _THREADS, (*table, *table[:1] * (_MAX_COPIES - len(table))))
+        blocks += ceil_div(size, resize.THREADS * resize.COUNT)
+        table.append(Fields(source=source, source_rows=math.prod(rows), source_columns=columns, end_block=blocks))
+        table[-1].update(target=target, target_size=size, target_columns=target_shape[-1])
+    table += table[:1] * (resize.MAX_COPIES - len(table))
+    return Launch(Kernel("conv_resize", resize), (blocks,), resize.THREADS, Fields(copies=table))
 
 
 def _around(plan: Plan, problem: Problem, gpu: DeviceProperties, shapes: dict[Pointer, tuple[Shape, Shape]]) -> Plan:

@@ -10,19 +10,21 @@
 #include <kernels/conv/stem/patches.cuh>
 #include <kernels/kit/epilogue.cuh>
 
+namespace conv::stem {
+
 // K is STEPS multiplications long.
 template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, int WIDTH, int BLOCKS, class Epilogue> struct StemForward {
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS;
   static constexpr int WORDS = 8 * STEPS, FILTER_PITCH = 4 * WORDS + 16;
   static constexpr int CHANNELS = 8 * TILES, COLUMNS = 2 * TILES / WIDTH, PER_WORD = 4 / sizeof(T);
-  using Column = typename Epilogue::template Column<WIDTH>;
+  using Fragment = typename Epilogue::template Fragment<WIDTH>;
   using Sums = float[STRIPS][TILES][4];
 
   struct Params {
     Patches<T> patches;
     const T* weight;
     int out_channels;
-    Divisor slabs;  // of CHANNELS channels
+    FastDivmod slabs;  // of CHANNELS channels
     Epilogue epilogue;
   };
 
@@ -52,21 +54,18 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
   // A thread brings one word of K for sixteen channels, with all of its loads in flight together. Channels past the
   // last are never stored, so they may repeat it.
   static DEVICE void load_filters(const Params& p, Shared& shared, int first_channel) {
-#pragma unroll 1
-    for (u32 item = threadIdx.x; item < WORDS * (CHANNELS / 16); item += THREADS) {
+    NOT_UNROLLED for (u32 item = threadIdx.x; item < WORDS * (CHANNELS / 16); item += THREADS) {
       const int word = item % WORDS, group = item / WORDS;
       const Slot low = p.patches.slot(word * PER_WORD), high = p.patches.slot(word * PER_WORD + PER_WORD - 1);
       const auto selector = [&](u32 high_bytes) { return (low.cell < 0 ? 0x66 : 0x10) | (high.cell < 0 ? 0x66 : high_bytes) << 8; };
       const T *lows = p.weight + max(low.cell, 0), *highs = p.weight + max(high.cell, 0);
       u32 values[16];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
+      UNROLLED for (int i = 0; i < 16; ++i) {
         const u32 filter = min(first_channel + channel_at(16 * group) + channel_at(i), p.out_channels - 1) * p.patches.cells();
         if constexpr (PER_WORD == 2) values[i] = __byte_perm(element_bits(lows + filter), element_bits(highs + filter), selector(0x54));
         else values[i] = round_to_tf32(__byte_perm(element_bits(lows + filter), 0, selector(0x32)));
       }
-#pragma unroll
-      for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(&shared.filters[16 * group + i][4 * word]) = values[i];
+      UNROLLED for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(&shared.filters[16 * group + i][4 * word]) = values[i];
       if (group == 0) shared.gathers[word] = {low.offset, selector(Layout::WHOLE_WORDS ? 0x32 : 0x54), high.offset};
     }
   }
@@ -74,30 +73,24 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
   static DEVICE void multiply(Sums& sums, const Params& p, const Shared& shared, const char* patch, int first_pixel) {
     const int lane = lane_index();
     const char* pixels[2 * STRIPS];
-#pragma unroll
-    for (int i = 0; i < 2 * STRIPS; ++i) {
+    UNROLLED for (int i = 0; i < 2 * STRIPS; ++i) {
       if (Layout::PIXEL_STEP && i % 2) pixels[i] = pixels[i - 1] + 8 * Layout::PIXEL_STEP;
       else pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i, Layout::PIXEL_STEP ? 8 : 0);
     }
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) {
+    UNROLLED for (int tile = 0; tile < TILES; ++tile) {
       const Vector<float, 2> bias = load_vector<2>(shared.bias + 8 * tile + 2 * (lane % 4));
-#pragma unroll
-      for (int i = 0; i < 4 * STRIPS; ++i) sums[i / 4][tile][i % 4] = bias[i % 2];
+      UNROLLED for (int i = 0; i < 4 * STRIPS; ++i) sums[i / 4][tile][i % 4] = bias[i % 2];
     }
     const u32 filters = shared_address(&shared.filters[lane % 8 + lane / 16 * 8][lane / 8 % 2 * 16]);
 #pragma unroll 12
     for (int word = 0; word < WORDS; word += 8) {
       const Gather gathers[2] = {shared.gathers[word + lane % 4], shared.gathers[word + 4 + lane % 4]};
       u32 inputs[STRIPS][4];
-#pragma unroll
-      for (int i = 0; i < 4 * STRIPS; ++i) inputs[i / 4][i % 4] = gathers[i % 4 / 2].from(pixels[i / 4 * 2 + i % 2]);
-#pragma unroll
-      for (int tile = 0; tile < TILES; tile += 2) {
+      UNROLLED for (int i = 0; i < 4 * STRIPS; ++i) inputs[i / 4][i % 4] = gathers[i % 4 / 2].from(pixels[i / 4 * 2 + i % 2]);
+      UNROLLED for (int tile = 0; tile < TILES; tile += 2) {
         u32 weights[4];
-        load_matrices<false>(weights, filters + 8 * tile * FILTER_PITCH + 4 * word);
-#pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip) {
+        ldmatrix<false>(weights, filters + 8 * tile * FILTER_PITCH + 4 * word);
+        UNROLLED for (int strip = 0; strip < STRIPS; ++strip) {
           mma<T>(sums[strip][tile], inputs[strip], weights[0], weights[1]);
           mma<T>(sums[strip][tile + 1], inputs[strip], weights[2], weights[3]);
         }
@@ -107,7 +100,7 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
 
   // A lane's columns, which have no default constructor to put them in an array.
   template <int INDEX, bool = (INDEX < COLUMNS)> struct Columns {
-    Column column;
+    Fragment column;
     bool valid;
     Columns<INDEX + 1> rest;
 
@@ -125,13 +118,12 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
   };
 
   static DEVICE void store(const Sums& sums, const Params& p, Columns<0>& columns, const Tile& tile, int first_pixel) {
-    columns.each([&](Column& column, bool valid, int index) {
+    columns.each([&](Fragment& column, bool valid, int index) {
       const int pixels = valid ? tile.pixels : 0;
       const auto pixel_of = [&](int i) { return first_pixel + 8 * i < pixels ? tile.first_pixel + first_pixel + 8 * i : -1; };
-      store_pixels<2 * STRIPS>(p.epilogue, column, pixel_of, [&](int i) {
+      store_rows<2 * STRIPS>(p.epilogue, column, pixel_of, [&](int i) {
         Vector<float, WIDTH> values;
-#pragma unroll
-        for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held) values[j] = sums[i / 2][held / 2][i % 2 * 2 + held % 2];
+        UNROLLED for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held) values[j] = sums[i / 2][held / 2][i % 2 * 2 + held % 2];
         return convert<T>(values);
       });
     });
@@ -142,14 +134,14 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     char* stages = shared_memory() + sizeof(Shared);
     int worker = blockIdx.x;
-    const int first_channel = p.slabs.peel(worker) * CHANNELS, workers = p.slabs.divide(gridDim.x);
+    const int first_channel = p.slabs.divmod(worker) * CHANNELS, workers = p.slabs.divide(gridDim.x);
     const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
     Columns<0> columns(p, first_channel);
 
     // The first trip only starts a copy, and loads the filters behind it.
     for (int index = worker - workers, stage = 1; index < patches.tiles; index += workers, stage ^= 1) {
       if (index + workers < patches.tiles) patches.template copy<THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + workers));
-      commit_copies();
+      cp_async_commit();
       if (index < 0) {
         const int n = THREADS - 1 - threadIdx.x, channel = first_channel + channel_at(n);
         if (n < CHANNELS) shared.bias[n] = p.epilogue.has_bias() && channel < p.out_channels ? p.epilogue.bias(channel) : 0.0f;
@@ -162,14 +154,15 @@ template <class T, class Layout, int STEPS, int WARPS, int STRIPS, int TILES, in
           store(sums, p, columns, tile, pixel + lane_index() / 4);
         }
       }
-      wait_for_copies<0>();
+      cp_async_wait<0>();
       __syncthreads();
     }
     if constexpr (Epilogue::GATHERS_STATISTICS) {
-      columns.each([&](Column& column, bool valid, int) {
+      columns.each([&](Fragment& column, bool valid, int) {
         publish_statistics<4, THREADS>(p.epilogue, column, valid, worker, threadIdx.x, shared_memory(), 0);
         __syncthreads();
       });
     }
   }
 };
+}  // namespace conv::stem

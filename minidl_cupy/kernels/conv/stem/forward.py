@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.stem.layer import Layer, blocks_by_registers
 from minidl_cupy.kernels.conv.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WEIGHT
 
+_HEADER = header("kernels/conv/stem/forward.cuh")
 _STATISTICS_BYTES = 4096  # enough for publish_statistics
 
 
@@ -52,10 +54,10 @@ class Tiling:
         layer, epilogue = self.layer, self.layer.epilogue
         width = min(layer.gradient_unit // layer.itemsize, 2 * self.tiles)
         shape = (self.patches.layout, self.steps, self.warps, self.strips, self.tiles, width, self.min_blocks)
-        operation = instantiate("StemForward", layer.problem.dtype, *shape, epilogue.type)
-        kernel = Kernel("conv_stem_forward", include("kernels/conv/stem/forward.cuh") + epilogue.prelude, operation)
-        sizes = (layer.out_channels, divisor(self.slabs))
-        arguments = (self.patches.arguments, WEIGHT, *sizes, epilogue.arguments)
+        operation = _HEADER.StemForward(layer.problem.dtype, *shape, epilogue.type)
+        kernel = Kernel("conv_stem_forward", operation)
+        sizes = (layer.out_channels, self.slabs)
+        arguments = (self.patches.arguments, WEIGHT, *sizes, epilogue.params)
         launch = Launch(kernel, (self.workers * self.slabs,), self.warps * WARP, arguments, self.shared_bytes)
         name = f"stem:{self.patches.name}-{self.warps}x{16 * self.strips}x{8 * self.tiles}"
         slots = self.workers if epilogue.gathers_statistics else 0

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, divisor, include, instantiate
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.stem.layer import Layer, blocks_by_registers, even_parts
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import OUTPUT, WEIGHT
 
+_HEADER = header("kernels/conv/stem/input_grad.cuh")
 _MAX_WARPS = 8
 _MAX_STEPS = 16
 _MAX_EXTENT = 16  # of the filter's width and of the strides, over which the kernel is unrolled
@@ -87,18 +89,16 @@ class Tiling:
         layer, weights, block, epilogue = self.layer, self.weights, self.block, self.layer.epilogue
         vertical, horizontal = layer.vertical, layer.horizontal
         sizes = (layer.in_channels, vertical.kernel, horizontal.kernel, vertical.stride, horizontal.stride)
-        shape = (instantiate("FilterShape", *sizes), layer.gradient_unit, weights.steps, *block, self.min_blocks)
-        operation = instantiate("StemInputGrad", layer.problem.dtype, *shape, epilogue.type)
-        kernel = Kernel(
-            "conv_stem_input_grad", include("kernels/conv/stem/input_grad.cuh") + epilogue.prelude, operation
-        )
+        shape = (_HEADER.FilterShape(*sizes), layer.gradient_unit, weights.steps, *block, self.min_blocks)
+        operation = _HEADER.StemInputGrad(layer.problem.dtype, *shape, epilogue.type)
+        kernel = Kernel("conv_stem_input_grad", operation)
         arguments = (
-            (OUTPUT, WEIGHT),
-            (vertical.input, horizontal.input, vertical.output, horizontal.output, layer.out_channels),
-            (vertical.before, horizontal.before),
-            (self.tiles, self.first_row, self.end_row, self.band_rows),
-            (divisor(self.bands), divisor(self.segments), self.segment_width),
-            epilogue.arguments,
+            *(OUTPUT, WEIGHT),
+            *(vertical.input, horizontal.input, vertical.output, horizontal.output, layer.out_channels),
+            *(vertical.before, horizontal.before),
+            *(self.tiles, self.first_row, self.end_row, self.band_rows),
+            *(self.bands, self.segments, self.segment_width),
+            epilogue.params,
         )
         launch = Launch(kernel, (self.blocks,), self.warps * WARP, arguments, self.shared_bytes)
         name = f"stem:{self.band_rows}x{16 * block.strips}-{block.slices}x{8 * block.tiles}-{block.stages}x{block.rows}"

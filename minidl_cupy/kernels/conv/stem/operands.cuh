@@ -2,6 +2,8 @@
 #pragma once
 #include <kernels/kit/common.cuh>
 
+namespace conv::stem {
+
 // A word as the tensor cores should get it.
 template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
 
@@ -22,13 +24,12 @@ template <int UNIT, int BYTES, int PITCH, int THREADS> DEVICE void copy_pixels(c
   const int own_pixel = threadIdx.x % THREADS / LANES;
   if (own_pixel >= AT_ONCE) return;
   const auto copy = [&](int pixel) {
-#pragma unroll
-    for (int done = 0; done < BYTES; done += LANES * UNIT) {
+    UNROLLED for (int done = 0; done < BYTES; done += LANES * UNIT) {
       const int byte = done + threadIdx.x % LANES * UNIT;
       if (UNITS % LANES && byte >= BYTES) break;
       const char* source = static_cast<const char*>(run.first) + u32(pixel * run.pixel_bytes + byte);
       const bool exists = pixel < (byte < run.bytes ? run.pixels : 0);
-      if constexpr (UNIT > 2) copy_async<UNIT>(shared_address(target) + pixel * PITCH + byte, source, exists);
+      if constexpr (UNIT > 2) cp_async<UNIT>(shared_address(target) + pixel * PITCH + byte, source, exists);
       else *reinterpret_cast<u16*>(target + pixel * PITCH + byte) = element_bits(reinterpret_cast<const u16*>(source), exists);
     }
   };
@@ -36,3 +37,4 @@ template <int UNIT, int BYTES, int PITCH, int THREADS> DEVICE void copy_pixels(c
   for (int round = 0; round < count / AT_ONCE; ++round) copy(round * AT_ONCE + own_pixel);
   if (own_pixel < count % AT_ONCE) copy(count / AT_ONCE * AT_ONCE + own_pixel);
 }
+}  // namespace conv::stem

@@ -6,6 +6,8 @@
 #pragma once
 #include <kernels/conv/stem/operands.cuh>
 
+namespace conv::stem {
+
 struct Tile {
   int sample, row, column;  // of its first output pixel
   int first_pixel, pixels;
@@ -27,19 +29,19 @@ template <class T> struct Patches {
   const T* input;
   int height, row_bytes, out_height, out_width;
   int tiles, tile_rows;
-  Divisor tile_columns, bands, segments;  // a sample has bands x segments tiles
+  FastDivmod tile_columns, bands, segments;  // a sample has bands x segments tiles
   int row_stride, top, column_bytes;      // `column_bytes` is the horizontal stride
   int left_bytes, origin;                 // the left padding rounded up to `unit`, and where the first run begins
   int rows, pitch, unit;                  // of a patch; `unit` is what the input's rows are aligned to
-  Divisor row_units;
+  FastDivmod row_units;
   // Where two 16-bit slots are read as one word, runs are padded at either end to start and stop on a word.
-  Divisor run, channels;
+  FastDivmod run, channels;
   int lead, filter_rows, filter_row_cells, tap_bytes, filter_row_bytes;
 
   DEVICE int cells() const { return filter_rows * filter_row_cells; }
 
   DEVICE Tile tile(int index) const {
-    const int column = segments.peel(index) * tile_columns.value, row = bands.peel(index) * tile_rows;
+    const int column = segments.divmod(index) * tile_columns.value, row = bands.divmod(index) * tile_rows;
     const int pixels = min(tile_rows, out_height - row) * min(tile_columns.value, out_width - column);
     return {index, row, column, (index * out_height + row) * out_width + column, pixels};
   }
@@ -47,15 +49,15 @@ template <class T> struct Patches {
   // Pixels past the tile's end repeat an earlier one, which keeps it and the `followers` after it inside the patch.
   DEVICE int pixel_offset(int pixel, int followers = 0) const {
     int row = min(pixel, tile_rows * tile_columns.value - 1 - followers);
-    const int column = tile_columns.peel(row);
+    const int column = tile_columns.divmod(row);
     return row * (row_stride * pitch) + column * column_bytes + origin;
   }
 
   DEVICE Slot slot(int index) const {
-    const int place = run.peel(index), row = index;
+    const int place = run.divmod(index), row = index;
     if (row >= filter_rows) return {0, -1};
     int tap = place;
-    const int channel = channels.peel(tap);
+    const int channel = channels.divmod(tap);
     const int cell = u32(place - lead) < u32(filter_row_cells) ? row * filter_row_cells + place - lead : -1;
     return {row * filter_row_bytes + tap * tap_bytes + channel * int(sizeof(T)), cell};
   }
@@ -65,22 +67,19 @@ template <class T> struct Patches {
     constexpr int BATCH = UNIT == 2 ? 8 : 1;  // two bytes cannot move asynchronously, so several loads share one wait
     const int first_row = tile.row * row_stride - top, first_byte = tile.column * column_bytes - left_bytes;
     const char* corner = reinterpret_cast<const char*>(input) + (i64(tile.sample) * height + first_row) * row_bytes + first_byte;
-#pragma unroll 1
-    for (int first = threadIdx.x; first < rows * row_units.value; first += BATCH * THREADS) {
+    NOT_UNROLLED for (int first = threadIdx.x; first < rows * row_units.value; first += BATCH * THREADS) {
       int targets[BATCH];
       u16 held[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
+      UNROLLED for (int i = 0; i < BATCH; ++i) {
         int row = min(first + i * THREADS, rows * row_units.value - 1);
-        const int byte = row_units.peel(row) * UNIT;
+        const int byte = row_units.divmod(row) * UNIT;
         const bool inside = u32(first_row + row) < u32(height) && u32(first_byte + byte) < u32(row_bytes);
         const char* source = corner + (i64(row) * row_bytes + byte);
         targets[i] = row * pitch + byte;
         if constexpr (UNIT == 2) held[i] = element_bits(reinterpret_cast<const u16*>(source), inside);
-        else copy_async<UNIT>(shared_address(patch) + targets[i], source, inside);
+        else cp_async<UNIT>(shared_address(patch) + targets[i], source, inside);
       }
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i)
+      UNROLLED for (int i = 0; i < BATCH; ++i)
         if (UNIT == 2 && first + i * THREADS < rows * row_units.value) *reinterpret_cast<u16*>(patch + targets[i]) = held[i];
     }
   }
@@ -93,3 +92,4 @@ template <class T> struct Patches {
     else if constexpr (sizeof(T) == 2) copy_units<2, THREADS>(patch, tile);
   }
 };
+}  // namespace conv::stem

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from minidl_cupy.device.kernel import ceil_div, divisor, instantiate, round_up
+from minidl_cupy.device.headers import Scope, header
+from minidl_cupy.device.kernel import ceil_div, round_up
 from minidl_cupy.kernels.conv.stem.layer import Layer, even_parts
 from minidl_cupy.tuning.problem import INPUT
 
+_HEADER = header("kernels/conv/stem/patches.cuh")
 _TILE_PIXELS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # A pitch of 20 words modulo 32 puts the few patch rows that one read touches in different banks.
 _BANK_BYTES, _PITCH_REMAINDER = 128, 80
@@ -53,8 +55,8 @@ class Patches:
         return 0 if self.tile_columns % 16 else self.layer.horizontal.stride * self.layer.pixel_bytes
 
     @property
-    def layout(self) -> str:
-        return instantiate("PatchLayout", self.slots.whole_words, self.pixel_step)
+    def layout(self) -> Scope:
+        return _HEADER.PatchLayout(self.slots.whole_words, self.pixel_step)
 
     @property
     def copies(self) -> float:
@@ -66,13 +68,13 @@ class Patches:
         layer, vertical, horizontal = self.layer, self.layer.vertical, self.layer.horizontal
         return (
             INPUT,
-            (vertical.input, horizontal.input * layer.pixel_bytes, vertical.output, horizontal.output),
-            (self.tiles, self.tile_rows, *map(divisor, (self.tile_columns, self.bands, self.segments))),
-            (vertical.stride, vertical.before, horizontal.stride * layer.pixel_bytes, self.left_bytes, self.origin),
-            (self.rows, self.pitch, self.unit, divisor(self.row_bytes // self.unit)),
-            (divisor(self.slots.run), divisor(layer.in_channels)),
-            (self.slots.lead, vertical.kernel, horizontal.kernel * layer.in_channels),
-            (horizontal.dilation * layer.pixel_bytes, vertical.dilation * self.pitch),
+            *(vertical.input, horizontal.input * layer.pixel_bytes, vertical.output, horizontal.output),
+            *(self.tiles, self.tile_rows, self.tile_columns, self.bands, self.segments),
+            *(vertical.stride, vertical.before, horizontal.stride * layer.pixel_bytes, self.left_bytes, self.origin),
+            *(self.rows, self.pitch, self.unit, self.row_bytes // self.unit),
+            *(self.slots.run, layer.in_channels),
+            *(self.slots.lead, vertical.kernel, horizontal.kernel * layer.in_channels),
+            *(horizontal.dilation * layer.pixel_bytes, vertical.dilation * self.pitch),
         )
 
 

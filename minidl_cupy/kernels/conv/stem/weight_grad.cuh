@@ -8,6 +8,8 @@
 #pragma once
 #include <kernels/conv/stem/patches.cuh>
 
+namespace conv::stem {
+
 // UNIT is the alignment of a pixel of the gradient.
 template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int STAGES, int BLOCKS> struct StemWeightGrad {
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS;
@@ -30,8 +32,7 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
   // The operand registers of a group's two multiplications, from this lane's pixels.
   static DEVICE void gather(u32 (&inputs)[2][2], const char* const (&pixels)[STEP / 4], const int (&offsets)[2]) {
     const auto element = [](const char* at) { return element_bits(reinterpret_cast<const T*>(at)); };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    UNROLLED for (int half = 0; half < 2; ++half) {
       if constexpr (SIZE == 4) {
         for (int i = 0; i < 2; ++i) inputs[i][half] = round_to_tf32(element(pixels[half] + offsets[i]));
       } else if constexpr (Layout::WHOLE_WORDS) {
@@ -48,10 +49,9 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
   static DEVICE void load_gradients(u32 (&to)[4], const char* corner) {
     const int lane = lane_index();
     if constexpr (SIZE == 2) {
-      load_matrices<true>(to, shared_address(corner) + (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16);
+      ldmatrix<true>(to, shared_address(corner) + (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16);
     } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) to[i] = round_to_tf32(*reinterpret_cast<const u32*>(corner + (lane % 4 + i / 2 * 4) * PITCH + (lane / 4 + i % 2 * 8) * 4));
+      UNROLLED for (int i = 0; i < 4; ++i) to[i] = round_to_tf32(*reinterpret_cast<const u32*>(corner + (lane % 4 + i / 2 * 4) * PITCH + (lane / 4 + i % 2 * 8) * 4));
     }
   }
 
@@ -61,8 +61,7 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
     constexpr int PER_WORD = 4 / SIZE;
     const char* pixels[STEP / 4];
     u32 masks[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    UNROLLED for (int half = 0; half < 2; ++half) {
       const int pixel = (lane_index() % 4 + 4 * half) * PER_WORD;
       const Vector<int, PER_WORD> offsets = load_vector<PER_WORD>(pixel_offsets + pixel);
       for (int i = 0; i < PER_WORD; ++i) {
@@ -72,14 +71,11 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
       masks[half] = !PARTIAL || pixel + PER_WORD <= remaining ? ~0u : pixel < remaining ? 0xFFFF : 0;
     }
     u32 gradients[TILES][4];
-#pragma unroll
-    for (int tile = 0; tile < TILES; ++tile) load_gradients(gradients[tile], gradient + 16 * tile * SIZE);
-#pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
+    UNROLLED for (int tile = 0; tile < TILES; ++tile) load_gradients(gradients[tile], gradient + 16 * tile * SIZE);
+    UNROLLED for (int group = 0; group < GROUPS; ++group) {
       u32 inputs[2][2];
       gather(inputs, pixels, slots[group]);
-#pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) mma<T>(sums[i / 2][group][i % 2], gradients[i / 2], inputs[i % 2][0] & masks[0], inputs[i % 2][1] & masks[1]);
+      UNROLLED for (int i = 0; i < 2 * TILES; ++i) mma<T>(sums[i / 2][group][i % 2], gradients[i / 2], inputs[i % 2][0] & masks[0], inputs[i % 2][1] & masks[1]);
     }
   }
 
@@ -89,10 +85,8 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
     float* shares = reinterpret_cast<float*>(shared_memory());
     if (sharer < p.sharers) {
       float* own = shares + (sharer * CHANNELS + lane / 4) * pitch + 16 * GROUPS * slice + 4 * (lane % 4);
-#pragma unroll
-      for (int row = 0; row < 2 * TILES; ++row) {
-#pragma unroll
-        for (int group = 0; group < GROUPS; ++group) {
+      UNROLLED for (int row = 0; row < 2 * TILES; ++row) {
+        UNROLLED for (int group = 0; group < GROUPS; ++group) {
           Vector<float, 4> adjacent;
           for (int i = 0; i < 4; ++i) adjacent[i] = sums[row / 2][group][i % 2][row % 2 * 2 + i / 2];
           store_vector(own + 8 * row * pitch + 16 * group, adjacent);
@@ -102,19 +96,16 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
     __syncthreads();
     // A thread adds eight channels of one slot.
     const int cells = p.patches.cells();
-#pragma unroll 1
-    for (int item = threadIdx.x; item < slots * (CHANNELS / 8); item += THREADS) {
+    NOT_UNROLLED for (int item = threadIdx.x; item < slots * (CHANNELS / 8); item += THREADS) {
       const int slot = item % slots, channel = item / slots * 8, cell = p.patches.slot(slot).cell;
       if (cell < 0) continue;
       float totals[8] = {};
 #pragma unroll 2
       for (int other = 0; other < p.sharers; ++other) {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) totals[i] += shares[(other * CHANNELS + channel + i) * pitch + slot];
+        UNROLLED for (int i = 0; i < 8; ++i) totals[i] += shares[(other * CHANNELS + channel + i) * pitch + slot];
       }
       float* target = p.partials + (i64(blockIdx.x) * p.out_channels + first_channel + channel) * cells + cell;
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
+      UNROLLED for (int i = 0; i < 8; ++i)
         if (first_channel + channel + i < p.out_channels) target[i * cells] = totals[i];
     }
   }
@@ -134,31 +125,28 @@ template <class T, class Layout, int UNIT, int WARPS, int TILES, int GROUPS, int
         copy_pixels<UNIT, CHANNELS * SIZE, PITCH, THREADS>(stages + stage * stage_bytes, run, p.tile_pixels);
         patches.template copy<THREADS>(stages + stage * stage_bytes + gradient_bytes, tile);
       }
-      commit_copies();
+      cp_async_commit();
     };
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(blockIdx.x + stage * gridDim.x, stage);
+    NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) fetch(blockIdx.x + stage * gridDim.x, stage);
 
-#pragma unroll 1
-    for (int pixel = threadIdx.x; pixel < p.tile_pixels; pixel += THREADS) pixel_offsets[pixel] = patches.pixel_offset(pixel);
+    NOT_UNROLLED for (int pixel = threadIdx.x; pixel < p.tile_pixels; pixel += THREADS) pixel_offsets[pixel] = patches.pixel_offset(pixel);
     SlotOffsets slots;
-#pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) slots[i / 2][i % 2] = patches.slot(16 * (GROUPS * slice + i / 2) + lane_index() / 4 * 2 + i % 2).offset;
+    UNROLLED for (int i = 0; i < 2 * GROUPS; ++i) slots[i / 2][i % 2] = patches.slot(16 * (GROUPS * slice + i / 2) + lane_index() / 4 * 2 + i % 2).offset;
 
     Sums sums = {};
     for (u32 index = blockIdx.x, stage = 0; index < patches.tiles; index += gridDim.x, stage = (stage + 1) % STAGES) {
-      wait_for_copies<STAGES - 2>();
+      cp_async_wait<STAGES - 2>();
       __syncthreads();
       fetch(index + (STAGES - 1) * gridDim.x, (stage + STAGES - 1) % STAGES);
       if (sharer >= p.sharers) continue;
       const char *gradient = stages + stage * stage_bytes, *patch = gradient + gradient_bytes;
       const int pixels = patches.tile(index).pixels;
       int pixel = sharer * STEP;
-#pragma unroll 1
-      for (; pixel + STEP <= pixels; pixel += p.sharers * STEP) multiply<false>(sums, gradient + pixel * PITCH, patch, pixel_offsets + pixel, slots, STEP);
+      NOT_UNROLLED for (; pixel + STEP <= pixels; pixel += p.sharers * STEP) multiply<false>(sums, gradient + pixel * PITCH, patch, pixel_offsets + pixel, slots, STEP);
       if (pixel < pixels) multiply<true>(sums, gradient + pixel * PITCH, patch, pixel_offsets + pixel, slots, pixels - pixel);
     }
     __syncthreads();
     write_partial(sums, p, slice, sharer, first_channel);
   }
 };
+}  // namespace conv::stem

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, include, instantiate, round_up
-from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_sum
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div, round_up
+from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
 from minidl_cupy.kernels.conv.stem.layer import Layer, blocks_by_registers, even_parts
 from minidl_cupy.kernels.conv.stem.patches import Patches, Slots, patch_choices
 from minidl_cupy.tuning.plan import Plan, memory_us
 from minidl_cupy.tuning.problem import OUTPUT, WORKSPACE
 
+_HEADER = header("kernels/conv/stem/weight_grad.cuh")
 _MAX_GROUPS = 5
 
 
@@ -55,13 +57,13 @@ class Tiling:
     def plan(self) -> Plan:
         layer, problem = self.layer, self.layer.problem
         shape = (self.patches.layout, layer.gradient_unit, self.warps, self.tiles, self.groups, self.stages)
-        operation = instantiate("StemWeightGrad", problem.dtype, *shape, self.min_blocks)
-        kernel = Kernel("conv_stem_weight_grad", include("kernels/conv/stem/weight_grad.cuh"), operation)
+        operation = _HEADER.StemWeightGrad(problem.dtype, *shape, self.min_blocks)
+        kernel = Kernel("conv_stem_weight_grad", operation)
         sizes = (layer.out_channels, self.slices, self.sharers, self.tile_pixels)
         arguments = (self.patches.arguments, OUTPUT, WORKSPACE, *sizes)
         launch = Launch(kernel, (self.splits, self.slabs), self.warps * WARP, arguments, self.shared_bytes)
         name = f"stem:{self.patches.name}-{self.warps}x{16 * self.tiles}x{16 * self.groups}-{self.stages}"
-        return with_split_sum(problem, layer.gpu, Plan(name, (launch,), self.kernel_us), self.splits)
+        return with_split_k(problem, layer.gpu, Plan(name, (launch,), self.kernel_us), self.splits)
 
 
 def tilings(layer: Layer) -> Iterator[Tiling]:

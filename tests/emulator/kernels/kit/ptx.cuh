@@ -55,11 +55,11 @@ inline void __syncwarp() { emulator::sync_warp(); }
 
 template <class T> constexpr emulator::Element ELEMENT = same_type<T, half> ? emulator::HALF : same_type<T, bfloat16> ? emulator::BFLOAT16 : emulator::TF32;
 
-inline void follow_previous_kernel() {}
+inline void grid_dependency_sync() {}
 inline char* shared_memory() { return emulator::shared_base(); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base() | emulator::cluster_rank() << 24; }
-inline void sync_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
-inline void signal_threads(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
+inline void named_barrier_sync(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
+inline void named_barrier_arrive(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
 using emulator::any_in_block, emulator::any_in_warp;
 inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile char*>(source); }
@@ -76,42 +76,42 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 
 template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b : a < b) || a != a ? a : b; }
 
-template <int BYTES> void copy_async(u32 target, const void* source, bool valid = true) { emulator::copy_async(target, source, BYTES, valid); }
-using emulator::commit_copies;
-template <int PENDING> void wait_for_copies() { emulator::wait_for_copies(PENDING); }
+template <int BYTES> void cp_async(u32 target, const void* source, bool valid = true) { emulator::cp_async(target, source, BYTES, valid); }
+using emulator::cp_async_commit;
+template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 
-template <bool TRANSPOSE, int COUNT> void load_matrices(u32 (&to)[COUNT], u32 row) { emulator::move_matrices(to, COUNT, row, TRANSPOSE, false); }
-template <bool TRANSPOSE> void store_matrices(u32 row, const u32 (&from)[4]) { emulator::move_matrices(const_cast<u32*>(from), 4, row, TRANSPOSE, true); }
+template <bool TRANSPOSE, int COUNT> void ldmatrix(u32 (&to)[COUNT], u32 row) { emulator::move_matrices(to, COUNT, row, TRANSPOSE, false); }
+template <bool TRANSPOSE> void stmatrix(u32 row, const u32 (&from)[4]) { emulator::move_matrices(const_cast<u32*>(from), 4, row, TRANSPOSE, true); }
 template <class T> void mma(float (&sum)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
   const u32 b[] = {b_0, b_1};
   emulator::mma(ELEMENT<T>, 2, sum, a, b);
 }
-template <class T> void mma_short(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
+template <class T> void mma_half_k(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
   const u32 a[] = {a_0, a_1};
   emulator::mma(ELEMENT<T>, 1, sum, a, &b_0);
 }
 
-using emulator::barrier_init, emulator::barrier_wait, emulator::wgmma_commit;
-inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
-inline void barrier_expect(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, bytes); }
+using emulator::mbarrier_init, emulator::mbarrier_wait, emulator::wgmma_commit;
+inline void mbarrier_arrive(u32 barrier) { emulator::mbarrier_arrive(barrier, 0); }
+inline void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) { emulator::mbarrier_arrive(barrier, bytes); }
 using emulator::fence_async_proxy;
-inline bool is_elected() { return emulator::sync_warp(), threadIdx.x % 32 == 0; }
-template <int COUNT> void shrink_registers() {}
-template <int COUNT> void grow_registers() {}
+inline bool elect_one() { return emulator::sync_warp(), threadIdx.x % 32 == 0; }
+template <int COUNT> void setmaxnreg_dec() {}
+template <int COUNT> void setmaxnreg_inc() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
-template <int RANK> void load_pixels(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
+template <int RANK> void tma_load_im2col(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK], const u16* offset) {
   emulator::load_tensor(target, &map, barrier, RANK, at, offset);
 }
-template <int RANK> void load_box(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) { load_pixels(target, map, barrier, at, nullptr); }
-using emulator::sync_cluster;
-inline void meet_cluster() { sync_cluster(); }
-inline Vector<float, 4> load_from_block(u32 address, int rank) { return *static_cast<const Vector<float, 4>*>(emulator::in_block(address, 16, rank)); }
+template <int RANK> void tma_load(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) { tma_load_im2col(target, map, barrier, at, nullptr); }
+using emulator::cluster_sync;
+inline void cluster_sync_relaxed() { cluster_sync(); }
+inline Vector<float, 4> load_from_cluster(u32 address, int rank) { return *static_cast<const Vector<float, 4>*>(emulator::in_block(address, 16, rank)); }
 inline void load_words(u32& first, u32& second, u32 address) {
   const auto words = *reinterpret_cast<const Vector<u32, 2>*>(emulator::in_block(address, 8, emulator::cluster_rank()));
   emulator::note_read(address);
   first = words[0], second = words[1];
 }
-inline void wgmma_begin() {}
+inline void wgmma_fence() {}
 template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
 inline void pin_register(float&) {}
 template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b) {

@@ -10,7 +10,8 @@ from minidl.core import dtypes
 from minidl.core.geometry import conv_geometry
 from minidl.core.primitives import Conv, ConvInputGrad, ConvWeightGrad
 from minidl.numpy_backend import NumpyBackend
-from minidl_cupy.device.kernel import Pointer, include, instantiate
+from minidl_cupy.device.headers import declarations, include
+from minidl_cupy.device.kernel import Fields, Pointer
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Problem
@@ -30,7 +31,7 @@ template <class T> struct SummingEpilogue {
   static constexpr bool GATHERS_STATISTICS = true;
   DEVICE bool has_bias() const { return plain.has_bias(); }
   DEVICE Compute<T> bias(int channel) const { return plain.bias(channel); }
-  template <int COUNT> struct Column {
+  template <int COUNT> struct Fragment {
     struct Fetched {};
     struct Statistics {
       float count, sums[COUNT];
@@ -40,16 +41,16 @@ template <class T> struct SummingEpilogue {
       }
     } total = {};
     int channel;
-    DEVICE Column(const SummingEpilogue&, int channel) : channel(channel) {}
+    DEVICE Fragment(const SummingEpilogue&, int channel) : channel(channel) {}
     DEVICE Fetched fetch(const SummingEpilogue&, i64) const { return {}; }
     DEVICE void store(const SummingEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched&) {
-      store_vector(epilogue.plain.output + pixel * epilogue.plain.channels + channel, values);
+      store_vector(epilogue.plain.output + pixel * epilogue.plain.columns + channel, values);
       total.count += 1;
       for (int i = 0; i < COUNT; ++i) total.sums[i] += convert<float>(values[i]);
     }
     DEVICE Statistics statistics() const { return total; }
     DEVICE void publish(const SummingEpilogue& epilogue, int slot, const Statistics& merged) {
-      float* row = epilogue.partials + 2 * (i64(slot) * epilogue.plain.channels + channel);
+      float* row = epilogue.partials + 2 * (i64(slot) * epilogue.plain.columns + channel);
       for (int i = 0; i < COUNT; ++i) row[2 * i] = merged.count, row[2 * i + 1] = merged.sums[i];
     }
   };
@@ -65,9 +66,9 @@ def make_problem(conv_pass, input_shape, weight_shape, dtype=dtypes.bfloat16, **
 
 
 def summing_epilogue(problem, bias=False):
-    arguments = (store_epilogue(problem, bias).arguments, Pointer("statistics"))
-    prelude = include("kernels/kit/epilogue.cuh") + SUMMING_EPILOGUE
-    return Epilogue(prelude, instantiate("SummingEpilogue", problem.dtype), arguments, True)
+    params = Fields(plain=store_epilogue(problem, bias).params, partials=Pointer("statistics"))
+    code = declarations(include("kernels/kit/epilogue.cuh") + SUMMING_EPILOGUE)
+    return Epilogue(code.SummingEpilogue(problem.dtype), params, True)
 
 
 def make_operands(problem, seed=0, bias=False, integers=True):

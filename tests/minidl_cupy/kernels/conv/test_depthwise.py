@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
+from minidl_cupy.device.headers import declarations, include
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Pointer, include
+from minidl_cupy.device.kernel import Fields, Pointer
 from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import PASSES, Epilogue
@@ -25,16 +26,16 @@ struct ResidualEpilogue {
   static constexpr bool GATHERS_STATISTICS = false;
   DEVICE bool has_bias() const { return false; }
   DEVICE float bias(int) const { return 0; }
-  template <int COUNT> struct Column {
+  template <int COUNT> struct Fragment {
     using Fetched = Vector<bfloat16, COUNT>;
     int channel;
-    DEVICE Column(const ResidualEpilogue&, int channel) : channel(channel) {}
+    DEVICE Fragment(const ResidualEpilogue&, int channel) : channel(channel) {}
     DEVICE Fetched fetch(const ResidualEpilogue& epilogue, i64 pixel) const {
-      return load_vector<COUNT>(epilogue.residual + pixel * epilogue.plain.channels + channel);
+      return load_vector<COUNT>(epilogue.residual + pixel * epilogue.plain.columns + channel);
     }
     DEVICE void store(const ResidualEpilogue& epilogue, i64 pixel, Fetched values, const Fetched& residual) {
       for (int i = 0; i < COUNT; ++i) values[i] = convert<bfloat16>(widen(values[i]) + widen(residual[i]));
-      store_vector(epilogue.plain.output + pixel * epilogue.plain.channels + channel, values);
+      store_vector(epilogue.plain.output + pixel * epilogue.plain.columns + channel, values);
     }
   };
 };
@@ -118,8 +119,9 @@ def test_sums_are_rounded_once(device, conv_pass, kind):
 @pytest.mark.parametrize(("kind", "side", "stride"), [("sliding", 3, 2), ("toeplitz", 5, 1), ("direct", 3, 2)])
 def test_each_pixel_is_stored_with_what_was_fetched_for_it(device, conv_pass, kind, side, stride):
     problem = depthwise(conv_pass, (9, 37, 21, 24), (side, side), padding=1, stride=stride)
-    arguments = (store_epilogue(problem).arguments, Pointer("residual"))
-    epilogue = Epilogue(include("kernels/kit/epilogue.cuh") + RESIDUAL_EPILOGUE, "ResidualEpilogue", arguments)
+    code = declarations(include("kernels/kit/epilogue.cuh") + RESIDUAL_EPILOGUE)
+    params = Fields(plain=store_epilogue(problem).params, residual=Pointer("residual"))
+    epilogue = Epilogue(code.ResidualEpilogue, params)
     plan = next(plan for plan in candidate_plans(problem, device.properties, epilogue) if kind in plan.algorithm)
     operands = make_operands(problem)
     expected = reference(problem, operands)

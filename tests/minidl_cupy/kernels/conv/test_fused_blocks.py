@@ -14,7 +14,7 @@ import minidl.nn.functional as F
 from minidl.core.dtypes import DType, bfloat16, float16, float32
 from minidl.core.registry import use_backend
 from minidl.testing.tolerances import TF32_EPSILON, epsilon, sum_error
-from minidl_cupy.kernels.conv.hopper.gather import TILES, Tile
+from minidl_cupy.kernels.conv.hopper.fprop_dgrad import TILES, Tile
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, fused_plans, on_host, replayed
 
 ELEMENTS = 1 << 23  # in a result: several tiles for each persistent block
@@ -158,7 +158,7 @@ def test_each_drawn_block_is_served_by_its_kind_of_kernel(block):
 
 def check_tile(tile, dtype, transposed, batch):
     """Whole numbers make the sums exact in any order. Each tile has a width of its own, so no program is reused."""
-    is_small = tile.splits > 1 or tile.cells == 32  # these serve only problems that leave the card idle
+    is_small = tile.splits > 1 or tile.n == 32  # these serve only problems that leave the card idle
     inputs, outputs, batch, height = (512, 128, 1, 3) if is_small else (192, 256, batch, 20)
     size = (height, 14 + TILES.index(tile))
     weight_shape = (inputs, outputs, 3, 3) if transposed else (outputs, inputs, 3, 3)
@@ -184,10 +184,10 @@ TILE_CASES = [
     *((tile, bfloat16, True) for tile in TILES if tile.splits == 1),
     *(
         (tile, dtype, False)
-        for tile in (Tile(1, 256, 1), Tile(2, 128, 1), Tile(2, 128, 2))
+        for tile in (Tile(64, 256), Tile(128, 128), Tile(128, 128, cooperative=True))
         for dtype in (float16, float32)
     ),
-    (Tile(2, 128, 1), float32, True),
+    (Tile(128, 128), float32, True),
 ]
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from minidl.core.dtypes import bfloat16, float16, float32, float64
-from minidl_cupy.device.kernel import Kernel, Launch, Pointer, divisor, include, instantiate
+from minidl_cupy.device.headers import declarations
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer
 from minidl_cupy.kernels.conv.dispatch import plan_conv
 from minidl_cupy.kernels.conv.walk import walk_of
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT
@@ -46,7 +47,7 @@ def test_strided_input_grad_is_one_launch_that_also_zeroes_dead_phases(device, k
     )
     walk = walk_of(problem)
     assert walk.phase_count == phases
-    assert math.prod(sum(bool(axis.phase(i).taps) for i in range(axis.phases.value)) for axis in walk.axes) == live
+    assert math.prod(sum(bool(axis.phase(i).taps) for i in range(axis.phases)) for axis in walk.axes) == live
     for dtype in (bfloat16, float32, float64):
         assert {len(plan.launches) for plan in plans_of(replace(problem, dtype=dtype), device.properties)} == {1}
     for plan in leaders(device, problem):
@@ -210,32 +211,21 @@ def test_a_nan_reaches_only_the_results_that_depend_on_it(device, conv_pass, fam
 
 
 @pytest.mark.parametrize(("channels", "vector"), [(24, 8), (22, 2)])
-def test_the_direct_loader_fills_the_same_tiles_as_the_one_through_registers(device, channels, vector):
+def test_cp_async_fills_the_same_tiles_as_loads_through_registers(device, channels, vector):
     problem = make_problem("input_grad", (2, 9, 9, channels), (channels, 3, 3, channels), stride=2, padding=1)
     walk, operands = walk_of(problem), make_operands(problem, integers=False)
     tiles = np.empty((2, walk.phase_count, 2, 2, 64, 64), bfloat16.numpy)  # loader, phase, step, operand
     memory = {name: device.allocate(array.nbytes) for name, array in (*operands.items(), ("tiles", tiles[0]))}
     for name, array in operands.items():
         device.upload(memory[name].ptr, array)
-    prelude = (
-        include("kernels/matmul/mma_sync.cuh", "kernels/conv/implicit_gemm/fprop_dgrad.cuh")
-        + Path(__file__).with_name("loader_probe.cuh").read_text()
-    )
-    arguments = (
-        *problem.operands,
-        Pointer("tiles"),
-        walk.axes,
-        divisor(channels),
-        channels,
-        2 * walk.cells_per_sample,
-        9,
-    )
-    for direct in (False, True):
-        kernel = Kernel("loader_probe", prelude, instantiate("LoaderProbe", vector, direct))
-        device.launch(
-            Launch(kernel, (2, walk.phase_count), 128, arguments, 16384), {name: m.ptr for name, m in memory.items()}
-        )
-        device.download(tiles[int(direct)], memory["tiles"].ptr)
+    code = declarations(Path(__file__).with_name("loader_probe.cuh").read_text())
+    params = Fields(dy=problem.operands[0], filter=problem.operands[1], tiles=Pointer("tiles"), axes=walk.axes)
+    params.update(out_channels=channels, in_channels=channels, points=2 * walk.points_per_sample, taps=9)
+    for cp_async in (False, True):
+        probe = code.LoaderProbe(vector, cp_async)
+        launch = Launch(Kernel("loader_probe", probe), (2, walk.phase_count), probe.THREADS, params, probe.BYTES)
+        device.launch(launch, {name: allocation.ptr for name, allocation in memory.items()})
+        device.download(tiles[int(cp_async)], memory["tiles"].ptr)
     assert tiles[0].tobytes() == tiles[1].tobytes()
     for index, array in enumerate(operands.values()):  # every element is loaded, and nothing else but zeros
         assert set(tiles[1, :, :, index].ravel().tolist()) == {0.0, *array.ravel().tolist()}

@@ -52,7 +52,7 @@ def test_other_dtypes_stay_within_their_error(device, dtype, conv_pass):
 def test_tiles_load_without_the_copy_engine(device, name, dtype, conv_pass):
     problem = layer(name, conv_pass, dtype=dtype)
     plan = best_plan(problem, AMPERE)
-    assert "ThreadLoader" in plan.launches[0].kernel.operation
+    assert "ThreadLoader" in plan.launches[0].kernel.operation.name
     check_plan(device, problem, plan, integers=False)
 
 

@@ -35,7 +35,7 @@ def kernels_for(architecture, dtype):
     for problem in (Problem(conv_pass, layer.geometry, dtype) for layer in table_layers() for conv_pass in PASSES):
         plans = candidate_plans(problem, gpu)
         for kernel in (launch.kernel for plan in (plans if EVERY_VARIANT else plans[:1]) for launch in plan.launches):
-            kind = (kernel.name, kernel.operation.partition("<")[0], kernel.cluster > 1)
+            kind = (kernel.name, kernel.operation.name.partition("<")[0], kernel.cluster > 1)
             kernels.setdefault(kernel if EVERY_VARIANT else kind, kernel)
     return list(kernels.values())
 
@@ -57,16 +57,16 @@ def check_reports(kernels, architecture):
     )
     assert not faults
     # Warpgroups that trade registers would wait for ever if the block began with any other count.
-    traders = ("HopperGather<", "HopperWeightGradTf32<")
+    traders = ("conv::hopper::FpropDgrad<", "conv::hopper::WgradTf32<")
     assert all(
         "Used 168 registers" in result.log
         for kernel, result in zip(kernels, compiled, strict=True)
-        if kernel.operation.startswith(traders)
+        if kernel.operation.name.startswith(traders)
     )
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), TARGETS, ids=str)
-def test_kernels_compile_with_no_spills_and_no_serialized_products(architecture, dtype):
+def test_kernels_compile_with_no_spills_and_no_serialized_mmas(architecture, dtype):
     kernels = kernels_for(architecture, dtype)
     assert len(kernels) >= 4
     check_reports(kernels, architecture)

@@ -13,7 +13,7 @@ from minidl.core.errors import ShapeError
 from minidl.core.geometry import Axis
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
-from minidl_cupy.kernels.conv.hopper.runs import run_axis
+from minidl_cupy.kernels.conv.hopper.im2col import im2col_axis
 from minidl_cupy.kernels.conv.walk import forward_walk, input_grad_walk
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT
 from minidl_cupy.tuning.problem import PASSES, Problem
@@ -38,10 +38,10 @@ def true_reads(axis):
 def test_phases_write_each_cell_once_with_exactly_its_taps(axis):
     assume(axis.output >= 1)
     walk, written, reads, left_the_source = input_grad_walk(axis), [], [], False
-    for phase, cell in itertools.product(map(walk.phase, range(walk.phases.value)), range(walk.cells.value)):
-        position = phase.first_cell + cell * walk.result_step
-        assert len(phase.taps) in (0, walk.most_taps.value, walk.fewer_taps.value)
-        inside = [(start + cell, tap, position) for tap, start in phase.taps if 0 <= start + cell < axis.output]
+    for phase, point in itertools.product(map(walk.phase, range(walk.phases)), range(walk.points)):
+        position = phase.first_position + point * walk.result_step
+        assert len(phase.taps) in (0, walk.most_taps, walk.fewer_taps)
+        inside = [(start + point, tap, position) for tap, start in phase.taps if 0 <= start + point < axis.output]
         left_the_source |= len(inside) < len(phase.taps)
         if position < axis.input:
             written.append(position)
@@ -53,16 +53,16 @@ def test_phases_write_each_cell_once_with_exactly_its_taps(axis):
 
 @settings(max_examples=400)
 @given(axes, st.sampled_from([forward_walk, input_grad_walk]))
-def test_a_tap_finds_its_own_pixel_in_a_shared_run_or_padding_where_it_wraps(axis, make_walk):
+def test_a_tap_finds_its_own_pixel_in_a_shared_box_or_padding_where_it_wraps(axis, make_walk):
     assume(axis.output >= 1)
     walk = make_walk(axis)
-    run = run_axis(walk, shared=True)
-    for phase, cell in itertools.product(run.phases, range(walk.cells.value)):
+    box = im2col_axis(walk, shared=True)
+    for phase, point in itertools.product(box.phases, range(walk.points)):
         for _, position in phase.taps:
-            shift, offset = run.place(position)
-            wanted = position + cell * walk.source_step
-            found = run.first + offset + (cell + shift) % run.cells * run.step
-            if cell + shift < run.cells:
+            shift, offset = box.place(position)
+            wanted = position + point * walk.source_step
+            found = box.first + offset + (point + shift) % box.points * box.step
+            if point + shift < box.points:
                 assert found == wanted
             else:
                 assert not 0 <= wanted < walk.source_size and not 0 <= found < walk.source_size
@@ -91,10 +91,12 @@ def test_each_hopper_block_meets_every_phase_about_equally_often(stride, channel
     """At 1x1 one phase has all the work, so a block that met only some phases would do a multiple of its share."""
     problem = make_problem("input_grad", (512, 60, 60, channels), (128, 1, 1, channels), stride=stride)
     for plan in (plan for plan in candidate_plans(problem, H100) if plan.family == "wgmma"):
-        *_, phases, tiles_in_a_wave, items, walkers, _, _ = plan.launches[0].arguments
-        tile, phase = np.divmod(np.arange(items), phases.value)
-        is_live = (phase + tile // tiles_in_a_wave.value) % phases.value == 0
-        assert np.ptp(np.bincount(np.arange(items) % walkers, is_live)) <= 1, plan.algorithm
+        params = plan.launches[0].params
+        phases, tiles_in_a_wave = params["phase_count"], params["n_tiles_in_a_wave"]
+        work_tiles, blocks = params["scheduler"].work_tiles, params["scheduler"].blocks
+        tile, phase = np.divmod(np.arange(work_tiles), phases)
+        is_live = (phase + tile // tiles_in_a_wave) % phases == 0
+        assert np.ptp(np.bincount(np.arange(work_tiles) % blocks, is_live)) <= 1, plan.algorithm
 
 
 def test_tensor_cores_are_used_only_where_the_card_and_the_precision_allow():

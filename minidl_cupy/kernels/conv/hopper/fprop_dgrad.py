@@ -1,0 +1,186 @@
+"""Plans for fprop_dgrad.cuh: the forward pass and the input gradient."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div, round_up
+from minidl_cupy.kernels.conv.hopper.im2col import (
+    CLUSTERS,
+    MAX_BOX_POINTS,
+    ROW_BYTES,
+    dense_map,
+    im2col_of,
+    row_cost,
+    usable_sms,
+)
+from minidl_cupy.kernels.conv.hopper.taps import TapTable, tap_table
+from minidl_cupy.kernels.conv.walk import Walk, walk_of
+from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
+from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
+
+_HEADER = header("kernels/conv/hopper/fprop_dgrad.cuh")
+_K_STEP_BYTES, _MAX_STAGES, _STAGES_AT = _HEADER.K_STEP_BYTES, _HEADER.MAX_STAGES, _HEADER.FpropDgradStorage.size
+
+# The estimate's terms, fitted to measurements. L2 serves a filter's rows faster, since all blocks ask for them at once.
+_TAP_CYCLES, _BOX_CYCLES, _TF32_DGRAD_TAP_CYCLES, _TILE_CYCLES = 256, 40, 155, 885
+_BOX_ROW_CYCLES, _FILTER_ROW_CYCLES, _L2_BOX_ROW_CYCLES, _L2_FILTER_ROW_CYCLES = 0.7, 3.3, 2.8, 0.63
+_STORED_BYTE_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_SUM_CYCLES = 0.038, 127, 0.27
+_SHORT_PIPELINE_OVERHEAD = 0.2  # on memory's time, over the count of stages
+
+
+class Tile(NamedTuple):
+    warpgroup_m: int  # channels
+    n: int  # points
+    cooperative: bool = False  # or else ping-pong
+    splits: int = 1  # of K, among a cluster's blocks
+
+    @property
+    def m(self) -> int:
+        return self.warpgroup_m * (1 + self.cooperative)
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}" + (f"-split{self.splits}" if self.splits > 1 else "-turns" * (not self.cooperative))
+
+
+TILES = (
+    *(Tile(64, n) for n in (32, 64, 128, 192, 256)),
+    *(Tile(128, n) for n in (128, 160, 192)),
+    *(Tile(m, n, cooperative=True) for m in (64, 128) for n in (128, 192)),
+    *(Tile(m, n, splits=splits) for m, n in ((64, 32), (64, 64), (64, 128), (128, 128)) for splits in CLUSTERS),
+)
+
+
+class Schedule(NamedTuple):
+    """How one tile shape covers the problem, and how it divides shared memory."""
+
+    tile: Tile
+    chunks: int
+    m_tiles: int
+    work_tiles: int  # (N tile, phase) pairs
+    blocks: int  # that share the work tiles of one M tile
+    box_points: int
+    box_stages: int
+    filter_stages: int
+    stationary: bool
+
+
+def _schedule(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, tile: Tile) -> Schedule | None:
+    taps, phases = len(table.taps), len(table.phases)
+    chunks = ceil_div(walk.source_channels * problem.dtype.itemsize, ROW_BYTES)
+    m_tiles, work_tiles = ceil_div(walk.result_channels, tile.m), ceil_div(table.im2col.points, tile.n) * phases
+    blocks = min(work_tiles, max(1, gpu.sm_count // (m_tiles * problem.geometry.groups)))
+    while blocks < work_tiles and math.gcd(blocks, phases) not in (1, phases):
+        blocks -= 1  # so that each block meets every phase, in turn or by their rotation
+    split_blocks = work_tiles * m_tiles * problem.geometry.groups * tile.splits
+    if tile.splits > 1 and (tile.splits > chunks or split_blocks > usable_sms(gpu, tile.splits)):
+        return None
+    if tile.n == 32 and work_tiles > blocks:  # so small a tile only serves to reach more SMs
+        return None
+    box_points = round_up(tile.n + table.halo_rows, 8)
+    box_bytes, filter_bytes, room = box_points * ROW_BYTES, tile.m * ROW_BYTES, gpu.shared_bytes - _STAGES_AT
+    filter_stages, least_boxes = chunks * taps, 2 if taps >= 4 * table.boxes else 3
+    stationary = filter_stages <= _MAX_STAGES and filter_stages * filter_bytes + least_boxes * box_bytes <= room
+    stationary = stationary and tile.splits == 1
+    if not stationary:  # both pipelines reach about equally far ahead
+        box_stages = max(2, int(room / (box_bytes + filter_bytes * taps / table.boxes) + 0.3))
+        filter_stages = min((room - box_stages * box_bytes) // filter_bytes, _MAX_STAGES)
+    box_stages = min((room - filter_stages * filter_bytes) // box_bytes, _MAX_STAGES)
+    if box_points > MAX_BOX_POINTS or (filter_stages < 3 and not stationary):
+        return None
+    return Schedule(tile, chunks, m_tiles, work_tiles, blocks, box_points, box_stages, filter_stages, stationary)
+
+
+def _is_tf32_dgrad(problem: Problem) -> bool:
+    """Whether the filter passes through registers."""
+    return problem.dtype.itemsize == 4 and problem.conv_pass == "input_grad"
+
+
+def _multiplied_bytes(problem: Problem, walk: Walk, tile: Tile) -> int:
+    """A pixel's source channels, filled up to whole K steps or whole chunks: with zeros, or with the next group's."""
+    whole_chunks = _is_tf32_dgrad(problem) or tile.splits > 1
+    return round_up(walk.source_channels * problem.dtype.itemsize, ROW_BYTES if whole_chunks else _K_STEP_BYTES)
+
+
+def _estimate_us(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, plan: Schedule) -> float:
+    """A tap takes the longest of its MMAs, its loads and its loop's latency. L2 and memory bound the whole."""
+    tile, itemsize, taps, phases = plan.tile, problem.dtype.itemsize, len(table.taps), len(table.phases)
+    m_tiles, boxes_per_tap = plan.m_tiles * problem.geometry.groups, table.boxes / taps
+    rounds = ceil_div(plan.work_tiles, plan.blocks) * ceil_div(m_tiles * plan.blocks, gpu.sm_count)
+    mmas = ceil_div(walk.source_channels * itemsize, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4)
+    if _is_tf32_dgrad(problem):
+        mmas = longest(mmas, plan.chunks * (_TF32_DGRAD_TAP_CYCLES + tile.warpgroup_m // 32 * tile.n))
+    box_rows = plan.chunks * boxes_per_tap * plan.box_points * row_cost(problem, walk.source_channels)
+    filter_rows = 0 if plan.stationary else plan.chunks * tile.m
+    loads = _BOX_ROW_CYCLES * box_rows + _FILTER_ROW_CYCLES * filter_rows
+    latency = plan.chunks * (_TAP_CYCLES + _BOX_CYCLES * boxes_per_tap)
+    tap = max(mmas, loads, latency) * ceil_div(plan.chunks, tile.splits) / plan.chunks
+    main_loop = tap * taps / phases + _TILE_CYCLES
+    stores = _STORED_BYTE_CYCLES * tile.m * tile.n * itemsize
+    each_round = main_loop + stores if tile.cooperative else max(main_loop, (main_loop + stores) / 2)
+    busy = (rounds - 1) * each_round + tap * walk.most_taps
+    l2 = (_L2_BOX_ROW_CYCLES * box_rows + _L2_FILTER_ROW_CYCLES * filter_rows) * taps / phases
+    l2 *= plan.work_tiles * m_tiles / gpu.sm_count
+    memory = memory_us(problem.moved_bytes, gpu) * CYCLES_PER_US * (1 + _SHORT_PIPELINE_OVERHEAD / plan.box_stages)
+    ending = stores / tile.splits
+    if tile.splits > 1:
+        ending += _CLUSTER_RANK_CYCLES * tile.splits + _SHARED_SUM_CYCLES * tile.m * tile.n
+    return LAUNCH_US + (longest(busy, l2, memory, sharpness=3) + ending) / CYCLES_PER_US
+
+
+def _plan(
+    problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk, table: TapTable, schedule: Schedule
+) -> Plan:
+    geometry, im2col, tile, phases = problem.geometry, table.im2col, schedule.tile, len(table.phases)
+    dgrad, chunk = problem.conv_pass == "input_grad", ROW_BYTES // problem.dtype.itemsize
+    filter_shape = (geometry.groups, geometry.group_out_channels, geometry.window.taps, geometry.group_in_channels)
+    box_bytes, filter_bytes = schedule.box_points * ROW_BYTES, tile.m * ROW_BYTES
+    filters_at = _STAGES_AT + schedule.box_stages * box_bytes
+    params = Fields(
+        source=im2col.source(problem, problem.operands[0], schedule.box_points),
+        filter=dense_map(problem, WEIGHT, filter_shape, box=(chunk, 1, chunk if dgrad else 64, 1)),
+        points=im2col.grid,
+        result_size=[axis.walk.result_size for axis in im2col.axes],
+        result_step=[axis.walk.result_step for axis in im2col.axes],
+        box_stages=Fields(offset=_STAGES_AT, stage_bytes=box_bytes, stages=schedule.box_stages),
+        filter_stages=Fields(offset=filters_at, stage_bytes=filter_bytes, stages=schedule.filter_stages),
+        # The phases need not rotate, if a block meets them all in turn as it is.
+        n_tiles_in_a_wave=schedule.work_tiles if schedule.blocks % phases else schedule.blocks // phases,
+        scheduler=schedule,
+    )
+    params.update(batch=geometry.batch, source_channels=walk.source_channels, result_channels=walk.result_channels)
+    params.update(chunks=schedule.chunks, stationary=schedule.stationary, m_tiles=schedule.m_tiles)
+    params.update(taps=table.taps, filter_taps=len(table.taps), phases=table.phases, phase_count=phases)
+    params.update(groups=geometry.groups, epilogue=epilogue.params)
+    last_k_steps = (_multiplied_bytes(problem, walk, tile) - (schedule.chunks - 1) * ROW_BYTES) // _K_STEP_BYTES
+    operation = _HEADER.FpropDgrad(problem.dtype, len(im2col.axes), dgrad, *tile, last_k_steps, epilogue.type)
+    kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", operation, waits_itself=True, cluster=tile.splits)
+    slots, shared_bytes = schedule.blocks * tile.splits, filters_at + schedule.filter_stages * filter_bytes
+    launch = Launch(kernel, (schedule.m_tiles * geometry.groups * slots,), operation.THREADS, params, shared_bytes)
+    name = f"wgmma:{tile.name}" + (f"-halo{im2col.halo}" if im2col.halo else "")
+    return Plan(name, (launch,), _estimate_us(problem, gpu, walk, table, schedule), statistics_slots=slots)
+
+
+def _tiles(problem: Problem, epilogue: Epilogue, walk: Walk) -> Iterator[Tile]:
+    itemsize, grouped = problem.dtype.itemsize, problem.geometry.groups > 1
+    most_accumulators = 160 if epilogue.gathers_statistics or _is_tf32_dgrad(problem) else 192
+    for tile in TILES:
+        # A last MMA that overhangs the group's channels would take in the next group's.
+        overhangs = grouped and _multiplied_bytes(problem, walk, tile) > walk.source_channels * itemsize
+        spills = tile.warpgroup_m * tile.n // 128 > most_accumulators or (itemsize == 4 and tile.name == "256x192")
+        if tile.m < max(2 * walk.result_channels, 65) and not overhangs and not spills:
+            yield tile
+
+
+def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
+    walk, fewest_boxes = walk_of(problem), math.inf
+    tiles = list(_tiles(problem, epilogue, walk))
+    for halo in range(problem.geometry.window.rank + 1):
+        im2col = im2col_of(problem, halo)
+        if im2col and (table := tap_table(im2col)) and table.boxes < fewest_boxes:
+            fewest_boxes = table.boxes
+            for schedule in filter(None, [_schedule(problem, gpu, walk, table, tile) for tile in tiles]):
+                yield _plan(problem, gpu, epilogue, walk, table, schedule)

@@ -1,0 +1,178 @@
+"""Plans for wgrad.cuh and wgrad_tf32.cuh."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
+from minidl_cupy.kernels.conv.hopper.im2col import (
+    CLUSTERS,
+    MAX_BOX_POINTS,
+    ROW_BYTES,
+    Im2col,
+    im2col_of,
+    row_cost,
+    usable_sms,
+)
+from minidl_cupy.kernels.conv.split_k import repair_of, split_count, with_split_k
+from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
+from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
+
+_HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
+_STAGES_AT = _HEADER.WgradStorage.size
+_HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
+_LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
+
+# The estimate's terms, fitted to measurements. A square is 64 x 64 accumulators.
+_MMA_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _K_TILE_CYCLES = 0.89, 0.0117, 0.0136, 145
+_TRANSPOSED_BYTE_CYCLES, _TRANSPOSED_ROW_CYCLES, _CROWDED_BYTE_CYCLES = 0.0058, 2.3, 0.0152
+_STAGED_COLUMN_CYCLES, _STORED_SQUARE_CYCLES, _SHARED_SQUARE_CYCLES, _MEMORY_OVERHEAD = 3.1, 300, 870, 0.94
+
+
+class Tile(NamedTuple):
+    """Of the weight. Its rows are M in 16 bits, and N in TF32."""
+
+    rows: int  # output channels
+    columns: int  # input channels of one tap or several
+    k: int
+    halo: bool = False  # whether its panels of 64 columns are adjacent taps, which share a box
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.k}" + "-halo" * self.halo
+
+    @property
+    def box_taps(self) -> int:
+        return self.columns // 64 if self.halo else 1
+
+
+_TILES = {  # by the size of an element
+    2: (
+        *(Tile(rows, columns, 64) for rows in (64, 128) for columns in (64, 128, 192, 256)),
+        Tile(64, 64, 128),
+        Tile(64, 192, 128, halo=True),
+    ),
+    4: tuple(Tile(*shape, 32) for shape in ((64, 128), (64, 256), (64, 384), (128, 128), (128, 256), (256, 128))),
+}
+
+
+class Cover(NamedTuple):
+    """How one tile shape covers the weight, and what a K tile loads."""
+
+    tile: Tile
+    im2col: Im2col
+    tap_groups: list[Fields]
+    chunks: int
+    grid: Fields  # a TileGrid
+    box_points: int
+    stage_bytes: int
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.grid.values())
+
+    @property
+    def k_tiles(self) -> int:
+        return ceil_div(self.im2col.points, self.tile.k)
+
+
+def _tap_groups(im2col: Im2col, tile: Tile) -> Iterator[Fields]:
+    width, *others = (axis.walk.kernel for axis in im2col.axes)
+    for first in itertools.product(range(0, width, tile.box_taps), *map(range, others)):
+        offset = [tap * axis.walk.dilation for tap, axis in zip(first, im2col.axes, strict=True)]
+        yield Fields(offset=offset, first_tap=im2col.tap_number(first), taps=min(tile.box_taps, width - first[0]))
+
+
+def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) -> Cover | None:
+    """None if the tile is needlessly large, or three stages don't fit."""
+    geometry, chunk = problem.geometry, ROW_BYTES // problem.dtype.itemsize
+    own_boxes = 1 if tile.halo else tile.columns // chunk
+    box_points = round_up(tile.k + (tile.box_taps - 1) * im2col.axes[0].walk.dilation, 8)
+    stage_bytes = (tile.rows // chunk * tile.k + own_boxes * box_points) * ROW_BYTES
+    tap_groups, chunks = list(_tap_groups(im2col, tile)), ceil_div(geometry.group_in_channels, chunk)
+    boxes, least = len(tap_groups) * chunks, _TILES[problem.dtype.itemsize][0]
+    too_wide = tile.columns > least.columns and own_boxes > boxes
+    too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
+    if too_wide or too_tall or box_points > MAX_BOX_POINTS or _STAGES_AT + 3 * stage_bytes > gpu.shared_bytes:
+        return None
+    m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
+    grid = Fields(n_tiles=ceil_div(boxes, own_boxes), m_tiles=m_tiles, batches=geometry.groups)
+    return Cover(tile, im2col, tap_groups, chunks, grid, box_points, stage_bytes)
+
+
+def _estimate_us(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cluster: int) -> float:
+    """A K tile takes the longest of its MMAs, its loads and its latency. L2 and memory bound the whole."""
+    tile, itemsize = cover.tile, problem.dtype.itemsize
+    squares = tile.rows * tile.columns / 64**2
+    mmas = squares * tile.k * itemsize * _MMA_CYCLES
+    if itemsize == 4:
+        mmas += _TRANSPOSED_BYTE_CYCLES * cover.stage_bytes + _TRANSPOSED_ROW_CYCLES * tile.rows
+    loaded_bytes = cover.stage_bytes * row_cost(problem, problem.geometry.group_in_channels) ** 0.7
+    k_tile = longest(mmas, _LOADED_BYTE_CYCLES * loaded_bytes, _K_TILE_CYCLES)
+    ending = _STAGED_COLUMN_CYCLES * tile.columns + _STORED_SQUARE_CYCLES * squares / cluster
+    if cluster > 2:  # such clusters crowd into a few GPCs, whose SMs share a path to L2
+        k_tile = longest(k_tile, _CROWDED_BYTE_CYCLES * loaded_bytes)
+    if cluster > 1:
+        ending += _SHARED_SQUARE_CYCLES * squares
+    waves = ceil_div(cover.tiles * splits, gpu.sm_count)
+    l2 = _L2_BYTE_CYCLES * loaded_bytes * cover.tiles * cover.k_tiles / gpu.sm_count
+    memory = _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, gpu) * CYCLES_PER_US
+    cycles = longest(waves * ceil_div(cover.k_tiles, splits) * k_tile, l2, memory, sharpness=3) + waves * ending
+    return LAUNCH_US + cycles / CYCLES_PER_US
+
+
+def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, partials: int, cluster: int = 1) -> Plan:
+    geometry, tile, im2col = problem.geometry, cover.tile, cover.im2col
+    splits, whole = partials * cluster, partials == 1 and problem.splits is None
+    # A halo's padding points overhang the output. If no reduction follows, the repair falls to this kernel.
+    repair_type, repair = repair_of(problem, overhangs=whole and tile.halo)
+    if problem.dtype.itemsize == 4:
+        operation = _TF32_HEADER.WgradTf32(len(im2col.axes), TILE_M=tile.columns, TILE_N=tile.rows, CLUSTER=cluster)
+    else:
+        operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
+    useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
+    stages = min((gpu.shared_bytes - _STAGES_AT) // cover.stage_bytes, useful_stages)
+    params = Fields(
+        output_grad=im2col.of_result().source(problem, OUTPUT, tile.k),
+        input=im2col.source(problem, INPUT, cover.box_points),
+        k_splits=Fields(k_tiles=cover.k_tiles // splits, longer_splits=cover.k_tiles % splits),
+        leading_bytes=(im2col.axes[0].walk.dilation if tile.halo else cover.box_points) * ROW_BYTES,
+        stages=Fields(offset=_STAGES_AT, stage_bytes=cover.stage_bytes, stages=stages),
+    )
+    params.update(workspace=Pointer(None) if whole else WORKSPACE, weight_grad=WEIGHT, repair=repair)
+    params.update(in_channels=geometry.group_in_channels, out_channels=geometry.group_out_channels)
+    params.update(taps=geometry.window.taps, tap_groups=cover.tap_groups, chunks=cover.chunks)
+    params.update(input_boxes=len(cover.tap_groups) * cover.chunks, points=im2col.grid, grid=cover.grid)
+    stages_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * tile.halo
+    shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), gpu.shared_bytes)
+    kernel = Kernel("conv_weight_grad_wgmma", operation, waits_itself=True, cluster=cluster)
+    launch = Launch(kernel, (cover.tiles * splits,), operation.THREADS, params, shared_bytes)
+    plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _estimate_us(problem, gpu, cover, splits, cluster))
+    return plan if whole else with_split_k(problem, gpu, plan, partials, overhangs=tile.halo)
+
+
+def _ways_to_split(problem: Problem, gpu: DeviceProperties, cover: Cover) -> Iterator[Plan]:
+    """Into the workspace, by one wave of blocks or by two if they fill the card better; or within a cluster."""
+    most = cover.im2col.points // _LEAST_SPLIT_POINTS
+    one, two = (split_count(problem, min(waves * gpu.sm_count // cover.tiles, most)) for waves in (1, 2))
+    yield _plan(problem, gpu, cover, "", partials=one)
+    if two > 2.2 * one:
+        yield _plan(problem, gpu, cover, "-twice", partials=two)
+    for cluster in CLUSTERS if problem.splits is None else ():
+        if cluster <= cover.k_tiles and cover.tiles * cluster <= usable_sms(gpu, cluster):
+            yield _plan(problem, gpu, cover, f"-split{cluster}", partials=1, cluster=cluster)
+
+
+def plans(problem: Problem, gpu: DeviceProperties) -> Iterator[Plan]:
+    for halo in (False, True):
+        im2col = im2col_of(problem, halo)
+        if not im2col or not im2col.of_result().within_limits:
+            continue
+        if halo and (im2col.axes[0].walk.kernel == 1 or im2col.axes[0].walk.source_step > 1):
+            continue
+        for tile in _TILES[problem.dtype.itemsize]:
+            if tile.halo == halo and (cover := _cover(problem, gpu, im2col, tile)):
+                yield from _ways_to_split(problem, gpu, cover)

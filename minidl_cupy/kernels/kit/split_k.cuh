@@ -1,0 +1,109 @@
+// The two ways to add up a split K: by a second kernel from a workspace, or within a cluster. Both add in a fixed order
+// and round once, so a plan gives the same bits in every run.
+#pragma once
+#include <kernels/kit/common.cuh>
+
+// A bit for each value that is NaN.
+template <int WIDTH> DEVICE u32 nan_bits(const Vector<float, WIDTH>& values) {
+  u32 bits = 0;
+  UNROLLED for (int i = 0; i < WIDTH; ++i) bits |= u32(values[i] != values[i]) << i;
+  return bits;
+}
+template <class T, int WIDTH> DEVICE void store_where(u32 bits, T* target, const Vector<float, WIDTH>& values) {
+  UNROLLED for (int i = 0; i < WIDTH; ++i)
+    if (bits >> i & 1) target[i] = convert<T>(values[i]);
+}
+
+struct NoRepair {};
+
+// Adds up the workspace, which has a partial result of `size` elements for each split. It is bound by the latency of
+// L2, where the partials still are, so `sharers` threads share the sum of each WIDTH adjacent elements.
+//
+// `Order::source_of(element)` is where an element of the result lies in a partial. Unless Repair is NoRepair, totals
+// that are NaN are computed again by `Repair::Sum`, as in conv/exact_weight_grad.cuh.
+template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
+  static constexpr bool REPAIRS = !same_type<Repair, NoRepair>;
+  static constexpr int THREADS = 256, MIN_BLOCKS = REPAIRS ? 4 : 1;
+  using Totals = Vector<Compute<T>, WIDTH>;
+
+  struct Params {
+    const Compute<T>* workspace;
+    T* result;
+    i64 size;
+    int splits, sharers;
+    Order order;
+    Repair repair;
+  };
+
+  static DEVICE void run(const Params& p) {
+    __shared__ Totals shares[THREADS];
+    const int vectors = THREADS / p.sharers, sharer = threadIdx.x / vectors;
+    const i64 element = (i64(blockIdx.x) * vectors + threadIdx.x % vectors) * WIDTH;
+    Totals total = {};
+    if (element < p.size) {
+      const Compute<T>* source = p.workspace + p.order.source_of(element);
+#pragma unroll 8
+      for (int split = sharer; split < p.splits; split += p.sharers) add(total, load_vector<WIDTH>(source + split * p.size));
+    }
+    shares[threadIdx.x] = total;
+    __syncthreads();
+    const bool leads = !sharer && element < p.size;
+    if (leads) add_others(p, total, shares, vectors), store_vector(p.result + element, convert<T>(total));
+    if constexpr (REPAIRS) {
+      const u32 suspects = leads ? nan_bits(total) : 0;
+      if (any_in_block(suspects)) repair(p, shares, vectors, element < p.size ? element : 0, suspects);
+    }
+  }
+
+  static DEVICE void add(Totals& total, const Totals& part) {
+    UNROLLED for (int i = 0; i < WIDTH; ++i) total[i] += part[i];
+  }
+
+  // The first sharer leads, and adds the others' totals to its own.
+  static DEVICE void add_others(const Params& p, Totals& total, const Totals* shares, int vectors) {
+#pragma unroll 4
+    for (int other = 1; other < p.sharers; ++other) add(total, shares[other * vectors + threadIdx.x]);
+  }
+
+  // By the whole block. A leader has a bit in `suspects` for each of its totals that is NaN.
+  static DEVICE void repair(const Params& p, Totals* shares, int vectors, int element, u32 suspects) {
+    typename Repair::template Sum<WIDTH> sum(p.repair, element, threadIdx.x / vectors);
+    Totals exact;
+    do {
+      sum.advance();
+      shares[threadIdx.x] = exact = sum.totals;
+      __syncthreads();
+      if (suspects) add_others(p, exact, shares, vectors);
+    } while (sum.steps_left && any_in_block(suspects & ~nan_bits(exact)));
+    store_where(suspects, p.result + element, exact);
+  }
+};
+
+// Split-K within a cluster of BLOCKS blocks, with no workspace. Each block lays its accumulators out in its own shared
+// memory. After `publish`, any block can read any element's total, which is added in the order of the ranks.
+template <int PITCH, int BLOCKS> struct ClusterReduce {
+  float* own;
+
+  static DEVICE int rank() { return blockIdx.x % BLOCKS; }
+  DEVICE float* at(int row, int column) const { return own + row * PITCH + column; }
+
+  // Every thread that is still running takes part. A block alone joins just the `threads` at its named barrier.
+  DEVICE void publish(int barrier, int threads) const {
+    if constexpr (BLOCKS == 1) named_barrier_sync(barrier, threads);
+    else cluster_sync();
+  }
+  template <int COUNT> DEVICE Vector<float, COUNT> total(int row, int column) const {
+    if constexpr (BLOCKS == 1) return load_vector<COUNT>(at(row, column));
+    Vector<float, COUNT> totals = {};
+    UNROLLED for (int block = 0; block < BLOCKS; ++block)
+      UNROLLED for (int first = 0; first < COUNT; first += 4) {
+        const Vector<float, 4> part = load_from_cluster(shared_address(at(row, column + first)), block);
+        UNROLLED for (int i = 0; i < 4; ++i) totals[first + i] += part[i];
+      }
+    return totals;
+  }
+  // A block's shared memory must outlive the others' reads. Every total must have been used, or it may be in flight.
+  DEVICE void finish() const {
+    if constexpr (BLOCKS > 1) cluster_sync_relaxed();
+  }
+};

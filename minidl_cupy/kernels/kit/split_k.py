@@ -1,0 +1,29 @@
+"""The launch that adds up a split-K workspace: `SplitKReduce` of split_k.cuh."""
+
+from minidl_cupy.device.headers import Scope, header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div
+from minidl_cupy.tuning.plan import LAUNCH_US, Plan, memory_us
+from minidl_cupy.tuning.problem import WORKSPACE
+
+SPLIT_K = header("kernels/kit/split_k.cuh")
+
+
+def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
+    """A small result with many splits would leave the card idle, so several threads share the sum of each vector."""
+    sharers = 1
+    while sharers < 32 and 4 * sharers <= splits and vectors * sharers < 512 * gpu.sm_count:
+        sharers *= 2
+    return sharers
+
+
+def with_reduction(plan: Plan, gpu: DeviceProperties, reduce: Scope, params: Fields) -> Plan:
+    """Completes a plan whose launches write every element of their partials to the start of the workspace."""
+    blocks = ceil_div(params["size"] // reduce.WIDTH, reduce.THREADS // params["sharers"])
+    launch = Launch(Kernel("split_k_reduce", reduce), (blocks,), reduce.THREADS, Fields(params, workspace=WORKSPACE))
+    nbytes = params["splits"] * params["size"] * reduce.evaluate("sizeof(Compute<T>)")
+    return plan._replace(
+        launches=(*plan.launches, launch),
+        estimate_us=plan.estimate_us + LAUNCH_US + memory_us(1.5 * nbytes, gpu),
+        workspace_bytes=max(plan.workspace_bytes, nbytes),
+    )
