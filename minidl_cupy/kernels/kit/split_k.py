@@ -3,7 +3,8 @@
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div
-from minidl_cupy.tuning.plan import LAUNCH_US, Plan, memory_us
+from minidl_cupy.tuning.cost import Cost, CostModel
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WORKSPACE
 
 SPLIT_K = header("kernels/kit/split_k.cuh")
@@ -17,6 +18,12 @@ def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
     return sharers
 
 
+def reduction_cost(nbytes: int, gpu: DeviceProperties) -> Cost:
+    """Of writing a workspace of `nbytes`, and adding it up."""
+    cost = CostModel("split_k", gpu)
+    return cost(launch=1, memory=cost.streaming(nbytes))
+
+
 def with_reduction(plan: Plan, gpu: DeviceProperties, reduce: Scope, params: Fields) -> Plan:
     """Completes a plan whose launches write every element of their partials to the start of the workspace."""
     blocks = ceil_div(params["size"] // reduce.WIDTH, reduce.THREADS // params["sharers"])
@@ -24,6 +31,6 @@ def with_reduction(plan: Plan, gpu: DeviceProperties, reduce: Scope, params: Fie
     nbytes = params["splits"] * params["size"] * reduce.evaluate("sizeof(Compute<T>)")
     return plan._replace(
         launches=(*plan.launches, launch),
-        estimate_us=plan.estimate_us + LAUNCH_US + memory_us(1.5 * nbytes, gpu),
+        cost=plan.cost + reduction_cost(nbytes, gpu),
         workspace_bytes=max(plan.workspace_bytes, nbytes),
     )

@@ -13,22 +13,17 @@ from minidl_cupy.kernels.conv.hopper.im2col import (
     ROW_BYTES,
     dense_map,
     im2col_of,
-    row_cost,
+    loaded,
     usable_sms,
 )
 from minidl_cupy.kernels.conv.hopper.taps import TapTable, tap_table
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
-from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
 
 _HEADER = header("kernels/conv/hopper/fprop_dgrad.cuh")
 _K_STEP_BYTES, _MAX_STAGES, _STAGES_AT = _HEADER.K_STEP_BYTES, _HEADER.MAX_STAGES, _HEADER.FpropDgradStorage.size
-
-# The estimate's terms, fitted to measurements. L2 serves a filter's rows faster, since all blocks ask for them at once.
-_TAP_CYCLES, _BOX_CYCLES, _TF32_DGRAD_TAP_CYCLES, _TILE_CYCLES = 256, 40, 155, 885
-_BOX_ROW_CYCLES, _FILTER_ROW_CYCLES, _L2_BOX_ROW_CYCLES, _L2_FILTER_ROW_CYCLES = 0.7, 3.3, 2.8, 0.63
-_STORED_BYTE_CYCLES, _CLUSTER_RANK_CYCLES, _SHARED_SUM_CYCLES = 0.038, 127, 0.27
-_SHORT_PIPELINE_OVERHEAD = 0.2  # on memory's time, over the count of stages
 
 
 class Tile(NamedTuple):
@@ -105,30 +100,34 @@ def _multiplied_bytes(problem: Problem, walk: Walk, tile: Tile) -> int:
     return round_up(walk.source_channels * problem.dtype.itemsize, ROW_BYTES if whole_chunks else _K_STEP_BYTES)
 
 
-def _estimate_us(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, plan: Schedule) -> float:
+def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, plan: Schedule) -> Cost:
     """A tap takes the longest of its MMAs, its loads and its loop's latency. L2 and memory bound the whole."""
-    tile, itemsize, taps, phases = plan.tile, problem.dtype.itemsize, len(table.taps), len(table.phases)
-    m_tiles, boxes_per_tap = plan.m_tiles * problem.geometry.groups, table.boxes / taps
+    cost, tile, chunks = CostModel("hopper_fprop_dgrad", gpu), plan.tile, plan.chunks
+    pixel_bytes, taps = walk.source_channels * problem.dtype.itemsize, len(table.taps) / len(table.phases)
+    m_tiles, boxes = plan.m_tiles * problem.geometry.groups, chunks * table.boxes / len(table.taps)
     rounds = ceil_div(plan.work_tiles, plan.blocks) * ceil_div(m_tiles * plan.blocks, gpu.sm_count)
-    mmas = ceil_div(walk.source_channels * itemsize, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4)
+    mmas = cost(mma=ceil_div(pixel_bytes, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4))
     if _is_tf32_dgrad(problem):
-        mmas = longest(mmas, plan.chunks * (_TF32_DGRAD_TAP_CYCLES + tile.warpgroup_m // 32 * tile.n))
-    box_rows = plan.chunks * boxes_per_tap * plan.box_points * row_cost(problem, walk.source_channels)
-    filter_rows = 0 if plan.stationary else plan.chunks * tile.m
-    loads = _BOX_ROW_CYCLES * box_rows + _FILTER_ROW_CYCLES * filter_rows
-    latency = plan.chunks * (_TAP_CYCLES + _BOX_CYCLES * boxes_per_tap)
-    tap = max(mmas, loads, latency) * ceil_div(plan.chunks, tile.splits) / plan.chunks
-    main_loop = tap * taps / phases + _TILE_CYCLES
-    stores = _STORED_BYTE_CYCLES * tile.m * tile.n * itemsize
-    each_round = main_loop + stores if tile.cooperative else max(main_loop, (main_loop + stores) / 2)
+        mmas = longest(mmas, chunks * cost(tf32_dgrad_tap=1, tf32_dgrad_fragment=tile.warpgroup_m // 32 * tile.n))
+    box_rows, filter_rows = (
+        loaded(cost, boxes * plan.box_points, pixel_bytes),
+        0 if plan.stationary else chunks * tile.m,
+    )
+    tap = longest(mmas, cost(box_row=box_rows, filter_row=filter_rows), cost(tap=chunks, box=boxes), sharpness=math.inf)
+    tap *= ceil_div(chunks, tile.splits) / chunks
+    main_loop, stores = tap * taps + cost(tile=1), cost(stored_byte=tile.m * tile.n * problem.dtype.itemsize)
+    each_round = main_loop + stores
+    if not tile.cooperative:  # one warpgroup stores while the other multiplies
+        each_round = longest(main_loop, each_round / 2, sharpness=math.inf)
     busy = (rounds - 1) * each_round + tap * walk.most_taps
-    l2 = (_L2_BOX_ROW_CYCLES * box_rows + _L2_FILTER_ROW_CYCLES * filter_rows) * taps / phases
-    l2 *= plan.work_tiles * m_tiles / gpu.sm_count
-    memory = memory_us(problem.moved_bytes, gpu) * CYCLES_PER_US * (1 + _SHORT_PIPELINE_OVERHEAD / plan.box_stages)
+    # L2 serves a filter's rows faster, since all blocks ask for them at once.
+    l2 = cost(l2_box_row=box_rows, l2_filter_row=filter_rows) * (taps * plan.work_tiles * m_tiles / gpu.sm_count)
+    streaming = cost.streaming(problem.moved_bytes)
+    memory = cost(memory=streaming, short_pipeline=streaming / plan.box_stages)
     ending = stores / tile.splits
     if tile.splits > 1:
-        ending += _CLUSTER_RANK_CYCLES * tile.splits + _SHARED_SUM_CYCLES * tile.m * tile.n
-    return LAUNCH_US + (longest(busy, l2, memory, sharpness=3) + ending) / CYCLES_PER_US
+        ending += cost(cluster_block=tile.splits, cluster_accumulator=tile.m * tile.n)
+    return cost(launch=1) + longest(busy, l2, memory, sharpness=3) + ending
 
 
 def _plan(
@@ -161,7 +160,7 @@ def _plan(
     slots, shared_bytes = schedule.blocks * tile.splits, filters_at + schedule.filter_stages * filter_bytes
     launch = Launch(kernel, (schedule.m_tiles * geometry.groups * slots,), operation.THREADS, params, shared_bytes)
     name = f"wgmma:{tile.name}" + (f"-halo{im2col.halo}" if im2col.halo else "")
-    return Plan(name, (launch,), _estimate_us(problem, gpu, walk, table, schedule), statistics_slots=slots)
+    return Plan(name, (launch,), _cost(problem, gpu, walk, table, schedule), statistics_slots=slots)
 
 
 def _tiles(problem: Problem, epilogue: Epilogue, walk: Walk) -> Iterator[Tile]:

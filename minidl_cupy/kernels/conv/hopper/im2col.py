@@ -8,6 +8,7 @@ from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Pointer, TensorMap, ceil_div
 from minidl_cupy.kernels.conv.walk import AxisPhase, WalkAxis, walk_of
+from minidl_cupy.tuning.cost import Cost, CostModel
 from minidl_cupy.tuning.plan import MAX_COUNT
 from minidl_cupy.tuning.problem import Problem
 
@@ -134,7 +135,8 @@ def usable_sms(gpu: DeviceProperties, cluster: int) -> int:
     return gpu.sm_count if cluster <= 2 else gpu.sm_count * 7 // 8
 
 
-def row_cost(problem: Problem, channels: int) -> float:
-    """What TMA takes for a row, in whole rows. Pixels that straddle sectors or lines take longer."""
-    pixel_bytes = channels * problem.dtype.itemsize
-    return 2.4 if pixel_bytes % 32 else 1.3 if pixel_bytes % 64 else 1.0
+def loaded(cost: CostModel, amount: float, pixel_bytes: int) -> Cost | float:
+    """An amount of loading by TMA, which counts for more where pixels straddle sectors or lines."""
+    if pixel_bytes % 64 == 0:
+        return amount
+    return cost(straddled_sector=amount) if pixel_bytes % 32 else cost(straddled_line=amount)

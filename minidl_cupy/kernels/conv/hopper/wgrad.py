@@ -14,22 +14,18 @@ from minidl_cupy.kernels.conv.hopper.im2col import (
     ROW_BYTES,
     Im2col,
     im2col_of,
-    row_cost,
+    loaded,
     usable_sms,
 )
 from minidl_cupy.kernels.conv.split_k import repair_of, split_count, with_split_k
-from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 
 _HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
 _STAGES_AT = _HEADER.WgradStorage.size
 _HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
 _LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
-
-# The estimate's terms, fitted to measurements. A square is 64 x 64 accumulators.
-_MMA_CYCLES, _LOADED_BYTE_CYCLES, _L2_BYTE_CYCLES, _K_TILE_CYCLES = 0.89, 0.0117, 0.0136, 145
-_TRANSPOSED_BYTE_CYCLES, _TRANSPOSED_ROW_CYCLES, _CROWDED_BYTE_CYCLES = 0.0058, 2.3, 0.0152
-_STAGED_COLUMN_CYCLES, _STORED_SQUARE_CYCLES, _SHARED_SQUARE_CYCLES, _MEMORY_OVERHEAD = 3.1, 300, 870, 0.94
 
 
 class Tile(NamedTuple):
@@ -103,25 +99,23 @@ def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) 
     return Cover(tile, im2col, tap_groups, chunks, grid, box_points, stage_bytes)
 
 
-def _estimate_us(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cluster: int) -> float:
+def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cluster: int) -> Cost:
     """A K tile takes the longest of its MMAs, its loads and its latency. L2 and memory bound the whole."""
-    tile, itemsize = cover.tile, problem.dtype.itemsize
-    squares = tile.rows * tile.columns / 64**2
-    mmas = squares * tile.k * itemsize * _MMA_CYCLES
+    cost, tile, itemsize = CostModel("hopper_wgrad", gpu), cover.tile, problem.dtype.itemsize
+    squares = tile.rows * tile.columns / 64**2  # of accumulators
+    mmas = cost(mma=squares * tile.k * itemsize)
     if itemsize == 4:
-        mmas += _TRANSPOSED_BYTE_CYCLES * cover.stage_bytes + _TRANSPOSED_ROW_CYCLES * tile.rows
-    loaded_bytes = cover.stage_bytes * row_cost(problem, problem.geometry.group_in_channels) ** 0.7
-    k_tile = longest(mmas, _LOADED_BYTE_CYCLES * loaded_bytes, _K_TILE_CYCLES)
-    ending = _STAGED_COLUMN_CYCLES * tile.columns + _STORED_SQUARE_CYCLES * squares / cluster
+        mmas += cost(transposed_byte=cover.stage_bytes, transposed_row=tile.rows)
+    loaded_bytes = loaded(cost, cover.stage_bytes, problem.geometry.group_in_channels * itemsize)
+    k_tile = longest(mmas, cost(loaded_byte=loaded_bytes), cost(k_tile=1))
     if cluster > 2:  # such clusters crowd into a few GPCs, whose SMs share a path to L2
-        k_tile = longest(k_tile, _CROWDED_BYTE_CYCLES * loaded_bytes)
-    if cluster > 1:
-        ending += _SHARED_SQUARE_CYCLES * squares
+        k_tile = longest(k_tile, cost(crowded_byte=loaded_bytes))
+    ending = cost(staged_column=tile.columns, stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
     waves = ceil_div(cover.tiles * splits, gpu.sm_count)
-    l2 = _L2_BYTE_CYCLES * loaded_bytes * cover.tiles * cover.k_tiles / gpu.sm_count
-    memory = _MEMORY_OVERHEAD * memory_us(problem.moved_bytes, gpu) * CYCLES_PER_US
-    cycles = longest(waves * ceil_div(cover.k_tiles, splits) * k_tile, l2, memory, sharpness=3) + waves * ending
-    return LAUNCH_US + cycles / CYCLES_PER_US
+    l2 = cost(l2_byte=loaded_bytes) * (cover.tiles * cover.k_tiles / gpu.sm_count)
+    memory = cost(memory=cost.streaming(problem.moved_bytes))
+    streaming = longest(waves * ceil_div(cover.k_tiles, splits) * k_tile, l2, memory, sharpness=3)
+    return cost(launch=1) + streaming + waves * ending
 
 
 def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, partials: int, cluster: int = 1) -> Plan:
@@ -150,7 +144,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), gpu.shared_bytes)
     kernel = Kernel("conv_weight_grad_wgmma", operation, waits_itself=True, cluster=cluster)
     launch = Launch(kernel, (cover.tiles * splits,), operation.THREADS, params, shared_bytes)
-    plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _estimate_us(problem, gpu, cover, splits, cluster))
+    plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _cost(problem, gpu, cover, splits, cluster))
     return plan if whole else with_split_k(problem, gpu, plan, partials, overhangs=tile.halo)
 
 

@@ -8,7 +8,8 @@ from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div,
 from minidl_cupy.kernels.conv.fold import folded
 from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
-from minidl_cupy.tuning.plan import CYCLES_PER_US, LAUNCH_US, Plan, longest, memory_us
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 
 _FMA, _MMA_SYNC = header("kernels/matmul/fma.cuh"), header("kernels/matmul/mma_sync.cuh")
@@ -16,10 +17,6 @@ _FPROP_DGRAD = header("kernels/conv/implicit_gemm/fprop_dgrad.cuh")
 _WGRAD = header("kernels/conv/implicit_gemm/wgrad.cuh")
 _FPROP_DGRAD_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WGRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
-
-# The estimate's terms, fitted to measurements. A block alone on its SM cannot hide its own latency.
-_MMA_CYCLES, _ROW_CYCLES, _GRADIENT_ROW_CYCLES, _SHORT_VECTOR_CYCLES = 0.01, 2.9, 3.6, 1.5
-_WAITING_ROW_CYCLES, _ELEMENT_CYCLES, _SHORT_STORE_CYCLES, _LONE_BLOCK_OVERHEAD = 12, 0.18, 0.047, 1.11
 
 
 def _vectors(problem: Problem, walk: Walk) -> list[int]:
@@ -45,25 +42,25 @@ def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator
         yield "mma:128x64-registers", _MMA_SYNC.MmaSync(dtype, M=128, N=64, ASYNC=False)
 
 
-def _estimate_us(
-    problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int
-) -> float:
+def _cost(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int) -> Cost:
     """`k` is the longest of any block. A K tile costs its MMAs, and the addresses of its loads."""
-    itemsize, area = problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
+    cost, itemsize, area = CostModel("implicit_gemm", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
     source, result = (16 // itemsize // vector for vector in _vectors(problem, walk))
     vectors = {"forward": (source, source), "input_grad": (source, result), "weight_grad": (result, source)}
-    row = (_ROW_CYCLES if problem.conv_pass == "forward" else _GRADIENT_ROW_CYCLES) * (1 if mma.CP_ASYNC else 2)
-    sides = zip((mma.TILE_M, mma.TILE_N), vectors[problem.conv_pass], strict=True)
-    loads = sum(rows * (row + _SHORT_VECTOR_CYCLES * (count - 1)) for rows, count in sides)
-    mmas = area * (_MMA_CYCLES * itemsize if name.startswith("mma") else max(2 / itemsize, 0.4))
-    ends = area * _ELEMENT_CYCLES
+    (m_vectors, n_vectors), rows = vectors[problem.conv_pass], mma.TILE_M + mma.TILE_N
+    loads = cost(row=rows) if problem.conv_pass == "forward" else cost(gradient_row=rows)
+    loads = loads if mma.CP_ASYNC else cost(through_registers=loads)
+    loads += cost(short_vector=mma.TILE_M * m_vectors + mma.TILE_N * n_vectors - rows)
+    mmas = cost(mma=area * itemsize) if name.startswith("mma") else cost(**{f"fma{8 * itemsize}": area})
+    ends = cost(element=area)
     if problem.conv_pass != "weight_grad":
-        loads += _WAITING_ROW_CYCLES * mma.TILE_M * (source == 8)  # a thread waits for what it loads 2 bytes at a time
-        ends += area * _SHORT_STORE_CYCLES * (result - 1)
+        loads += cost(waiting_row=mma.TILE_M * (source == 8))  # a thread waits for what it loads 2 bytes at a time
+        ends += cost(short_store=area * (result - 1))
     main_loop = ceil_div(k * itemsize, mma.ROW_BYTES) * (mmas + loads)
-    average = main_loop * problem.geometry.window.taps / (walk.phase_count * walk.most_taps) + ends
-    cycles = longest(ceil_div(blocks, gpu.sm_count) * average, _LONE_BLOCK_OVERHEAD * main_loop + ends)
-    return LAUNCH_US + longest(cycles / CYCLES_PER_US, 1.2 * memory_us(problem.moved_bytes, gpu))
+    average = main_loop * (problem.geometry.window.taps / (walk.phase_count * walk.most_taps)) + ends
+    # A block alone on its SM cannot hide its own latency.
+    busy = longest(ceil_div(blocks, gpu.sm_count) * average, cost(lone_block=main_loop) + ends)
+    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
 
 
 def _fprop_dgrad(
@@ -80,8 +77,8 @@ def _fprop_dgrad(
     params.update(n_tiles=n_tiles, groups=geometry.groups, phases=walk.phase_count)
     kernel = Kernel(f"conv_{problem.conv_pass}_gemm", operation)
     launch = Launch(kernel, (blocks,), mma.THREADS, params, operation.SharedStorage.size)
-    estimate = _estimate_us(problem, gpu, name, mma, walk, blocks, walk.most_taps * walk.source_channels)
-    return Plan(name, (launch,), estimate, statistics_slots=slots)
+    cost = _cost(problem, gpu, name, mma, walk, blocks, walk.most_taps * walk.source_channels)
+    return Plan(name, (launch,), cost, statistics_slots=slots)
 
 
 def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk) -> Plan:
@@ -104,7 +101,7 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
     # Asking for more shared memory keeps a third block off an SM while another has only one.
     shared_bytes = max(operation.SharedStorage.size, gpu.shared_bytes // 3 + 1024)
     launch = Launch(Kernel("conv_weight_grad_gemm", operation), (tiles * splits,), mma.THREADS, params, shared_bytes)
-    plan = Plan(name, (launch,), _estimate_us(problem, gpu, name, mma, walk, tiles * splits, split_k))
+    plan = Plan(name, (launch,), _cost(problem, gpu, name, mma, walk, tiles * splits, split_k))
     return plan if whole else with_split_k(problem, gpu, plan, splits)
 
 

@@ -13,7 +13,8 @@ from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, rebind, round_up
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
-from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan, memory_us
+from minidl_cupy.tuning.cost import CostModel
+from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
 from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Problem
 
 _HEADER = header("kernels/conv/padded/resize.cuh")
@@ -21,8 +22,6 @@ Planner = Callable[[Problem, DeviceProperties, Epilogue], tuple[Plan, ...]]
 
 _VECTOR_BYTES, _ALIGNMENT = 16, 256
 _OFFERED = 2
-# The estimate's terms, fitted to measurements.
-_COPY_US, _MEMORY_OVERHEAD = 1.5, 1.4
 
 
 class Copy(NamedTuple):
@@ -56,10 +55,11 @@ def _around(plan: Plan, problem: Problem, gpu: DeviceProperties, shapes: dict[Po
             pads.append(Copy(buffer, shape, place, padded_shape))
     before, after = ([_resizing(problem, copies)] if copies else [] for copies in (pads, crops))
     moved_bytes = sum(math.prod(shape) for pair in shapes.values() for shape in pair) * problem.dtype.itemsize
+    cost = CostModel("padded", gpu)
     return plan._replace(
         algorithm=f"padded:{plan.algorithm}",
         launches=(*before, *(rebind(launch, places) for launch in plan.launches), *after),
-        estimate_us=plan.estimate_us + _COPY_US * len(before + after) + _MEMORY_OVERHEAD * memory_us(moved_bytes, gpu),
+        cost=plan.cost + cost(launch=len(before + after), memory=cost.streaming(moved_bytes)),
         workspace_bytes=end,
     )
 
