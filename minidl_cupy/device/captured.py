@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 from cuda.bindings import driver
 
-from minidl_cupy.device.cubins import checked
+from minidl_cupy.device.nvrtc import checked
 
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NO_DESTRUCTOR_SYNC = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minidl_cupy.device import cache as disk
 from minidl_cupy.device.headers import included_headers
 from minidl_cupy.device.kernel import Kernel
-from minidl_cupy.device.nvrtc import Answer, Job, run_job
+from minidl_cupy.device.nvrtc import Answer, Job, checked, run_job
 from minidl_cupy.device.workers import Workers
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
@@ -32,26 +32,11 @@ def source_key(kernel: Kernel) -> str:
     return disk.key_of(kernel.source, *included_headers(kernel.source).values())
 
 
-def checked(result: tuple[Any, ...]) -> Any:
-    """Unwraps the (status, value) that a call through cuda.bindings returns."""
-    if int(result[0]):
-        raise RuntimeError(f"CUDA call failed with {result[0].name}")
-    return result[1] if len(result) == 2 else result[1:]
-
-
 @cache
 def nvrtc_version() -> tuple[int, int]:
     from cuda.bindings import nvrtc
 
     return checked(nvrtc.nvrtcVersion())
-
-
-@cache
-def nvrtc_path() -> str:
-    """The library that `nvrtc_version` speaks of, since cuda.bindings finds it by the same call."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
 def target_name(architecture: int) -> str:
@@ -62,9 +47,9 @@ def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = 
     target = target_name(architecture)
     uncached = ("--no-cache",) if nvrtc_version() >= (12, 9) else ()  # a hit in NVRTC's own cache has no log
     options = (f"-arch={target}", *OPTIONS, *uncached)
-    error, cubin, log = run((nvrtc_path(), kernel.source, included_headers(kernel.source), options))
-    if error:
-        raise CompileError(f"{kernel.operation} did not compile for {target} ({error}):\n{log}")
+    cubin, log = run((kernel.source, included_headers(kernel.source), options))
+    if cubin is None:
+        raise CompileError(f"{kernel.operation} did not compile for {target}:\n{log}")
     if note := _UNSAFE_WGMMA.search(log):
         raise CompileError(
             f"{kernel.operation} would give wrong values as NVRTC {'.'.join(map(str, nvrtc_version()))} compiles it, "

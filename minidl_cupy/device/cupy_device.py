@@ -1,12 +1,10 @@
-"""A real card, through CuPy's memory pool, streams and RawKernel."""
+"""A real card, through CuPy's memory pool and streams. The driver loads and launches kernels."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from ctypes import c_char_p, string_at
+from ctypes import addressof, c_char_p, string_at
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -14,19 +12,18 @@ import numpy as np
 from cuda.bindings import driver
 from cupy.cuda import alloc, alloc_pinned_memory, get_current_stream, runtime
 
-from minidl_cupy.device.cubins import Compiled, checked, parallel_compiler
+from minidl_cupy.device.cubins import Compiled, parallel_compiler
 from minidl_cupy.device.headers import TENSOR_MAP
 from minidl_cupy.device.interface import Allocation, Device, DeviceProperties, Event
 from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
+from minidl_cupy.device.nvrtc import checked
+from minidl_cupy.device.streams import capturing
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
 _PER_THREAD_STREAM = 2  # one handle, which names another stream in each thread
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
-
-# Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
-capturing = threading.RLock()
 
 
 class CupyDevice(Device):
@@ -49,10 +46,6 @@ class CupyDevice(Device):
     def select(self) -> None:
         if runtime.getDevice() != self.index:
             runtime.setDevice(self.index)
-
-    def _stream(self) -> int:
-        self.select()
-        return get_current_stream(self.index).ptr
 
     def stream_key(self) -> Hashable:
         stream = get_current_stream(self.index).ptr
@@ -80,7 +73,8 @@ class CupyDevice(Device):
         return np.frombuffer(alloc_pinned_memory(8 * count), np.int64, count)  # addresses are unified on every card
 
     def allocate(self, nbytes: int) -> Allocation:
-        self.select()
+        if runtime.getDevice() != self.index:  # `select`, spelled out where every operation passes
+            runtime.setDevice(self.index)
         return alloc(nbytes)
 
     def upload(self, address: int, array: np.ndarray) -> None:
@@ -95,9 +89,9 @@ class CupyDevice(Device):
         get_current_stream().synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:
-        stream = self._stream()
+        self.select()
         if nbytes:
-            runtime.memcpyAsync(target, source, nbytes, direction, stream)
+            runtime.memcpyAsync(target, source, nbytes, direction, get_current_stream(self.index).ptr)
 
     def synchronize(self) -> None:
         self.select()
@@ -107,31 +101,28 @@ class CupyDevice(Device):
     def compiler(self) -> AbstractContextManager[Callable[[Kernel], Compiled]]:
         return parallel_compiler(self.architecture)
 
-    def load(self, kernel: Kernel, compiled: Compiled) -> tuple[Any, Any]:
+    def load(self, kernel: Kernel, compiled: Compiled) -> Any:
         self.select()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "kernel.cubin")
-            path.write_bytes(compiled.cubin)
-            raw_kernel = cupy.RawModule(path=str(path)).get_function(kernel.name)
-            raw_kernel.max_dynamic_shared_size_bytes = self.properties.shared_bytes - raw_kernel.shared_size_bytes
-        return raw_kernel, driver.CUfunction(raw_kernel.kernel.ptr)
+        module = _checked_in_context(driver.cuModuleLoadData(compiled.cubin), driver.cuModuleLoadData, compiled.cubin)
+        function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+        names = driver.CUfunction_attribute
+        static = checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = self.properties.shared_bytes - static
+        checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+        return function
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         self.select()
         return _encoder(tensor_map)(address)
 
     def start(self, function: Any, launch: Launch, params: bytes) -> None:
-        (raw_kernel, handle), stream = function, self._stream()
-        if not self.overlap_launches:
-            by_value = np.frombuffer(params, _struct_of(len(params)))
-            raw_kernel(launch.grid, (launch.threads,), (by_value,), shared_mem=launch.shared_bytes)
-            return
-        # RawKernel's call has no way to ask for the overlap, so the driver launches its function.
-        config = _launch_config(launch.grid, launch.threads, launch.shared_bytes, stream)
+        if runtime.getDevice() != self.index:
+            runtime.setDevice(self.index)
+        config = _launch_config(launch, get_current_stream(self.index).ptr, self.overlap_launches)
         arguments = c_char_p(params)  # the memory of this pointer is the array of one address that the driver wants
-        status = driver.cuLaunchKernelEx(config, handle, arguments, 0)
+        status = driver.cuLaunchKernelEx(config, function, addressof(arguments), 0)
         if status[0] is not _SUCCESS:
-            _checked_in_context(status, driver.cuLaunchKernelEx, config, handle, arguments, 0)
+            _checked_in_context(status, driver.cuLaunchKernelEx, config, function, addressof(arguments), 0)
 
 
 @cache
@@ -151,21 +142,16 @@ def _checked_in_context(status: tuple[Any, ...], function: Callable[..., Any], *
     return checked(status)
 
 
-@cache
-def _struct_of(nbytes: int) -> np.dtype[Any]:
-    return np.dtype([("bytes", np.uint8, nbytes)])
-
-
-@lru_cache(maxsize=4096)
-def _launch_config(grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int) -> Any:
+@lru_cache(maxsize=8192)
+def _launch_config(launch: Launch, stream: int, overlaps: bool) -> Any:
     overlap = driver.CUlaunchAttribute()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
-    config.attrs, config.numAttrs = [overlap], 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [overlap], int(overlaps)
     return config
 
 

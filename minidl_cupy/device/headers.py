@@ -20,8 +20,9 @@ from minidl.core.dtypes import DType
 
 HEADER_FOLDER = Path(__file__).parent.parent  # an include names a header by its path in the package
 
-_INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
-_IGNORED = re.compile(r'//.*|"[^"\n]*"|^#(?:.*\\\n)*.*', re.MULTILINE)  # comments, strings and directives
+_INCLUDE = re.compile(r"#(?<!.#)include <(.+\.cuh)>")  # at the start of a line: ^ is many times slower
+_IGNORED = re.compile(r'//.*|"[^"\n]*"|#(?:.*\\\n)*.*')  # comments, strings and directives
+_HEAD_END = re.compile("[{;]")
 _TEMPLATE = r"(?:template <(?P<parameters>[^>]*)> )?"
 _STRUCT = re.compile(_TEMPLATE + r"struct (?:alignas\((?P<alignment>.*)\) )?(?P<name>\w+)")
 _DEFINITIONS = re.compile(_TEMPLATE + r"(?:using|(?:static )?constexpr \w+) (?P<list>\w+ = .*)")
@@ -97,13 +98,15 @@ def included_headers(source: str) -> dict[str, str]:
 
 def _statements(text: str) -> Iterator[tuple[str, str]]:
     """The outermost statements: what comes before any braces, on one line, and what lies between them."""
-    text, depth, start, opening = _IGNORED.sub("", text), 0, 0, 0
-    for mark in re.finditer("[{};]", text):
-        opening = opening if depth else mark.start()
-        depth += {"{": 1, "}": -1, ";": 0}[mark[0]]
-        if not depth:
-            yield " ".join(text[start:opening].split()), text[opening + 1 : mark.start()]
-            start = mark.end()
+    text, start = _IGNORED.sub("", text), 0
+    while mark := _HEAD_END.search(text, start):
+        opening = closing = mark.start()
+        depth = int(mark[0] == "{")
+        while depth:
+            previous, closing = closing, text.index("}", closing + 1)
+            depth += text.count("{", previous + 1, closing) - 1
+        yield " ".join(text[start:opening].split()), text[opening + 1 : closing]
+        start = closing + 1
 
 
 class _Declaration(NamedTuple):
@@ -223,5 +226,5 @@ def declarations(source: str) -> Scope:
 
 def header(path: str) -> Scope:
     """The namespace that a header opens, or else the global one."""
-    scope, opened = declarations(include(path)), re.search(r"^namespace (\S+)", read_header(path), re.MULTILINE)
+    scope, opened = declarations(include(path)), re.search(r"\nnamespace (\S+)", read_header(path))
     return scope.evaluate(opened[1]) if opened else scope

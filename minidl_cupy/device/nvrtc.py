@@ -1,50 +1,57 @@
 """One call of NVRTC. Run as a script, it serves such calls on its standard streams.
 
-It imports the standard library alone, so that a process starts in a fraction of the time that one kernel takes.
+It imports nothing of minidl, so that a process starts in a fraction of the time that one kernel takes.
 """
 
 import ctypes
 import marshal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
-# The path of NVRTC's library, the source, each header's text by its name, and the options.
-Job = tuple[str, str, dict[str, str], tuple[str, ...]]
-# The name of the error or an empty string, the cubin, and the log.
-Answer = tuple[str, bytes, str]
+Job = tuple[str, dict[str, str], tuple[str, ...]]  # the source, each header's text by its name, and the options
+Answer = tuple[bytes | None, str]  # the cubin, unless the source has an error, and the log
 
 
-def _strings(texts: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
-    return (ctypes.c_char_p * len(texts))(*[text.encode() for text in texts])
+def checked(result: tuple[Any, ...]) -> Any:
+    """Unwraps the (status, value) that a call through cuda.bindings returns."""
+    if int(result[0]):
+        raise RuntimeError(f"CUDA call failed with {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def _encoded(texts: Iterable[str]) -> list[bytes]:
+    return [text.encode() for text in texts]
 
 
 def run_job(job: Job) -> Answer:
-    path, source, headers, options = job
-    library, program = ctypes.CDLL(path), ctypes.c_void_p()
-    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    from cuda.bindings import nvrtc
 
-    def check(status: int) -> None:
-        if status:
-            raise RuntimeError(f"NVRTC failed with {library.nvrtcGetErrorString(status).decode()}")
+    source, headers, options = job
+    included = len(headers), _encoded(headers.values()), _encoded(headers)
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", *included))
 
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        check(library[f"nvrtcGet{what}Size"](program, ctypes.byref(size)))
-        data = ctypes.create_string_buffer(size.value)
-        check(library[f"nvrtcGet{what}"](program, data))
-        return data.raw
+    def fetch(size: Any, contents: Any) -> bytes:
+        data = bytearray(checked(size(program)))
+        checked(contents(program, data))
+        return bytes(data)
 
-    texts, names = _strings(list(headers.values())), _strings(list(headers))
-    check(library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", len(names), texts, names))
     try:
-        status = library.nvrtcCompileProgram(program, len(options), _strings(options))
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        return (library.nvrtcGetErrorString(status).decode(), b"", log) if status else ("", fetch("CUBIN"), log)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
+            return None, log
+        if int(status):
+            raise RuntimeError(f"NVRTC failed with {status.name}: {' '.join(log.split())}")
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 if __name__ == "__main__":
+    sys.path[:], libraries = marshal.load(sys.stdin.buffer)
+    for library in libraries:  # cuda.bindings takes an NVRTC that is loaded already
+        ctypes.CDLL(library)
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         marshal.dump(run_job(marshal.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.buffer.flush()

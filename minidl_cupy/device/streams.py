@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
 
 from minidl.core.backend import release_held_work
+
+# Held while a graph is captured. Waiting for the whole card is an error then, in any thread, and breaks the capture.
+capturing = threading.RLock()
 
 
 @contextmanager
@@ -22,6 +25,21 @@ def on_stream(stream: Any) -> Iterator[Any]:
             yield stream
     finally:
         previous.use()
+
+
+def capture(work: Callable[[Any], None]) -> Any:
+    """A CUDA graph of what `work(stream)` queues. That stream is current meanwhile."""
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with capturing, on_stream(stream):
+        stream.begin_capture()
+        try:
+            work(stream)
+        except BaseException:
+            # Left open, the capture would make every later call fail. It may be too broken to end well.
+            with suppress(cupy.cuda.runtime.CUDARuntimeError):
+                stream.end_capture()
+            raise
+        return stream.end_capture()
 
 
 def as_cupy_stream(name: str, stream: Any) -> Any:

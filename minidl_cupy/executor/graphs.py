@@ -1,6 +1,5 @@
 """Records tasks as CUDA graphs."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,32 +10,13 @@ import cupy
 from cuda.bindings import driver
 
 from minidl_cupy.compiler.lowering.tasks import Call, Task
-from minidl_cupy.device.cubins import checked
-from minidl_cupy.device.cupy_device import capturing
-from minidl_cupy.device.streams import on_stream
+from minidl_cupy.device.nvrtc import checked
+from minidl_cupy.device.streams import capture, on_stream
 from minidl_cupy.executor.arena import Branch
 from minidl_cupy.executor.engine import Engine
 
 _TIMED_RUNS = 5
 _RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-
-
-def _capture(work: Callable[[Any], None]) -> Any:
-    stream = cupy.cuda.Stream(non_blocking=True)
-    with capturing, on_stream(stream):
-        stream.begin_capture()
-        try:
-            work(stream)
-        except BaseException:
-            # Left open, the capture would make every later call fail. It may be too broken to end well.
-            with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
-                stream.end_capture()
-            raise
-        return stream.end_capture()
-
-
-def _mark(stream: Any) -> Any:
-    return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
 class CardEngine(Engine):
@@ -58,16 +38,16 @@ class CardEngine(Engine):
             for at in positions:
                 branch = aside.get(at)
                 if branch and at == branch.first:
-                    side.wait_event(_mark(main))
+                    side.wait_event(self.device.mark(main))
                 with on_stream(side if branch else main):
                     self.run(tasks[at : at + 1], addresses)
                 if branch and at == branch.end - 1:
-                    awaited[branch.join - 1].append(_mark(side))
+                    awaited[branch.join - 1].append(self.device.mark(side))
                 for event in awaited[at]:
                     main.wait_event(event)
 
         pieces = [
-            _capture(partial(queue, positions)).launch
+            capture(partial(queue, positions)).launch
             if recordable
             else partial(self.run, [tasks[at] for at in positions], addresses)
             for recordable, positions in self._segments(tasks)
@@ -95,7 +75,7 @@ class CardEngine(Engine):
                 checked(driver.cuEventRecordWithFlags(event.ptr, stream.ptr, _RECORD_IN_GRAPH))
                 self.run(tasks[at : at + 1], addresses)
 
-        graph, runs = _capture(queue), []
+        graph, runs = capture(queue), []
         for _ in range(_TIMED_RUNS):
             graph.launch()
             self.device.synchronize()

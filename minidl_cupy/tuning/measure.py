@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import cupy
 import numpy as np
 
-from minidl_cupy.device.cupy_device import capturing
 from minidl_cupy.device.interface import Device
 from minidl_cupy.device.kernel import ceil_div
-from minidl_cupy.device.streams import on_stream
+from minidl_cupy.device.streams import capturing, on_stream
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 

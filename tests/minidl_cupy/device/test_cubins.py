@@ -117,7 +117,7 @@ def test_an_entry_is_read_whole_or_not_at_all(folder, payload, noise, at):
 
 
 def test_a_compile_error_carries_the_compilers_words(folder):
-    with pytest.raises(cubins.CompileError, match=r"(?s)NVRTC_ERROR_COMPILATION.*Missing"):
+    with pytest.raises(cubins.CompileError, match=r"(?s)did not compile for sm_80.*Missing"):
         cubins.compile_kernel(
             Kernel("broken", declarations("struct Broken { struct Params {}; Missing member; };").Broken), 80
         )
@@ -142,4 +142,4 @@ def test_a_fast_divmod_divides(value, number):
 def test_machine_code_that_touches_accumulators_in_flight_is_refused():
     log = "ptxas info    : (C7517) warpgroup.wait is injected in around line 9\n"
     with pytest.raises(cubins.CompileError, match=r"(?s)wrong values.*C7517"):
-        cubins.run_nvrtc(KERNEL, 90, lambda job: ("", b"code", log))
+        cubins.run_nvrtc(KERNEL, 90, lambda job: (b"code", log))

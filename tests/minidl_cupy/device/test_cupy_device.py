@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
+from minidl_cupy.device.cubins import Compiled
 from minidl_cupy.device.headers import TENSOR_MAP, declarations
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, TensorMap
 
@@ -26,7 +27,7 @@ LAUNCH = Launch(KERNEL, (3, 2), 128, Fields(map=MAP, count=7, y=Pointer("y", 4),
 class Machine:
     """The calling thread is a new one: it is on the first card, and has no context."""
 
-    memcpyDeviceToHost = 2
+    memcpyDeviceToHost, major = 2, 9
 
     def __init__(self):
         self.card, self.has_context, self.status, self.seen = 0, False, driver.CUresult.CUDA_SUCCESS, []
@@ -38,7 +39,13 @@ class Machine:
         self.card = card
 
     def getDeviceProperties(self, card):
-        return {"name": b"card", "major": 9, "minor": 0, "multiProcessorCount": 4, "sharedMemPerBlockOptin": 1 << 17}
+        return {
+            "name": b"card",
+            "major": self.major,
+            "minor": 0,
+            "multiProcessorCount": 4,
+            "sharedMemPerBlockOptin": 1 << 17,
+        }
 
     def free(self, address):
         self.has_context = True
@@ -58,7 +65,8 @@ class Machine:
     def launch(self, config, function, arguments, extra):
         if not self.has_context:
             return (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
-        params = ctypes.string_at(*struct.unpack("P", bytes(arguments)), 160)
+        params = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, 160)
+        self.attributes = [attribute.id for attribute in config.attrs[: config.numAttrs]]
         self.seen.append((self.card, int(config.hStream), (config.gridDimX, config.gridDimY, config.gridDimZ), params))
         return (self.status,)
 
@@ -73,7 +81,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(driver, "cuLaunchKernelEx", machine.launch)
     monkeypatch.setattr(driver, "cuTensorMapEncodeTiled", machine.encode)
     machine.device = cupy_device.CupyDevice(3)
-    machine.device.functions[KERNEL] = None, driver.CUfunction(1)
+    machine.device.functions[KERNEL] = driver.CUfunction(1)
     return machine
 
 
@@ -84,6 +92,32 @@ def test_each_run_of_a_launch_gets_its_own_addresses_on_the_chosen_cards_stream(
         machine.device.launch(LAUNCH, {"x": x, "y": y})
     params = [struct.pack("Q120xi4xQQf4x", x + 16, 7, y + 4, 0, 0.5) for x, y in places]
     assert machine.seen == [(3, 103, (3, 2, 1), expected) for expected in params]
+
+
+@pytest.mark.parametrize("major", [7, 8, 9, 12])
+def test_every_card_launches_through_the_driver_and_overlaps_from_hopper_on(machine, major):
+    machine.major = major
+    device = cupy_device.CupyDevice(3)
+    device.functions.update(machine.device.functions)
+    device.launch(LAUNCH, {"x": 0, "y": 0})
+    overlap = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    assert len(machine.seen) == 1 and machine.attributes == [overlap] * (major >= 9)
+
+
+def test_a_kernel_is_loaded_on_the_chosen_card_with_all_the_shared_memory_that_is_left(machine, monkeypatch):
+    def load(cubin):
+        return machine.status if machine.has_context else driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, (
+            machine.card,
+            cubin,
+        )
+
+    limits = []
+    monkeypatch.setattr(driver, "cuModuleLoadData", load)
+    monkeypatch.setattr(driver, "cuModuleGetFunction", lambda module, name: (0, (*module, name)))
+    monkeypatch.setattr(driver, "cuFuncGetAttribute", lambda attribute, function: (0, 48))
+    monkeypatch.setattr(driver, "cuFuncSetAttribute", lambda function, name, value: limits.append(value) or (0,))
+    assert machine.device.load(KERNEL, Compiled(b"code", "")) == (3, b"code", b"kernel")
+    assert limits == [(1 << 17) - 48]
 
 
 def test_memory_and_copies_are_the_chosen_cards_in_a_new_thread(machine):
