@@ -49,6 +49,8 @@ class Cost:
 
 def norm(values: list[Any], sharpness: float) -> Any:
     """From the sum at a sharpness of 1, to the maximum at infinity."""
+    if sharpness == 1:
+        return sum(values)
     if sharpness == math.inf:
         return max(values) if all(type(value) is float for value in values) else reduce(np.maximum, values)
     return sum(value**sharpness for value in values) ** (1 / sharpness)

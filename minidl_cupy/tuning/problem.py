@@ -56,8 +56,12 @@ class Problem:
         return math.prod(self.shape_of(buffer))
 
     @property
+    def sizes(self) -> dict[Pointer, int]:
+        return {buffer: self.size_of(buffer) for buffer in (INPUT, WEIGHT, OUTPUT)}
+
+    @property
     def nbytes(self) -> int:
-        return sum(map(self.size_of, (INPUT, WEIGHT, OUTPUT))) * self.dtype.itemsize
+        return sum(self.sizes.values()) * self.dtype.itemsize
 
     @property
     def moved_bytes(self) -> int:
@@ -70,7 +74,7 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return not all(map(self.size_of, (INPUT, WEIGHT, OUTPUT)))
+        return not all(self.sizes.values())
 
     @property
     def allows_tensor_cores(self) -> bool:

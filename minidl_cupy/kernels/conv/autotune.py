@@ -40,7 +40,7 @@ def tuned_algorithm(problem: Problem, device: Device) -> str:
             return plan.algorithm
     from minidl_cupy.tuning.measure import measure_plans  # imports CuPy
 
-    times = measure_plans(problem, plans, device)
+    times = measure_plans(plans, problem.sizes, problem.dtype, device)
     winner = plans[times.index(min(times))].algorithm
     disk.write("tuning", key, winner.encode())
     return winner

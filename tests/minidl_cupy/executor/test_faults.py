@@ -168,7 +168,7 @@ def test_any_bytes_in_the_tuning_cache_only_make_it_measure_again(tmp_path_facto
     problem = make_problem("conv", "forward", (32, 28, 28, 128), (128, 3, 3, 128), "float16", padding=1)
     device, folder, measured = SimpleNamespace(properties=HOPPER), tmp_path_factory.mktemp("cache"), []
 
-    def last_is_fastest(problem, plans, device):
+    def last_is_fastest(plans, sizes, dtype, device):
         measured.append(plans[-1].algorithm)
         return [-at for at in range(len(plans))]
 

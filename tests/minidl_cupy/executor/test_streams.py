@@ -246,7 +246,7 @@ def test_a_stream_chosen_by_use_stays_current_through_recording_tuning_and_block
         try:
             assert minidl.compile(lambda x: x + x.sum())(minidl.ones(4)).tolist() == [5] * 4
             assert cupy.cuda.get_current_stream() is chosen
-            measure_plans(problem, candidate_plans(problem, device.properties)[:1], device)
+            measure_plans(candidate_plans(problem, device.properties)[:1], problem.sizes, problem.dtype, device)
             assert cupy.cuda.get_current_stream() is chosen
             for other in (minidl.cuda.Stream(), cupy.cuda.Stream()):
                 with minidl.cuda.stream(other):
