@@ -29,7 +29,6 @@ from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import CompileError
 from minidl_cupy.device.interface import Device
 from minidl_cupy.tuning.cost import Cost, CostModel
-from minidl_cupy.tuning.fit import Timings
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import PASSES
 from minidl_cupy.tuning.profile import H200, Profile, ProfiledCard, profile_of, read_profile
@@ -118,7 +117,7 @@ def measure_from(first: int, estimates: Path, timings: Path, deadline: float) ->
         plans = [plan for plan in plans if plan.algorithm in names]
         try:
             times = measure_plans(plans, sizes, dtype, device)
-        except (RuntimeError, MemoryError) as error:
+        except Exception as error:
             print(f"{text}: {error!r}, in one of {', '.join(names)}", file=sys.stderr)
             return at + 1
         with timings.open("a") as file:
@@ -152,6 +151,8 @@ def with_costs(gpu: ProfiledCard, rows: Rows) -> dict[str, list[tuple[Cost, floa
 
 def fit(gpu: ProfiledCard, rows: Rows, keep: list[str]) -> Profile:
     """Returns the new profile, and prints how well it chooses."""
+    from minidl_cupy.tuning.fit import Timings  # SciPy's import would come out of the time to measure in
+
     found = with_costs(gpu, rows)
     timings = Timings(list(found.values()))
     weights, new = timings.refit(np.array([zlib.crc32(layer_of(text).encode()) % FOLDS for text in found]), keep)
