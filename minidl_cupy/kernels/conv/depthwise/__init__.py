@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.depthwise import direct, sliding, toeplitz
-from minidl_cupy.kernels.conv.depthwise.flat import flatten
+from minidl_cupy.kernels.conv.depthwise.images import image_pass
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
@@ -13,7 +13,6 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     if problem.geometry.group_in_channels != 1:
         return
     yield from direct.plans(problem, gpu, epilogue)
-    flat = flatten(problem)
-    if flat is not None:
-        yield from sliding.plans(flat, gpu, epilogue)
-        yield from toeplitz.plans(flat, gpu, epilogue)
+    if images := image_pass(problem):
+        yield from sliding.plans(images, gpu, epilogue)
+        yield from toeplitz.plans(images, gpu, epilogue)

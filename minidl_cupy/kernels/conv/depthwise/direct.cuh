@@ -1,49 +1,53 @@
 // Any convolution whose groups have one input channel each: 3 axes, any filter, stride, dilation, multiplier and type.
 //
-// There is no GEMM. A thread takes WIDTH channels of one pixel at a time, and leaves the reuse of pixels to L1.
-// With a channel multiplier WIDTH is 1. Bound: instruction issue.
+//   GEMM view   None: each channel is a convolution of its own, on CUDA cores.
+//   Tile        A thread takes WIDTH channels of one pixel at a time. With a channel multiplier WIDTH is 1.
+//   Pipeline    None. A few taps' loads are in flight together, and the reuse of pixels is left to L1.
+//   Bound by    instruction issue.
 #pragma once
-#include <kernels/conv/depthwise/team.cuh>
+#include <kernels/conv/depthwise/thread_map.cuh>
 
 namespace conv::depthwise {
 
-// The taps that join one result cell to the source, and the source cell that the first of them meets.
-struct TapRun { int tap, count, source; };
+constexpr int DIRECT_THREADS = 256, WGRAD_TAPS = 9;
+
+// The taps that join one position of the result to the source, and the source's position that the first of them meets.
+struct TapRange { int tap, count, source; };
 
 // Output p and tap r meet input p * stride - before + r * dilation.
 struct DirectAxis {
   FastDivmod input, output, stride, dilation;
   int taps, before;
-  // Along an input cell's run, the tap grows by `period` and the output falls by `fall`.
-  FastDivmod period;
-  int fall;
+  // Along an input position's range, the tap grows by `tap_step` and the output falls by `output_step`.
+  FastDivmod tap_step;
+  int output_step;
 
-  DEVICE TapRun run_of_output(int cell) const {
-    const int origin = cell * stride.value - before;
+  DEVICE TapRange taps_of_output(int position) const {
+    const int origin = position * stride.value - before;
     const int first = origin < 0 ? dilation.divide(-origin - 1) + 1 : 0;
     const int end = origin < input.value ? min(dilation.divide(input.value - 1 - origin) + 1, taps) : 0;
     return {first, end - first, origin + first * dilation.value};
   }
 
-  DEVICE TapRun run_of_input(int cell) const {
-    const int padded = cell + before, excess = padded - (output.value - 1) * stride.value;
+  DEVICE TapRange taps_of_input(int position) const {
+    const int padded = position + before, excess = padded - (output.value - 1) * stride.value;
     const int last = min(dilation.divide(padded), taps - 1);
     int tap = excess > 0 ? dilation.divide(excess - 1) + 1 : 0;
     while (tap <= last) {
       int source = padded - tap * dilation.value;
       const int remainder = stride.divmod(source);
-      if (remainder == 0) return {tap, period.divide(last - tap) + 1, source};
+      if (remainder == 0) return {tap, tap_step.divide(last - tap) + 1, source};
       tap += dilation.value == 1 ? remainder : 1;
     }
     return {};
   }
 };
 
-// The forward pass, or if TRANSPOSED the input gradient. If STAGED, the slab's filters fit in shared memory.
-template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> struct DirectConv {
-  static constexpr int THREADS = 256, MIN_BLOCKS = 2;
-  using Sum = Compute<T>;
-  using Sums = Vector<Sum, WIDTH>;
+// If STAGED, the block's filters fit in shared memory.
+template <class T, int WIDTH, bool DGRAD, bool STAGED, class Epilogue> struct DirectFpropDgrad {
+  static constexpr int THREADS = DIRECT_THREADS, MIN_BLOCKS = 2;
+  using Number = Compute<T>;
+  using Numbers = Vector<Number, WIDTH>;
   static_assert(STAGED || WIDTH == 1);
 
   struct Params {
@@ -51,55 +55,57 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
     DirectAxis axes[3];
     FastDivmod multiplier, taps;
     int source_channels, pixels;
-    Team team;
+    ThreadMap threads;
     Epilogue epilogue;
   };
 
   // How many filters go into one result channel.
-  static DEVICE int filters_per_channel(const Params& p) { return TRANSPOSED ? p.multiplier.value : 1; }
+  static DEVICE int filters_per_channel(const Params& p) { return DGRAD ? p.multiplier.value : 1; }
 
   // Lays the filters out as [filter of the channel][tap][channel].
-  static DEVICE void stage_filters(const Params& p, const Member<WIDTH>& me) {
-    const int cells = filters_per_channel(p) * p.taps.value;
-    for (int cell = threadIdx.x; cell < me.slab_size * cells; cell += blockDim.x) {
-      const int channel = TRANSPOSED ? p.multiplier.divide(p.taps.divide(cell)) : p.taps.divide(cell);
-      reinterpret_cast<T*>(shared_memory())[(cell - channel * cells) * me.slab_size + channel] = p.weight[me.slab_begin * cells + cell];
+  static DEVICE void stage_filters(const Params& p, const Thread<WIDTH>& me) {
+    const int taps = filters_per_channel(p) * p.taps.value;
+    for (int index = threadIdx.x; index < me.block_channels * taps; index += blockDim.x) {
+      const int channel = DGRAD ? p.multiplier.divide(p.taps.divide(index)) : p.taps.divide(index);
+      const T weight = p.weight[me.first_channel * taps + index];
+      reinterpret_cast<T*>(shared_memory())[(index - channel * taps) * me.block_channels + channel] = weight;
     }
     __syncthreads();
   }
 
-  static DEVICE void add_pixel(Sums& sum, const Params& p, const Member<WIDTH>& me, int pixel) {
-    TapRun runs[3];
+  static DEVICE void add_pixel(Numbers& accumulator, const Params& p, const Thread<WIDTH>& me, int pixel) {
+    TapRange ranges[3];
     int tap_steps[3], source_steps[3], first_tap = 0, first_source = 0, tap_pitch = 1, source_pitch = 1;
     UNROLLED for (int i = 2; i >= 0; --i) {
       const DirectAxis& axis = p.axes[i];
-      runs[i] = TRANSPOSED ? axis.run_of_input(axis.input.divmod(pixel)) : axis.run_of_output(axis.output.divmod(pixel));
-      if (runs[i].count <= 0) return;
-      first_tap += runs[i].tap * tap_pitch;
-      first_source += runs[i].source * source_pitch;
-      tap_steps[i] = (TRANSPOSED ? axis.period.value : 1) * tap_pitch;
-      source_steps[i] = (TRANSPOSED ? -axis.fall : axis.dilation.value) * source_pitch;
+      ranges[i] = DGRAD ? axis.taps_of_input(axis.input.divmod(pixel)) : axis.taps_of_output(axis.output.divmod(pixel));
+      if (ranges[i].count <= 0) return;
+      first_tap += ranges[i].tap * tap_pitch;
+      first_source += ranges[i].source * source_pitch;
+      tap_steps[i] = (DGRAD ? axis.tap_step.value : 1) * tap_pitch;
+      source_steps[i] = (DGRAD ? -axis.output_step : axis.dilation.value) * source_pitch;
       tap_pitch *= axis.taps;
-      source_pitch *= TRANSPOSED ? axis.output.value : axis.input.value;
+      source_pitch *= DGRAD ? axis.output.value : axis.input.value;
     }
     first_source += pixel * source_pitch;
-    const T* source = p.source + (TRANSPOSED ? me.channel * p.multiplier.value : p.multiplier.divide(me.channel));
+    const T* source = p.source + (DGRAD ? me.channel * p.multiplier.value : p.multiplier.divide(me.channel));
     const T* weight = STAGED ? reinterpret_cast<const T*>(shared_memory()) + me.column * WIDTH
                              : p.weight + me.channel * filters_per_channel(p) * p.taps.value;
-    const int weight_pitch = STAGED ? me.slab_size : 1;
+    const int weight_pitch = STAGED ? me.block_channels : 1;
     NOT_UNROLLED for (int filter = 0; filter < filters_per_channel(p); ++filter, first_tap += p.taps.value, ++source) {
-      NOT_UNROLLED for (int z = 0; z < runs[0].count; ++z) {
-        NOT_UNROLLED for (int y = 0; y < runs[1].count; ++y) {
+      NOT_UNROLLED for (int z = 0; z < ranges[0].count; ++z) {
+        NOT_UNROLLED for (int y = 0; y < ranges[1].count; ++y) {
           const int row_tap = first_tap + z * tap_steps[0] + y * tap_steps[1];
           const int row_source = first_source + z * source_steps[0] + y * source_steps[1];
-          add_row(sum, source + i64(row_source) * p.source_channels, i64(source_steps[2]) * p.source_channels,
-                  weight + row_tap * weight_pitch, tap_steps[2] * weight_pitch, runs[2].count);
+          add_row(accumulator, source + i64(row_source) * p.source_channels, i64(source_steps[2]) * p.source_channels,
+                  weight + row_tap * weight_pitch, tap_steps[2] * weight_pitch, ranges[2].count);
         }
       }
     }
   }
 
-  static DEVICE void add_row(Sums& sum, const T* source, i64 source_step, const T* weight, int weight_step, int count) {
+  static DEVICE void add_row(Numbers& accumulator, const T* source, i64 source_step, const T* weight, int weight_step,
+                             int count) {
     constexpr int IN_FLIGHT = 4;
     NOT_UNROLLED for (; count > 0; count -= IN_FLIGHT) {
       Vector<T, WIDTH> values[IN_FLIGHT];
@@ -107,39 +113,39 @@ template <class T, int WIDTH, bool TRANSPOSED, bool STAGED, class Epilogue> stru
         if (i < count) values[i] = load_vector<WIDTH>(source);
       }
       UNROLLED for (int i = 0; i < IN_FLIGHT; ++i, weight += weight_step) {
-        if (i < count) multiply_add(sum, convert<Sum>(values[i]), convert<Sum>(load_vector<WIDTH>(weight)));
+        if (i < count) multiply_add(accumulator, convert<Number>(values[i]), convert<Number>(load_vector<WIDTH>(weight)));
       }
     }
   }
 
   static DEVICE void run(const Params& p) {
-    const Member<WIDTH> me(p.team);
-    const Sums bias = me.template bias<Sum>(p.epilogue);
+    const Thread<WIDTH> me(p.threads);
+    const Numbers bias = me.template bias<Number>(p.epilogue);
     if constexpr (STAGED) stage_filters(p, me);
-    typename Epilogue::template Fragment<WIDTH> results(p.epilogue, me.active ? me.channel : 0);
-    for (u32 pixel = me.first_item(); me.active && pixel < p.pixels; pixel += me.item_step()) {
-      const auto fetched = results.fetch(p.epilogue, pixel);
-      Sums sum = bias;
-      add_pixel(sum, p, me, pixel);
-      results.store(p.epilogue, pixel, convert<T>(sum), fetched);
+    typename Epilogue::template Fragment<WIDTH> fragment(p.epilogue, me.active ? me.channel : 0);
+    for (u32 pixel = me.first_tile(); me.active && pixel < p.pixels; pixel += me.tile_step()) {
+      const auto fetched = fragment.fetch(p.epilogue, pixel);
+      Numbers accumulator = bias;
+      add_pixel(accumulator, p, me, pixel);
+      fragment.store(p.epilogue, pixel, convert<T>(accumulator), fetched);
     }
-    me.publish(p.epilogue, results);
+    me.publish(p.epilogue, fragment);
   }
 };
 
-// Block (x, y, z) sums split y of the output pixels for TAPS taps at a time, from z * TAPS on.
-template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
-  static constexpr int THREADS = 256, MIN_BLOCKS = 2;
-  using Sum = Compute<T>;
-  using Sums = Vector<Sum, WIDTH>;
+// Block (x, y, z) takes split y of the output's pixels, for TAPS taps at a time from z * TAPS on.
+template <class T, int WIDTH> struct DirectWgrad {
+  static constexpr int THREADS = DIRECT_THREADS, MIN_BLOCKS = 2, TAPS = WGRAD_TAPS;
+  using Number = Compute<T>;
+  using Numbers = Vector<Number, WIDTH>;
 
   struct Params {
     const T *input, *gradient;
-    Sum* partials;
+    Number* workspace;
     DirectAxis axes[3];
     FastDivmod multiplier;
     int taps, in_channels, pixels;
-    Team team;
+    ThreadMap threads;
   };
 
   // How far a tap reaches from the first: along each axis, and as a flat index.
@@ -155,8 +161,8 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
     return reach;
   }
 
-  static DEVICE void add_pixel(Sums (&sums)[TAPS], const Params& p, const Reach* reaches, int channel, int pixel) {
-    const Vector<T, WIDTH> gradient = load_vector<WIDTH>(p.gradient + i64(pixel) * p.team.channels + channel);
+  static DEVICE void add_pixel(Numbers (&accumulators)[TAPS], const Params& p, const Reach* reaches, int channel, int pixel) {
+    const Vector<T, WIDTH> gradient = load_vector<WIDTH>(p.gradient + i64(pixel) * p.threads.channels + channel);
     u32 origin[3], flat = 0, pitch = 1;
     UNROLLED for (int i = 2; i >= 0; --i) {
       origin[i] = p.axes[i].output.divmod(pixel) * p.axes[i].stride.value - p.axes[i].before;
@@ -172,23 +178,25 @@ template <class T, int WIDTH, int TAPS> struct DirectWeightGrad {
       UNROLLED for (int i = 0; i < 3; ++i) inside &= origin[i] + reach.along[i] < u32(p.axes[i].input.value);
       if (inside) values[tap] = load_vector<WIDTH>(input + i64(flat + reach.flat) * p.in_channels);
     }
-    UNROLLED for (int tap = 0; tap < TAPS; ++tap) multiply_add(sums[tap], convert<Sum>(values[tap]), convert<Sum>(gradient));
+    UNROLLED for (int tap = 0; tap < TAPS; ++tap)
+      multiply_add(accumulators[tap], convert<Number>(values[tap]), convert<Number>(gradient));
   }
 
   static DEVICE void run(const Params& p) {
-    const Member<WIDTH> me(p.team);
+    const Thread<WIDTH> me(p.threads);
     Reach* reaches = reinterpret_cast<Reach*>(shared_memory());
     for (int first = blockIdx.z * TAPS; first < p.taps; first += gridDim.z * TAPS) {
       if (threadIdx.x < TAPS) reaches[threadIdx.x] = reach_of(p, first + threadIdx.x);
       __syncthreads();
-      Sums sums[TAPS] = {};
-      for (u32 pixel = me.first_item(); me.active && pixel < p.pixels; pixel += me.item_step()) add_pixel(sums, p, reaches, me.channel, pixel);
+      Numbers accumulators[TAPS] = {};
+      for (u32 pixel = me.first_tile(); me.active && pixel < p.pixels; pixel += me.tile_step())
+        add_pixel(accumulators, p, reaches, me.channel, pixel);
       __syncthreads();
-      Sum* partial = p.partials + (i64(blockIdx.y) * p.team.channels + me.slab_begin) * p.taps + first;
-      me.add_up(sums, [&](int first_cell, const Sums& totals) {
+      Number* split = p.workspace + (i64(blockIdx.y) * p.threads.channels + me.first_channel) * p.taps + first;
+      me.reduce(accumulators, [&](int element, const Numbers& totals) {
         UNROLLED for (int i = 0; i < WIDTH; ++i) {
-          const int channel = (first_cell + i) / TAPS, tap = (first_cell + i) % TAPS;
-          if (first + tap < p.taps) partial[channel * p.taps + tap] = totals[i];
+          const int channel = (element + i) / TAPS, tap = (element + i) % TAPS;
+          if (first + tap < p.taps) split[channel * p.taps + tap] = totals[i];
         }
       });
       __syncthreads();

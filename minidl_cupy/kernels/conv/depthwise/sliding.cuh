@@ -1,18 +1,21 @@
-// Depthwise convolution with small filters, on CUDA cores. No channel meets another, so there is no GEMM.
+// Depthwise convolution with small filters, in all three passes.
 //
-// Tile: a thread owns WIDTH channels of a strip of STRIP result columns, and slides down it. The filter, and the
-// result rows that are still open, stay in registers. Each source row is read once and added to every row that it
-// reaches. Pipeline: the next step's row is loaded during this step's arithmetic, and a later one is sent for to L2.
-// There is no barrier in the loop. Bound: memory up to 5x5, float32 multiply-adds above.
+//   GEMM view   None: no channel meets another, so it runs on CUDA cores.
+//   Tile        A thread has WIDTH channels of a tile that is COLUMNS wide, and slides down it. The filter, and the
+//               accumulators of the result rows that are still open, stay in registers. Each source row is read once
+//               and added to every row that it reaches.
+//   Pipeline    In registers, with no barrier: the next step's row is loaded during this step's arithmetic, and a later
+//               one is prefetched to L2.
+//   Bound by    memory up to 5x5, and float32 FMAs above.
 #pragma once
-#include <kernels/conv/depthwise/image.cuh>
-#include <kernels/conv/depthwise/team.cuh>
+#include <kernels/conv/depthwise/images.cuh>
+#include <kernels/conv/depthwise/thread_map.cuh>
 
 namespace conv::depthwise {
 
-// One axis of the filter. Result y and tap r meet source x where x * UP = y * DOWN + r - padding. A strided forward
-// pass has DOWN = 2. The input gradient has the filter flipped, and UP = 2 if it is strided. PHASE is padding % UP.
-template <int TAPS_, int DOWN_, int UP_, int PHASE_> struct Slide {
+// One axis of the filter. Result y and tap r meet source x where x * UP = y * DOWN + r - padding. A strided fprop
+// has DOWN = 2. Dgrad has the filter flipped, and UP = 2 if it is strided. The first result's PHASE is padding % UP.
+template <int TAPS_, int DOWN_, int UP_, int PHASE_> struct SlidingAxis {
   static constexpr int TAPS = TAPS_, DOWN = DOWN_, UP = UP_, PHASE = PHASE_;
 };
 
@@ -32,10 +35,10 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
   Mask inside;
   int row, end_row, width, pixel_bytes;
 
-  DEVICE RowReader(const Images<T>& images, const Member<WIDTH>& me, int sample, int row, int end_row, int column)
-      : pixels(images.at(sample, row, column, me.channel, me.team.channels)),
+  DEVICE RowReader(const Images<T>& images, const Thread<WIDTH>& me, int sample, int row, int end_row, int column)
+      : pixels(images.at(sample, row, column, me.channel, me.map.channels)),
         inside(bits_within<Mask>(column, COUNT, images.width)), row(row), end_row(min(end_row, images.height)),
-        width(images.width), pixel_bytes(me.team.channels * sizeof(T)) {}
+        width(images.width), pixel_bytes(me.map.channels * sizeof(T)) {}
 
   DEVICE void read(Row& to) {
     const Mask wanted = u32(row) < u32(end_row) ? inside : 0;
@@ -47,7 +50,7 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
     ++row;
   }
 
-  // Sends for the middle OWN pixels of a later row. The threads that share a 32-byte sector take a pixel each.
+  // Prefetches the middle OWN pixels of a later row. The threads that share a 32-byte sector take a pixel each.
   template <int OWN> DEVICE void prefetch(int rows_ahead, int column) const {
     constexpr int SHARERS = 32 / sizeof(Vector<T, WIDTH>);
     if (u32(row + rows_ahead) >= u32(end_row)) return;
@@ -58,25 +61,25 @@ template <class T, int WIDTH, int COUNT> struct RowReader {
   }
 };
 
-// What all three passes share: which source cells and taps meet which cells of the open result rows.
-template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow {
+// What all three passes share: which source pixels and taps meet which pixels of the open result rows.
+template <class T, int WIDTH, int COLUMNS, class Y, class X> struct SlidingWindow {
   using Floats = Vector<float, WIDTH>;
   static constexpr int TAPS = Y::TAPS * X::TAPS;
   static constexpr int OPEN_ROWS = (Y::TAPS + Y::DOWN - 1) / Y::DOWN;
-  static constexpr int SOURCE_COLUMNS = ((STRIP - 1) * X::DOWN + X::TAPS - 1 - X::PHASE) / X::UP + 1;
-  static constexpr int OWN_COLUMNS = STRIP * X::DOWN / X::UP;
+  static constexpr int SOURCE_COLUMNS = ((COLUMNS - 1) * X::DOWN + X::TAPS - 1 - X::PHASE) / X::UP + 1;
+  static constexpr int OWN_COLUMNS = COLUMNS * X::DOWN / X::UP;
   using Reader = RowReader<T, WIDTH, SOURCE_COLUMNS>;
 
   // A step reads DOWN source rows, and closes the UP oldest of the open result rows.
   struct Step {
     Floats source[Y::DOWN][SOURCE_COLUMNS];
 
-    // Calls `meet(source cell, tap, column)` for every product that this step gives to one open row.
-    template <class Meet> DEVICE void for_products(int open_row, Meet meet) const {
+    // Calls `meet(source pixel, tap, column)` for every product that this step gives to one open row.
+    template <class Meet> DEVICE void for_each_product(int open_row, Meet meet) const {
       UNROLLED for (int row = 0; row < Y::DOWN; ++row) {
         const int r = Y::TAPS - (open_row + 1) * Y::DOWN + row;
         UNROLLED for (int s = 0; s < X::TAPS; ++s) {
-          UNROLLED for (int column = 0; column < STRIP; ++column) {
+          UNROLLED for (int column = 0; column < COLUMNS; ++column) {
             const int place = column * X::DOWN + s - X::PHASE;
             if (r >= 0 && place % X::UP == 0) meet(source[row][place / X::UP], r * X::TAPS + s, column);
           }
@@ -90,8 +93,8 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
     int pad_top, pad_left, prefetch_steps;
   };
 
-  // Walks down one patch of the result. `top` is the oldest open row.
-  struct Walk {
+  // Goes down one tile of the result. `top` is the oldest open row.
+  struct Iterator {
     int top;
     Reader reader;
     typename Reader::Row next[Y::DOWN];
@@ -103,16 +106,17 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
       return Y::DOWN > 1 ? top : ceil_div(max(top + lead(source), 0), Y::UP) * Y::UP - lead(source);
     }
 
-    DEVICE Walk(const Source& source, const Member<WIDTH>& me, const Patches::Patch& patch, int end)
-        : top(first_top(source, patch.row)),
-          reader(source.images, me, patch.sample, (top * Y::DOWN + lead(source)) / Y::UP,
+    DEVICE Iterator(const Source& source, const Thread<WIDTH>& me, const Tile& tile, int end)
+        : top(first_top(source, tile.row)),
+          reader(source.images, me, tile.sample, (top * Y::DOWN + lead(source)) / Y::UP,
                  max(((end - 1) * Y::DOWN + lead(source)) / Y::UP + Y::DOWN, 0),
-                 (patch.column * X::DOWN - source.pad_left + X::PHASE) / X::UP) {
+                 (tile.column * X::DOWN - source.pad_left + X::PHASE) / X::UP) {
       UNROLLED for (auto& row : next) reader.read(row);
-      NOT_UNROLLED for (int ahead = 0; ahead < source.prefetch_steps * Y::DOWN; ++ahead) reader.template prefetch<OWN_COLUMNS>(ahead, me.column);
+      NOT_UNROLLED for (int ahead = 0; ahead < source.prefetch_steps * Y::DOWN; ++ahead)
+        reader.template prefetch<OWN_COLUMNS>(ahead, me.column);
     }
 
-    DEVICE Step step(const Source& source, const Member<WIDTH>& me) {
+    DEVICE Step step(const Source& source, const Thread<WIDTH>& me) {
       Step step;
       UNROLLED for (int row = 0; row < Y::DOWN; ++row) {
         UNROLLED for (int i = 0; i < SOURCE_COLUMNS; ++i) step.source[row][i] = widen_once(next[row][i]);
@@ -126,10 +130,9 @@ template <class T, int WIDTH, int STRIP, class Y, class X> struct SlidingWindow 
   };
 };
 
-// The forward pass and the input gradient.
-template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, class Epilogue> struct SlidingConv {
+template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, class Epilogue> struct SlidingFpropDgrad {
   static constexpr int THREADS = MAX_THREADS, MIN_BLOCKS = 1;
-  using Window = SlidingWindow<T, WIDTH, STRIP, Y, X>;
+  using Window = SlidingWindow<T, WIDTH, COLUMNS, Y, X>;
   using Floats = typename Window::Floats;
   using Fragment = typename Epilogue::template Fragment<WIDTH>;
   static constexpr int TAPS = Window::TAPS, OPEN_ROWS = Window::OPEN_ROWS;
@@ -138,47 +141,48 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
     typename Window::Source source;
     const T* weight;
     int flip, height, width;
-    Team team;
-    Patches patches;
+    ThreadMap threads;
+    Tiling tiling;
     Epilogue epilogue;
   };
 
   // A thread's taps lie far from its neighbour's, so they go through shared memory.
-  static DEVICE void load_filter(Floats (&filter)[TAPS], const Params& p, const Member<WIDTH>& me) {
-    T* slab = reinterpret_cast<T*>(shared_memory());
-    copy_to_shared<WIDTH>(slab, p.weight + me.slab_begin * TAPS, me.slab_size * TAPS);
-    const T* mine = slab + me.column * WIDTH * TAPS + (p.flip ? TAPS - 1 : 0);
-    UNROLLED for (int cell = 0; cell < WIDTH * TAPS; ++cell) {
-      const int tap = cell % TAPS, i = cell / TAPS;
+  static DEVICE void load_filter(Floats (&filter)[TAPS], const Params& p, const Thread<WIDTH>& me) {
+    T* staged = reinterpret_cast<T*>(shared_memory());
+    copy_to_shared<WIDTH>(staged, p.weight + me.first_channel * TAPS, me.block_channels * TAPS);
+    const T* mine = staged + me.column * WIDTH * TAPS + (p.flip ? TAPS - 1 : 0);
+    UNROLLED for (int element = 0; element < WIDTH * TAPS; ++element) {
+      const int tap = element % TAPS, i = element / TAPS;
       filter[tap][i] = convert<float>(mine[i * TAPS + (p.flip ? -tap : tap)]);
       pin_register(filter[tap][i]);
     }
   }
 
-  static DEVICE void slide(const Params& p, const Member<WIDTH>& me, const Patches::Patch& patch, const Floats (&filter)[TAPS],
-                           const Floats& bias, Fragment& results) {
-    const int end = min(patch.row + p.patches.rows, p.height), columns = p.width - patch.column;
-    typename Window::Walk walk(p.source, me, patch, end);
-    Floats open[OPEN_ROWS][STRIP];
-    UNROLLED for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) open[cell / STRIP][cell % STRIP] = bias;
-    const int rows = end - patch.row, first_pixel = (patch.sample * p.height + patch.row) * p.width + patch.column;
+  static DEVICE void slide(const Params& p, const Thread<WIDTH>& me, const Tile& tile, const Floats (&filter)[TAPS],
+                           const Floats& bias, Fragment& fragment) {
+    const int end = min(tile.row + p.tiling.rows, p.height), columns = p.width - tile.column;
+    typename Window::Iterator iterator(p.source, me, tile, end);
+    Floats open[OPEN_ROWS][COLUMNS];
+    UNROLLED for (int i = 0; i < OPEN_ROWS * COLUMNS; ++i) open[i / COLUMNS][i % COLUMNS] = bias;
+    const int rows = end - tile.row, first_pixel = (tile.sample * p.height + tile.row) * p.width + tile.column;
     // The epilogue's operands are loaded a step ahead, like the source.
-    typename Fragment::Fetched fetched[Y::UP][STRIP];
-    const auto fetch = [&](int row, int in_patch) {
-      const i64 pixel = first_pixel + in_patch * p.width;
-      if (u32(in_patch) < u32(rows)) for_first<STRIP>(columns, [&](int i) { fetched[row][i] = results.fetch(p.epilogue, pixel + i); });
+    typename Fragment::Fetched fetched[Y::UP][COLUMNS];
+    const auto fetch = [&](int row, int in_tile) {
+      const i64 pixel = first_pixel + in_tile * p.width;
+      if (u32(in_tile) < u32(rows))
+        for_first<COLUMNS>(columns, [&](int i) { fetched[row][i] = fragment.fetch(p.epilogue, pixel + i); });
     };
-    UNROLLED for (int row = 0; row < Y::UP; ++row) fetch(row, walk.top - patch.row + row);
-    NOT_UNROLLED for (int top = walk.top - patch.row; top < rows; top += Y::UP) {
-      const auto step = walk.step(p.source, me);
+    UNROLLED for (int row = 0; row < Y::UP; ++row) fetch(row, iterator.top - tile.row + row);
+    NOT_UNROLLED for (int top = iterator.top - tile.row; top < rows; top += Y::UP) {
+      const auto step = iterator.step(p.source, me);
       UNROLLED for (int row = 0; row < OPEN_ROWS; ++row) {
         if (u32(top + row) < u32(rows)) {
           // Moving a row up costs nothing: its first multiply-add reads one register and writes another.
-          UNROLLED for (int i = 0; i < STRIP; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
-          step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(open[row][i], source, filter[tap]); });
+          UNROLLED for (int i = 0; i < COLUMNS; ++i) open[row][i] = row + Y::UP < OPEN_ROWS ? open[row + Y::UP][i] : bias;
+          step.for_each_product(row, [&](const Floats& x, int tap, int i) { multiply_add(open[row][i], x, filter[tap]); });
           const i64 pixel = first_pixel + (top + row) * p.width;
-          const auto store = [&](int i) { results.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[row][i]); };
-          if (row < Y::UP) for_first<STRIP>(columns, store);
+          const auto store = [&](int i) { fragment.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[row][i]); };
+          if (row < Y::UP) for_first<COLUMNS>(columns, store);
         }
         if (row < Y::UP) fetch(row, top + row + Y::UP);
       }
@@ -186,65 +190,68 @@ template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS, clas
   }
 
   static DEVICE void run(const Params& p) {
-    const Member<WIDTH> me(p.team);
+    const Thread<WIDTH> me(p.threads);
     const Floats bias = me.template bias<float>(p.epilogue);
     Floats filter[TAPS];
     load_filter(filter, p, me);
-    Fragment results(p.epilogue, me.active ? me.channel : 0);
-    for (u32 item = me.first_item(); me.active && item < p.patches.count; item += me.item_step()) {
-      slide(p, me, p.patches[item], filter, bias, results);
-    }
-    me.publish(p.epilogue, results);
+    Fragment fragment(p.epilogue, me.active ? me.channel : 0);
+    for (u32 index = me.first_tile(); me.active && index < p.tiling.tiles; index += me.tile_step())
+      slide(p, me, p.tiling[index], filter, bias, fragment);
+    me.publish(p.epilogue, fragment);
   }
 };
 
-// The weight gradient: the forward pass's walk, with the output's gradient in the open rows and the sums in the filter.
-template <class T, int WIDTH, int STRIP, class Y, class X, int MAX_THREADS> struct SlidingWeightGrad {
+// As fprop, with the output's gradient in the open rows, and the accumulators in the filter's place.
+template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS> struct SlidingWgrad {
   static constexpr int THREADS = MAX_THREADS, MIN_BLOCKS = 1;
-  using Window = SlidingWindow<T, WIDTH, STRIP, Y, X>;
+  using Window = SlidingWindow<T, WIDTH, COLUMNS, Y, X>;
   using Floats = typename Window::Floats;
-  using Reader = RowReader<T, WIDTH, STRIP>;
+  using Reader = RowReader<T, WIDTH, COLUMNS>;
   static constexpr int TAPS = Window::TAPS, OPEN_ROWS = Window::OPEN_ROWS;
 
   struct Params {
     typename Window::Source source;
     Images<T> gradient;
-    float* partials;
-    Team team;
-    Patches patches;
+    float* workspace;
+    ThreadMap threads;
+    Tiling tiling;
   };
 
-  static DEVICE void slide(const Params& p, const Member<WIDTH>& me, const Patches::Patch& patch, Floats (&sums)[TAPS]) {
-    const int end = min(patch.row + p.patches.rows, p.gradient.height);
-    typename Window::Walk walk(p.source, me, patch, end);
-    Reader reader(p.gradient, me, patch.sample, patch.row, end, patch.column);
+  static DEVICE void slide(const Params& p, const Thread<WIDTH>& me, const Tile& tile, Floats (&accumulators)[TAPS]) {
+    const int end = min(tile.row + p.tiling.rows, p.gradient.height);
+    typename Window::Iterator iterator(p.source, me, tile, end);
+    Reader reader(p.gradient, me, tile.sample, tile.row, end, tile.column);
     typename Reader::Row next;
     reader.read(next);
-    NOT_UNROLLED for (int ahead = 0; ahead < p.source.prefetch_steps; ++ahead) reader.template prefetch<STRIP>(ahead, me.column);
-    Floats open[OPEN_ROWS][STRIP] = {};
-    // Rows open from the first of the patch on, even where the walk starts later.
-    NOT_UNROLLED for (int top = patch.row - OPEN_ROWS + 1; top < end; ++top) {
-      UNROLLED for (int cell = 0; cell < OPEN_ROWS * STRIP; ++cell) {
-        const int row = cell / STRIP, i = cell % STRIP;
+    NOT_UNROLLED for (int ahead = 0; ahead < p.source.prefetch_steps; ++ahead)
+      reader.template prefetch<COLUMNS>(ahead, me.column);
+    Floats open[OPEN_ROWS][COLUMNS] = {};
+    // Rows open from the first of the tile on, even where the iterator starts later.
+    NOT_UNROLLED for (int top = tile.row - OPEN_ROWS + 1; top < end; ++top) {
+      UNROLLED for (int pixel = 0; pixel < OPEN_ROWS * COLUMNS; ++pixel) {
+        const int row = pixel / COLUMNS, i = pixel % COLUMNS;
         open[row][i] = row + 1 < OPEN_ROWS ? open[row + 1][i] : widen_once(next[i]);
       }
-      if (p.source.prefetch_steps) reader.template prefetch<STRIP>(p.source.prefetch_steps, me.column);
+      if (p.source.prefetch_steps) reader.template prefetch<COLUMNS>(p.source.prefetch_steps, me.column);
       reader.read(next);
-      if (top < walk.top) continue;
-      const auto step = walk.step(p.source, me);
+      if (top < iterator.top) continue;
+      const auto step = iterator.step(p.source, me);
       UNROLLED for (int row = 0; row < OPEN_ROWS; ++row) {
-        if (u32(top + row - patch.row) >= u32(end - patch.row)) continue;
-        step.for_products(row, [&](const Floats& source, int tap, int i) { multiply_add(sums[tap], source, open[row][i]); });
+        if (u32(top + row - tile.row) >= u32(end - tile.row)) continue;
+        step.for_each_product(row, [&](const Floats& x, int tap, int i) {
+          multiply_add(accumulators[tap], x, open[row][i]);
+        });
       }
     }
   }
 
   static DEVICE void run(const Params& p) {
-    const Member<WIDTH> me(p.team);
-    Floats sums[TAPS] = {};
-    for (u32 item = me.first_item(); me.active && item < p.patches.count; item += me.item_step()) slide(p, me, p.patches[item], sums);
-    float* partial = p.partials + (i64(blockIdx.y) * p.team.channels + me.slab_begin) * TAPS;
-    me.add_up(sums, [&](int cell, const Floats& totals) { store_vector(partial + cell, totals); });
+    const Thread<WIDTH> me(p.threads);
+    Floats accumulators[TAPS] = {};
+    for (u32 index = me.first_tile(); me.active && index < p.tiling.tiles; index += me.tile_step())
+      slide(p, me, p.tiling[index], accumulators);
+    float* split = p.workspace + (i64(blockIdx.y) * p.threads.channels + me.first_channel) * TAPS;
+    me.reduce(accumulators, [&](int element, const Floats& totals) { store_vector(split + element, totals); });
   }
 };
 }  // namespace conv::depthwise

@@ -5,153 +5,141 @@ from typing import NamedTuple
 
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Kernel, Launch, ceil_div
-from minidl_cupy.kernels.conv.depthwise.flat import Flat, Patches, Slide, cut, even_share
-from minidl_cupy.kernels.conv.depthwise.team import LINE_BYTES, MAX_GRID_ROWS, Team, form_team
+from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, ceil_div
+from minidl_cupy.kernels.conv.depthwise.images import ImageAxis, ImagePass, Tiling
+from minidl_cupy.kernels.conv.depthwise.thread_map import LINE_BYTES, ThreadMap, map_threads
+from minidl_cupy.kernels.conv.sizing import (
+    MAX_GRID_Y,
+    MAX_REGISTERS,
+    SCHEDULERS,
+    even_part,
+    statistics_bytes,
+    warps_that_fit,
+)
 from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
-from minidl_cupy.tuning.plan import CYCLES_PER_US, Plan, longest, memory_us
+from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WEIGHT, WORKSPACE, Epilogue
 
 _HEADER = header("kernels/conv/depthwise/sliding.cuh")
-_MAX_FILTER_SIDE = 32
-_PLAN_COUNT = 3
-# (channels, columns) of a thread. A strided input gradient needs an even count of columns.
-_STRIPS = ((4, 2), (4, 4), (4, 7), (2, 4), (2, 7), (1, 4), (1, 7))
-# How many threads an SM holds, by the registers that each may use.
-_RESIDENT_THREADS = {96: 640, 128: 512, 168: 384, 255: 256}
+_MAX_FILTER_SIDE, _MAX_WARPS = 32, 20
+_OFFERED = 3
+# A thread's channels and columns. A strided dgrad needs an even count of columns.
+_THREAD_TILES = ((4, 2), (4, 4), (4, 7), (2, 4), (2, 7), (1, 4), (1, 7))
 
 
-class Strip(NamedTuple):
+def _axis_type(axis: ImageAxis, phase: int = 0) -> Scope:
+    return _HEADER.SlidingAxis(axis.taps, axis.down, axis.up, phase)
+
+
+class Window:
     """What one thread holds."""
 
-    flat: Flat
-    width: int
-    columns: int
-
-    @property
-    def open_rows(self) -> int:
-        return ceil_div(self.flat.y.taps, self.flat.y.down)
-
-    @property
-    def loads(self) -> int:
-        """Of source pixels, in one step."""
-        x = self.flat.x
-        return self.flat.y.down * (((self.columns - 1) * x.down + x.taps - 1) // x.up + 1)
-
-    def resident_threads(self, epilogue: Epilogue) -> int:
-        """0 if the strip does not fit a thread's registers."""
-        words = ceil_div(self.width * self.flat.problem.dtype.itemsize, 4)
-        registers = self.width * (self.flat.taps + self.open_rows * self.columns + self.loads) + words * self.loads
-        if self.flat.is_weight_grad:
-            registers += words * self.columns + 36
+    def __init__(self, images: ImagePass, epilogue: Epilogue, width: int, columns: int) -> None:
+        self.images, self.width, self.columns = images, width, columns
+        window = _HEADER.SlidingWindow(images.problem.dtype, width, columns, _axis_type(images.y), _axis_type(images.x))
+        self.open_rows, self.step_loads = window.OPEN_ROWS, images.y.down * window.SOURCE_COLUMNS
+        words = ceil_div(width * images.itemsize, 4)
+        registers = width * (images.taps + self.open_rows * columns) + (width + words) * self.step_loads
+        if images.is_wgrad:
+            registers += words * columns + 36
         else:
-            registers += (
-                self.width + 30 + epilogue.is_fused * (5 * self.width + words * self.columns * self.flat.y.up + 4)
-            )
-        return next((threads for limit, threads in _RESIDENT_THREADS.items() if registers <= limit), 0)
+            registers += width + 30 + epilogue.is_fused * (5 * width + words * columns * images.y.up + 4)
+        self.resident_threads = min(warps_that_fit(registers), _MAX_WARPS) * WARP * (registers <= MAX_REGISTERS)
 
     def steps(self, rows: int) -> int:
-        return ceil_div(rows + self.open_rows - 1, self.flat.y.up)
+        return ceil_div(rows + self.open_rows - 1, self.images.y.up)
 
     def instructions(self, rows: int) -> float:
-        """Down a patch of `rows` rows."""
-        products = self.flat.taps / (self.flat.x.up * self.flat.y.up)
+        """Down a tile of `rows` rows."""
+        products = self.images.taps / (self.images.x.up * self.images.y.up)
         per_row = self.columns * (self.width * (products + 0.5) + 5)
-        return 100 + rows * per_row + self.steps(rows) * (35 + self.loads * (4 + self.width))
+        return 100 + rows * per_row + self.steps(rows) * (35 + self.step_loads * (4 + self.width))
 
 
 class Schedule(NamedTuple):
-    strip: Strip
-    team: Team
-    patches: Patches
-    slots: int  # blocks for each slab
+    window: Window
+    threads: ThreadMap
+    tiling: Tiling
+    blocks: int  # for each tile of channels
     resident: int  # blocks in an SM
     shared_bytes: int
 
-    def time_us(self, gpu: DeviceProperties) -> float:
-        """Fitted to measurements: a soft maximum of memory traffic, instruction issue and one warp's latency."""
-        strip, team, patches = self.strip, self.team, self.patches
-        turns = ceil_div(patches.total, self.slots * team.workers)
-        blocks = ceil_div(team.slabs * self.slots, gpu.sm_count)  # of the busiest SM
-        imbalance = blocks * turns * team.workers * gpu.sm_count / (patches.total * team.slabs)
-        instructions, cells = strip.instructions(patches.rows), strip.width * strip.flat.taps
-        memory = 1.1 * memory_us(strip.flat.problem.nbytes, gpu) * imbalance**0.6
-        if strip.flat.y.up > 1 and turns == 1:  # it mostly writes, which is faster when the SMs work near each other
-            memory *= 0.9 + 0.002 * patches.rows
-        else:
-            memory *= 0.98 + (0.5 if turns == 1 else 1) / patches.rows  # each patch starts with nothing in flight
-        itemsize = strip.flat.problem.dtype.itemsize
-        pixel_bytes = team.channels * itemsize
-        if strip.width * itemsize < 8 and pixel_bytes > LINE_BYTES and pixel_bytes % LINE_BYTES:
-            memory *= 1.15  # each warp's short run straddles two cache lines
-        issue = 1.5 * ceil_div(blocks * team.threads, 4 * WARP) * (turns * instructions + 11 * cells)
-        latency = max(blocks / self.resident, 1) * turns * (280 * strip.steps(patches.rows) + 770 + 1.5 * instructions)
-        return 0.7 + longest(memory, issue / CYCLES_PER_US, latency / CYCLES_PER_US, sharpness=3)
+    def cost(self, gpu: DeviceProperties) -> Cost:
+        """The longest of memory traffic, instruction issue and one warp's latency."""
+        cost, window, threads, rows = CostModel("depthwise_sliding", gpu), self.window, self.threads, self.tiling.rows
+        images, tiles = window.images, ceil_div(self.tiling.tiles, self.blocks * threads.rows)  # of one thread
+        sm_blocks = ceil_div(threads.channel_tiles * self.blocks, gpu.sm_count)  # of the busiest SM
+        imbalance = sm_blocks * tiles * threads.rows * gpu.sm_count / (self.tiling.tiles * threads.channel_tiles)
+        streaming = cost.streaming(images.nbytes) * imbalance**0.6
+        if images.y.up > 1 and tiles == 1:  # it mostly writes, which is faster when the SMs work near each other
+            memory = cost(writing_memory=streaming, writing_tile_row=streaming * rows)
+        else:  # each tile starts with nothing in flight
+            memory = cost(memory=streaming, tile_start=streaming * min(tiles, 2) / 2 / rows)
+        pixel_bytes = images.channels * images.itemsize
+        if window.width * images.itemsize < 8 and pixel_bytes > LINE_BYTES and pixel_bytes % LINE_BYTES:
+            memory = cost(straddled_line=memory)
+        instructions, warps = window.instructions(rows), ceil_div(sm_blocks * threads.threads, SCHEDULERS * WARP)
+        issue = cost(instruction=warps * tiles * instructions, filter_element=warps * window.width * images.taps)
+        latency = cost(tile_latency=1, step_latency=window.steps(rows), lone_instruction=instructions)
+        waves = max(sm_blocks / self.resident, 1)
+        return cost(launch=1) + longest(memory, issue, waves * tiles * latency, sharpness=3)
 
 
-def plans(flat: Flat, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
-    if max(flat.y.taps, flat.x.taps) > _MAX_FILTER_SIDE or (flat.problem.splits or 1) > MAX_GRID_ROWS:
+def plans(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
+    if max(images.y.taps, images.x.taps) > _MAX_FILTER_SIDE or (images.problem.splits or 1) > MAX_GRID_Y:
         return
+    split_bytes = partial_bytes(images.problem)
 
-    def cost_us(schedule: Schedule) -> float:
-        partials = schedule.slots * partial_bytes(flat.problem) * flat.is_weight_grad
-        return schedule.time_us(gpu) + memory_us(1.5 * partials, gpu)
+    def cycles(schedule: Schedule) -> float:
+        reduction = reduction_cost(schedule.blocks * split_bytes, gpu).cycles if images.is_wgrad else 0
+        return schedule.cost(gpu).cycles + reduction
 
-    strips = [Strip(flat, *shape) for shape in _STRIPS if not flat.channels % shape[0] and not shape[1] % flat.x.up]
-    best = [min(_schedules(strip, gpu, epilogue), key=cost_us, default=None) for strip in strips]
-    for schedule in sorted(filter(None, best), key=cost_us)[:_PLAN_COUNT]:
+    shapes = [shape for shape in _THREAD_TILES if images.channels % shape[0] == shape[1] % images.x.up == 0]
+    windows = [Window(images, epilogue, *shape) for shape in shapes]
+    best = [min(_schedules(window, gpu, epilogue), key=cycles, default=None) for window in windows]
+    for schedule in sorted(filter(None, best), key=cycles)[:_OFFERED]:
         yield _plan(schedule, gpu, epilogue)
 
 
-def _schedules(strip: Strip, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
-    flat, itemsize = strip.flat, strip.flat.problem.dtype.itemsize
-    height = flat.y.result
-    heights = {ceil_div(height, parts) for parts in (1, 2, 3)} | {even_share(height, 1 << i) for i in range(6)}
-    max_threads = strip.resident_threads(epilogue)
-    for threads in (128, 256) if max_threads else ():
-        team = form_team(flat.channels, strip.width, itemsize, threads)
-        filter_bytes = team.columns * strip.width * flat.taps * itemsize
-        shared_bytes = max(filter_bytes, team.statistics_bytes(epilogue))
-        shared_bytes = team.reduction_bytes(flat.taps) if flat.is_weight_grad else shared_bytes
-        resident = min(max_threads // team.threads, gpu.shared_bytes // shared_bytes)
-        # Each slot of a weight gradient or of statistics is a partial result to add up, so those blocks loop instead.
-        wave = max(resident * gpu.sm_count // team.slabs, 1)
-        most_slots = wave if flat.is_weight_grad else 3 * wave if epilogue.gathers_statistics else MAX_GRID_ROWS
+def _schedules(window: Window, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
+    images, width, height = window.images, window.width, window.images.y.result
+    heights = {ceil_div(height, parts) for parts in (1, 2, 3)} | {even_part(height, 1 << i) for i in range(6)}
+    # The filters pass through shared memory, and at the end each thread's accumulators or statistics.
+    ending_bytes = width * images.taps * 4 if images.is_wgrad else statistics_bytes(epilogue, width)
+    for thread_count in (128, 256):
+        threads = map_threads(images.channels, width, images.itemsize, thread_count)
+        shared_bytes = max(threads.columns * width * images.taps * images.itemsize, threads.threads * ending_bytes)
+        resident = min(window.resident_threads // threads.threads, gpu.shared_bytes // shared_bytes)
+        # Each block of wgrad or of statistics leaves a partial result to add up, so those blocks are persistent.
+        wave = max(resident * gpu.sm_count // threads.channel_tiles, 1)
+        most = wave if images.is_wgrad else 3 * wave if epilogue.gathers_statistics else MAX_GRID_Y
         for rows in sorted(heights) if resident else ():
-            patches = cut(flat.batch, height, flat.x.result, rows, strip.columns)
-            for slots in sorted({even_share(ceil_div(patches.total, team.workers), n) for n in (wave, most_slots)}):
-                count = split_count(flat.problem, slots) if flat.is_weight_grad else slots
-                yield Schedule(strip, team, patches, count, resident, shared_bytes)
-
-
-def _slide_type(slide: Slide, phase: int) -> Scope:
-    return _HEADER.Slide(slide.taps, slide.down, slide.up, phase)
-
-
-def _prefetch_steps(flat: Flat) -> int:
-    """The more that a step loads by itself, the less there is to gain from asking ahead."""
-    return 3 - flat.y.down - flat.is_weight_grad
+            tiling = images.tiling(height, rows, window.columns)
+            for wanted in sorted({even_part(ceil_div(tiling.tiles, threads.rows), limit) for limit in (wave, most)}):
+                blocks = split_count(images.problem, wanted) if images.is_wgrad else wanted
+                yield Schedule(window, threads, tiling, blocks, resident, shared_bytes)
 
 
 def _plan(schedule: Schedule, gpu: DeviceProperties, epilogue: Epilogue) -> Plan:
-    strip, team, patches, slots, _, shared_bytes = schedule
-    flat, y, x = strip.flat, strip.flat.y, strip.flat.x
-    slides = (_slide_type(y, 0), _slide_type(x, x.padding % x.up))
-    shape = (flat.problem.dtype, strip.width, strip.columns, *slides, strip.resident_threads(epilogue))
-    source = (flat.source_images, y.padding, x.padding, _prefetch_steps(flat))
-    name, grid = f"depthwise:sliding-{strip.width}x{strip.columns}", (team.slabs, slots)
-    if flat.is_weight_grad:
-        kernel = Kernel("conv_depthwise_sliding_weight_grad", _HEADER.SlidingWeightGrad(*shape))
-        arguments = (source, flat.gradient_images, WORKSPACE, team.arguments, patches.arguments)
-        launch = Launch(kernel, grid, team.threads, arguments, shared_bytes)
-        estimate_us = schedule.time_us(gpu) + 0.03 * strip.width * flat.taps
-        overhangs = x.result % strip.columns > 0
-        return with_split_k(flat.problem, gpu, Plan(name, (launch,), estimate_us), slots, overhangs)
-    launch = Launch(
-        Kernel("conv_depthwise_sliding", _HEADER.SlidingConv(*shape, epilogue.type)),
-        grid,
-        team.threads,
-        (source, WEIGHT, flat.flips_filter, y.result, x.result, team.arguments, patches.arguments, epilogue.params),
-        shared_bytes,
-    )
-    return Plan(name, (launch,), schedule.time_us(gpu), statistics_slots=slots)
+    window, threads, tiling, blocks, _, shared_bytes = schedule
+    images, y, x, cost = window.images, window.images.y, window.images.x, schedule.cost(gpu)
+    shape = {"WIDTH": window.width, "COLUMNS": window.columns, "Y": _axis_type(y), "X": _axis_type(x, x.padding % x.up)}
+    shape |= {"MAX_THREADS": window.resident_threads}
+    prefetch_steps = 3 - y.down - images.is_wgrad  # the more that a step loads, the less there is to gain by it
+    source = Fields(images=images.source, pad_top=y.padding, pad_left=x.padding, prefetch_steps=prefetch_steps)
+    params = Fields(source=source, threads=threads, tiling=tiling)
+    if images.is_wgrad:
+        kernel = Kernel("conv_depthwise_sliding_weight_grad", _HEADER.SlidingWgrad(images.problem.dtype, **shape))
+        params.update(gradient=images.gradient, workspace=WORKSPACE)
+        cost += CostModel("depthwise_sliding", gpu)(reduced_accumulator=window.width * images.taps)
+    else:
+        operation = _HEADER.SlidingFpropDgrad(images.problem.dtype, **shape, Epilogue=epilogue.type)
+        kernel = Kernel("conv_depthwise_sliding", operation)
+        params.update(weight=WEIGHT, flip=images.is_dgrad, height=y.result, width=x.result, epilogue=epilogue.params)
+    launch = Launch(kernel, (threads.channel_tiles, blocks), threads.threads, params, shared_bytes)
+    plan = Plan(f"depthwise:sliding-{window.width}x{window.columns}", (launch,), cost)
+    if images.is_wgrad:
+        return with_split_k(images.problem, gpu, plan, blocks, overhangs=x.result % window.columns > 0)
+    return plan._replace(statistics_slots=blocks)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.kernels.conv.narrow import convolve, weight_grad
-from minidl_cupy.kernels.conv.narrow.schedule import best_plans
+from minidl_cupy.kernels.conv.narrow import fprop_dgrad, wgrad
+from minidl_cupy.kernels.conv.narrow.schedule import best_schedules
+from minidl_cupy.kernels.conv.narrow.walk import walk_of
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
@@ -12,9 +13,10 @@ _NARROW_CHANNELS = 64
 
 
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
-    geometry = problem.geometry
-    narrower = min(geometry.group_in_channels, geometry.group_out_channels)
+    narrower = min(problem.geometry.group_in_channels, problem.geometry.group_out_channels)
     if gpu.architecture < 80 or not problem.allows_tensor_cores or not 2 <= narrower <= _NARROW_CHANNELS:
         return
-    module = weight_grad if problem.conv_pass == "weight_grad" else convolve
-    yield from best_plans(module.candidates(problem, gpu, epilogue, gpu.architecture == 90), gpu)
+    if walk := walk_of(problem):
+        kernel = wgrad if problem.conv_pass == "weight_grad" else fprop_dgrad
+        for schedule in best_schedules(problem, gpu, kernel.workloads(problem, gpu, epilogue, walk)):
+            yield kernel.plan(problem, gpu, epilogue, schedule)

@@ -1,219 +1,218 @@
-"""Chooses the shape of a tile, by a model of a block's time in cycles. All shapes are judged at once, as arrays."""
+"""Chooses the shape of a tile, by the cost of the launch. All shapes are judged at once, as arrays."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import ceil_div
-from minidl_cupy.kernels.conv.narrow.ring import HEADER_BYTES, MAX_BOX, MAX_STAGES, STRIP, Operand, stage_bytes
-from minidl_cupy.kernels.conv.narrow.walk import Place
-from minidl_cupy.tuning.plan import Plan, longest
+from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, ceil_div
+from minidl_cupy.kernels.conv.narrow.tiles import MAX_BOX, PIPELINE, Channels, Operand, Tile, coord, stage_bytes
+from minidl_cupy.kernels.conv.narrow.walk import Ints, Walk
+from minidl_cupy.kernels.conv.sizing import SCHEDULERS, even_part, warps_that_fit
+from minidl_cupy.kernels.conv.split_k import partial_bytes
+from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
+from minidl_cupy.tuning.problem import Problem
 
-Tiles = tuple[Any, ...]  # for each axis, an array of sizes
-
-_SCHEDULERS = 4
+_STAGES_AT, _STACK_COLUMNS = PIPELINE.SharedStorage.size, PIPELINE.STACK_COLUMNS
+_WARP_COUNTS = (4, 8, 12, 16)
 _JUDGED, _OFFERED = 16, 4
 # Loads that run further ahead than this only delay the first tiles and the stores.
-_BYTES_IN_FLIGHT = 48 << 10
-_BYTES_IN_FLIGHT_WITHOUT_STORES = 80 << 10
+_BYTES_IN_FLIGHT, _WGRAD_BYTES_IN_FLIGHT = 48 << 10, 80 << 10
 
-# Cycles for each of these, or factors on a Workload's cycles, fitted to timings on an H200.
-_PRODUCT = 6.25
-_INSTRUCTION = 2.17
-_LONE_INSTRUCTION = 3.38
-_SHARED_ACCESS = 0.85
-_TILE = 200.0
-_ENGINE_PIXEL = 2.58
-_ENGINE_BORDER_PIXEL = 5.43
-_LOADED_BYTE = 0.0361
-_STORED_BYTE = 0.0461
-_LOAD_LATENCY = 700.0
-_MEMORY_BYTE = 0.058
-_SLICED_PIXEL_BYTES = 28.5  # what memory wastes on each pixel when blocks read it in parts
-_FIRST_LOAD = 1.6
-_LAST_TILE = 0.6
-_FILTER_LOAD = 1.33
-_PARTIAL_WRITE = 1.04
-_START = 3200.0
-_WEIGHT_GRAD_START = 2990.0
+
+class Stack(NamedTuple):
+    """What one warp does for one stack of fragments."""
+
+    rows: int
+    mmas: float
+    instructions: float
+    box_wavefronts: float  # of shared memory, to read the boxes
+    other_wavefronts: float = 0
+    stored_bytes: int = 0
 
 
 class Workload(NamedTuple):
     """What a kernel asks of one block, whatever its tile."""
 
-    cells: Place
-    rows: int  # in a strip
+    walk: Walk
+    channels: Channels
     operands: tuple[Operand, ...]
-    uses_engine: bool
-    slices: int
-    roles: int  # warps that work on the same strip
-    sharers: int  # warps that have the same role
-    # One warp's costs for one strip:
-    products: float
-    pixel_cycles: float  # of shared memory, to read the tile
-    shared_cycles: float  # and for all else
-    instructions: float
-    stored_bytes: int
-    # Costs that come once:
-    resident_bytes: int  # shared memory beside the stages
-    scratch_bytes: int  # shared memory that takes the stages' place at the end
-    block_cycles: float
-    worker_cycles: float  # added for each block of a slice
-    memory_bytes: int
-    workers: int | None = None  # blocks for each slice, if that is not free
+    stack: Stack
+    warp_m: int
+    max_threads: int
+    channel_warps: int  # work on the same stack
+    point_warps: int  # take the stacks in turn: along M in fprop and dgrad, and along K in wgrad
+    once: Cost  # for each block
+    staging_bytes: int  # of shared memory, which take the stages' place at the end
+    stationary_bytes: int = 0  # follow the stages
 
     @property
-    def warps(self) -> int:
-        return self.roles * self.sharers
+    def uses_tma(self) -> bool:
+        return self.operands[0].uses_tma
 
-    def strips_in(self, tile: Tiles) -> Any:
-        return ceil_div(math.prod(tile) // self.rows, STRIP)
+    def stacks_in(self, tile: Tile) -> Any:
+        return ceil_div(math.prod(tile) // self.stack.rows, _STACK_COLUMNS)
 
 
 class Schedule(NamedTuple):
-    cycles: float
-    tile: Place
+    work: Workload
+    tile: Tile
     stages: int
-    workers: int
-    ring_bytes: int  # shared memory up to the end of the stages
+    blocks: int  # persistent ones, for each N tile
+    cost: Cost
+
+    @property
+    def stages_end(self) -> int:
+        return _STAGES_AT + max(self.stages * stage_bytes(self.work.operands, self.tile), self.work.staging_bytes)
+
+    def pipeline(self) -> Fields:
+        work, tile, points = self.work, self.tile, self.work.walk.points
+        counts, bands = list(map(ceil_div, points, tile)), (tile[0], tile[1] // work.stack.rows, *tile[2:])
+        tiling = Fields(tiles=coord(counts[:3]), count=math.prod(counts), size=coord(tile))
+        tiling.update(bands=coord(bands[:3]), columns=math.prod(bands), stacks=work.stacks_in(tile))
+        params = Fields(operands=[], tiling=tiling, stages=self.stages, stage_bytes=0, loaded_bytes=0)
+        for operand, n_tiles in zip(work.operands, (work.channels.bundle_n_tiles, 1), strict=False):
+            offset = params["stage_bytes"]
+            params["operands"].append(operand.params(tile, points, stage_offset=offset, n_tiles_per_window=n_tiles))
+            params["stage_bytes"] += stage_bytes([operand], tile)
+            params["loaded_bytes"] += operand.box_bytes(tile)
+        return params
+
+    def plan(self, warp_tile: str, kernel: Kernel, params: Fields) -> Plan:
+        """Adds the parameters that both kernels have."""
+        work, channels = self.work, self.work.channels
+        params.update(pipeline=self.pipeline(), taps=work.operands[0].tap_table(self.tile, work.walk.taps))
+        params.update(warps_n=channels.warps_n, bundle_warp_tiles=channels.bundle_warp_tiles)
+        threads, shared_bytes = work.channel_warps * work.point_warps * WARP, self.stages_end + work.stationary_bytes
+        launch = Launch(kernel, (channels.n_tiles, self.blocks), threads, params, shared_bytes)
+        shares, tile = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}", map(str, self.tile[::-1])
+        return Plan(f"narrow:{warp_tile}-{shares}-{'x'.join(tile)}", (launch,), self.cost)
 
 
-class Candidate(NamedTuple):
-    """A way to deal out the work, whose tile is not chosen yet."""
-
-    workload: Workload
-    build: Callable[[Workload, Schedule], Plan]
-
-
-def _even_parts(size: int, limits: tuple[int, ...]) -> set[int]:
-    return {ceil_div(size, ceil_div(size, limit)) for limit in limits}
+def block_sizes(registers: int, channel_warps: int) -> list[tuple[int, int]]:
+    """The kernel's most threads, with each count of warps along the points that it allows."""
+    most = min(warps_that_fit(registers), _WARP_COUNTS[-1])
+    counts = {warps // channel_warps for warps in _WARP_COUNTS if channel_warps <= warps <= most}
+    return [(most * WARP, count) for count in counts]
 
 
 @lru_cache(maxsize=64)
-def _tile_shapes(cells: Place, rows: int) -> Tiles:
-    width, height, depth, samples = cells
-    widths = _even_parts(width, (8, 16, 32, 64, 128)) | {size for size in (8, 16, 32, 64) if size < 2 * width}
-    heights = {rows * bands for bands in _even_parts(ceil_div(height, rows), (1, 2, 3, 4, 6, 8, 16))}
-    sizes = (widths, heights, _even_parts(depth, (1, 2, 4, 8)), _even_parts(samples, (1, 2, 3, 4, 8, 16)))
+def _tile_shapes(points: Ints, rows: int) -> Tile:
+    def parts(size: int, *limits: int) -> set[int]:
+        return {even_part(size, limit) for limit in limits}
+
+    width, height, depth, samples = points
+    widths = parts(width, 8, 16, 32, 64, 128) | {size for size in (8, 16, 32, 64) if size < 2 * width}
+    heights = {rows * bands for bands in parts(ceil_div(height, rows), 1, 2, 3, 4, 6, 8, 16)}
+    sizes = (widths, heights, parts(depth, 1, 2, 4, 8), parts(samples, 1, 2, 3, 4, 8, 16))
     return tuple(np.array(list(itertools.product(*map(sorted, sizes)))).T)
 
 
-def _border_pixels(operand: Operand, cells: Place, tile: Tiles) -> Any:
+def _outside_pixels(operand: Operand, points: Ints, tile: Tile) -> Any:
     """How many pixels of an average box lie outside the tensor. TMA is slow to write their zeros."""
     reach, box, inside = operand.reach, operand.box(tile), 1
-    for count, size, span, step, origin, limit in zip(
-        cells, tile, box, reach.step, reach.origin, reach.size, strict=True
-    ):
-        tiles = ceil_div(count, size)
-        outside = max(-origin, 0) + np.maximum((tiles - 1) * size * step + origin + span - limit, 0)
-        inside = inside * np.maximum(span - outside / tiles, 0)
+    for axis, size in enumerate(tile):
+        tiles, origin = ceil_div(points[axis], size), reach.origin[axis]
+        end = origin + (tiles - 1) * size * reach.step[axis] + box[axis]
+        outside = max(-origin, 0) + np.maximum(end - reach.size[axis], 0)
+        inside = inside * np.maximum(box[axis] - outside / tiles, 0)
     return math.prod(box) - inside
 
 
-def _pixel_cycles(operand: Operand) -> float:
-    return max(operand.window_bytes * _LOADED_BYTE, _ENGINE_PIXEL * operand.by_pixels)
+class _Judge:
+    """The costs of one problem's workloads."""
+
+    def __init__(self, problem: Problem, gpu: DeviceProperties) -> None:
+        self.problem, self.gpu, self.is_wgrad = problem, gpu, problem.conv_pass == "weight_grad"
+        self.cost = cost = CostModel("narrow", gpu)
+        self.streaming = cost(memory=cost.streaming(problem.nbytes))
+        self.split_bytes = partial_bytes(problem) * self.is_wgrad
+
+    def pixel(self, operand: Operand) -> Cost:
+        by_bytes, by_count = self.cost(loaded_byte=operand.window_bytes), self.cost(tma_pixel=operand.by_pixels)
+        return longest(by_bytes, by_count, sharpness=math.inf)
+
+    def memory(self, work: Workload) -> Cost:
+        """Some bytes of each pixel are wasted when blocks read it in parts."""
+        parts = [operand.window_bytes for operand in work.operands if operand.window < operand.channels]
+        return self.streaming + self.cost(windowed_pixel=self.streaming / min(parts)) if parts else self.streaming
+
+    def round(self, work: Workload, width: Any) -> Cost:
+        """In which every warp takes one stack."""
+        cost, stack, warps = self.cost, work.stack, work.channel_warps * work.point_warps
+        issuing = ceil_div(warps, SCHEDULERS) * longest(cost(mma=stack.mmas), cost(instruction=stack.instructions))
+        conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
+        shared = cost(wavefront=warps * (stack.box_wavefronts * conflicts + stack.other_wavefronts))
+        return longest(longest(issuing, shared), cost(lone_instruction=stack.instructions), sharpness=2)
+
+    def launch(self, work: Workload, tile: Tile, block_tiles: Any, blocks: Any, stages: Any) -> Cost:
+        cost, stacks, one_round = self.cost, work.stacks_in(tile), self.round(work, tile[0])
+        load = cost()
+        for operand in work.operands:
+            outside = _outside_pixels(operand, work.walk.points, tile) if operand.by_pixels else 0
+            load += math.prod(operand.box(tile)) * self.pixel(operand) + cost(tma_outside_pixel=outside)
+        multiplying = ceil_div(stacks, work.point_warps) * one_round  # one tile
+        if work.uses_tma:  # no warp waits at a tile's end
+            compute = ceil_div(block_tiles * stacks, work.point_warps) * one_round + cost(tile=block_tiles)
+        else:
+            compute = block_tiles * (multiplying + load)
+        traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
+        stage_lives = ceil_div(block_tiles, stages) * (cost(load_latency=1) + load + multiplying)
+        waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count), cost(last_tile=multiplying)
+        compute, memory = compute + cost(first_load=load), self.memory(work) + tail + load / 2
+        overlapped = longest(waves * compute, waves * traffic + tail, waves * stage_lives, memory)
+        return overlapped + waves * work.once + (cost(wgrad_launch=1) if self.is_wgrad else cost(launch=1))
+
+    def total_cycles(self, cost: Cost, blocks: Any) -> Any:
+        return cost.cycles + (reduction_cost(blocks * self.split_bytes, self.gpu).cycles if self.is_wgrad else 0)
+
+    def rough_cycles(self, work: Workload) -> float:
+        """If tiles had no halo and wasted nothing, which is quick to tell."""
+        (width, height, depth, samples), rows, n_tiles = work.walk.points, work.stack.rows, work.channels.n_tiles
+        stacks = ceil_div(width * ceil_div(height, rows) * depth * samples, _STACK_COLUMNS)
+        blocks = self.problem.splits or min(max(self.gpu.sm_count // n_tiles, 1), stacks)
+        block_stacks = ceil_div(stacks, blocks) * ceil_div(n_tiles, self.gpu.sm_count)
+        traffic = self.cost(stored_byte=work.channel_warps * work.stack.stored_bytes)
+        for operand in work.operands:
+            traffic += _STACK_COLUMNS * rows * math.prod(operand.reach.step) * self.pixel(operand)
+        compute = ceil_div(block_stacks, work.point_warps) * self.round(work, _STACK_COLUMNS)
+        return self.total_cycles(longest(compute, block_stacks * traffic, self.memory(work)) + work.once, blocks)
+
+    def best_tile(self, work: Workload) -> tuple[float, Workload, list[int]] | None:
+        """Its cycles, and the tile followed by `launch`'s other arguments. None if no tile fits."""
+        room, splits = self.gpu.shared_bytes - _STAGES_AT - work.stationary_bytes, self.problem.splits
+        if work.staging_bytes > room or any(item.pixel_bytes > MAX_BOX * item.dtype.itemsize for item in work.operands):
+            return None
+        tile = _tile_shapes(work.walk.points, work.stack.rows)
+        tiles: Any = math.prod(map(ceil_div, work.walk.points, tile))
+        block_tiles: Any = ceil_div(tiles, splits or max(self.gpu.sm_count // work.channels.n_tiles, 1))
+        blocks: Any = np.full_like(tiles, splits) if splits else ceil_div(tiles, block_tiles)
+        one_stage = stage_bytes(work.operands, tile)
+        in_flight = _WGRAD_BYTES_IN_FLIGHT if self.is_wgrad else _BYTES_IN_FLIGHT
+        wanted = ceil_div(work.point_warps, work.stacks_in(tile)) + ceil_div(in_flight, one_stage)
+        most_stages = PIPELINE.MAX_STAGES if work.uses_tma else 2
+        stages = np.minimum(np.min([wanted, block_tiles, room // one_stage], 0), most_stages)
+        fits = stages >= np.minimum(block_tiles, 2)
+        for operand in work.operands:
+            box = operand.box(tile)
+            fits &= (np.max(box, 0) <= MAX_BOX) & (box[0] <= operand.widest_box)
+        if not fits.any():
+            return None
+        cycles = self.total_cycles(self.launch(work, tile, block_tiles, blocks, np.maximum(stages, 1)), blocks)
+        best = np.argmin(np.where(fits, cycles, np.inf))
+        return cycles[best], work, [int(sizes[best]) for sizes in (*tile, block_tiles, blocks, stages)]
 
 
-def _load_cycles(work: Workload, operand: Operand, tile: Tiles) -> Any:
-    border = _border_pixels(operand, work.cells, tile) if operand.by_pixels else 0
-    return math.prod(operand.box(tile)) * _pixel_cycles(operand) + border * _ENGINE_BORDER_PIXEL
-
-
-def _memory_cycles(work: Workload, gpu: DeviceProperties) -> float:
-    sliced = [operand.window_bytes for operand in work.operands if operand.window_channels < operand.channels]
-    return work.memory_bytes * _MEMORY_BYTE / gpu.sm_count * (1 + _SLICED_PIXEL_BYTES / min(sliced, default=math.inf))
-
-
-def _once_cycles(work: Workload) -> float:
-    return work.block_cycles * (_FILTER_LOAD if work.stored_bytes else _PARTIAL_WRITE)
-
-
-def _round_cycles(work: Workload, width: Any) -> Any:
-    """The time in which every warp does one strip."""
-    tensor_cores = work.products * _PRODUCT
-    issuing = ceil_div(work.warps, _SCHEDULERS) * longest(tensor_cores, work.instructions * _INSTRUCTION)
-    conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
-    shared = work.warps * (work.pixel_cycles * conflicts + work.shared_cycles) * _SHARED_ACCESS
-    return longest(longest(issuing, shared), work.instructions * _LONE_INSTRUCTION, sharpness=2)
-
-
-def _cycles(work: Workload, gpu: DeviceProperties, tile: Tiles, turns: Any, workers: Any, stages: Any) -> Any:
-    """The time of the launch, if each block takes `turns` tiles."""
-    strips, one_round = work.strips_in(tile), _round_cycles(work, tile[0])
-    tile_rounds = ceil_div(strips, work.sharers)
-    rounds = ceil_div(turns * strips, work.sharers) if work.uses_engine else turns * tile_rounds
-    load = sum(_load_cycles(work, operand, tile) for operand in work.operands)
-    compute = rounds * one_round + turns * (_TILE if work.uses_engine else load) + load * _FIRST_LOAD
-    traffic = turns * (load + strips * work.roles * work.stored_bytes * _STORED_BYTE)
-    stage_lives = ceil_div(turns, stages) * (_LOAD_LATENCY + load + tile_rounds * one_round)
-    memory = _memory_cycles(work, gpu)
-    waves, last_tile = ceil_div(work.slices * workers, gpu.sm_count), tile_rounds * one_round * _LAST_TILE
-    streaming = longest(
-        waves * compute, waves * traffic + last_tile, waves * stage_lives, memory + last_tile + load / 2
-    )
-    return streaming + waves * _once_cycles(work) + (_START if work.stored_bytes else _WEIGHT_GRAD_START)
-
-
-def _rough_cycles(work: Workload, gpu: DeviceProperties) -> float:
-    """The time if tiles had no borders and wasted nothing, which is quick to tell."""
-    width, height, depth, samples = work.cells
-    strips = ceil_div(width * ceil_div(height, work.rows) * depth * samples, STRIP)
-    workers = work.workers or min(max(gpu.sm_count // work.slices, 1), strips)
-    block_strips = ceil_div(strips, workers) * ceil_div(work.slices, gpu.sm_count)
-    load = sum(math.prod(operand.reach.step) * _pixel_cycles(operand) for operand in work.operands) * STRIP * work.rows
-    traffic = block_strips * (load + work.roles * work.stored_bytes * _STORED_BYTE)
-    compute = ceil_div(block_strips, work.sharers) * _round_cycles(work, STRIP)
-    return longest(compute, traffic, _memory_cycles(work, gpu)) + _once_cycles(work) + workers * work.worker_cycles
-
-
-def _best_schedule(work: Workload, gpu: DeviceProperties) -> Schedule | None:
-    """None if no tile fits."""
-    room = gpu.shared_bytes - HEADER_BYTES - work.resident_bytes
-    if work.scratch_bytes > room or any(item.pixel_bytes > MAX_BOX * item.dtype.itemsize for item in work.operands):
-        return None
-    tile = _tile_shapes(work.cells, work.rows)
-    tiles: Any = math.prod(map(ceil_div, work.cells, tile))
-    one_stage = stage_bytes(work.operands, tile)
-    turns = ceil_div(tiles, work.workers or max(gpu.sm_count // work.slices, 1))
-    workers: Any = np.full_like(tiles, work.workers) if work.workers else ceil_div(tiles, turns)
-    in_flight = _BYTES_IN_FLIGHT if work.stored_bytes else _BYTES_IN_FLIGHT_WITHOUT_STORES
-    wanted = ceil_div(work.sharers, work.strips_in(tile)) + ceil_div(in_flight, one_stage)
-    stages = np.minimum(np.min([wanted, turns, room // one_stage], 0), MAX_STAGES if work.uses_engine else 2)
-    fits = stages >= np.minimum(turns, 2)
-    for operand in work.operands:
-        box = operand.box(tile)
-        fits &= (np.max(box, 0) <= MAX_BOX) & (box[0] <= operand.widest_box)
-    if not fits.any():
-        return None
-    cycles = _cycles(work, gpu, tile, turns, workers, np.maximum(stages, 1)) + workers * work.worker_cycles
-    best = np.argmin(np.where(fits, cycles, np.inf))
-    ring_bytes = HEADER_BYTES + max(int(stages[best] * one_stage[best]), work.scratch_bytes)
-    shape = tuple(int(sizes[best]) for sizes in tile)
-    return Schedule(float(cycles[best]), shape, int(stages[best]), int(workers[best]), ring_bytes)
-
-
-def best_plans(candidates: Iterable[Candidate], gpu: DeviceProperties) -> list[Plan]:
-    """Looks for tiles only for the candidates that promise most, since that is the slow part of planning."""
-    ranked = sorted(candidates, key=lambda candidate: _rough_cycles(candidate.workload, gpu))
-    fitting = ((schedule, work, build) for work, build in ranked if (schedule := _best_schedule(work, gpu)))
-    judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0].cycles)
-    return [build(work, schedule) for schedule, work, build in judged[:_OFFERED]]
-
-
-def warps_allowed(registers: int) -> int:
-    """How many warps fit an SM if each thread needs about so many registers."""
-    return 16 if registers <= 128 else 12 if registers <= 168 else 8
-
-
-def sharer_counts(roles: int, max_warps: int) -> set[int]:
-    return {warps // roles for warps in (4, 8, 12, 16) if roles <= warps <= max_warps}
-
-
-def variant_name(work: Workload, schedule: Schedule, warp_tile: str) -> str:
-    tile = "x".join(map(str, schedule.tile[::-1]))
-    return f"narrow:{warp_tile}-{work.slices}s{work.roles}r{work.sharers}-{tile}"
+def best_schedules(problem: Problem, gpu: DeviceProperties, workloads: Iterable[Workload]) -> Iterable[Schedule]:
+    """Looks for tiles only for the workloads that promise most, since that is the slow part of planning."""
+    judge = _Judge(problem, gpu)
+    fitting = filter(None, map(judge.best_tile, sorted(workloads, key=judge.rough_cycles)))
+    judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0])
+    for _, work, (*tile, block_tiles, blocks, stages) in judged[:_OFFERED]:
+        yield Schedule(work, tile, stages, blocks, judge.launch(work, tile, block_tiles, blocks, stages))

@@ -1,8 +1,12 @@
 // Loads that the passes share.
 #pragma once
-#include <kernels/kit/common.cuh>
+#include <kernels/kit/fragments.cuh>
+#include <kernels/kit/pipelines.cuh>
 
 namespace conv::stem {
+
+// Rows that are an odd number of 16 bytes apart let ldmatrix meet no bank twice.
+template <int K_STEPS> constexpr int PADDED_ROW_BYTES = K_STEPS * K_STEP_BYTES + 16;
 
 // A word as the tensor cores should get it.
 template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
@@ -11,25 +15,27 @@ template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> 
 template <class T> DEVICE u32 element_bits(const T* element, bool exists = true) {
   return exists ? *reinterpret_cast<const Choose<sizeof(T) == 2, u16, u32>*>(element) : 0;
 }
+DEVICE u32 word_at(const char* address) { return *reinterpret_cast<const u32*>(address); }
 
 // Adjacent pixels of the output's gradient. Past `pixels` and `bytes` they read as zero.
-struct PixelRun {
+struct PixelRange {
   const void* first;
   int pixels, pixel_bytes, bytes;
 };
 
-// Starts to copy BYTES of each of `count` pixels, which are aligned to UNIT, to rows of shared memory.
-template <int UNIT, int BYTES, int PITCH, int THREADS> DEVICE void copy_pixels(char* target, const PixelRun& run, int count) {
-  constexpr int UNITS = BYTES / UNIT, LANES = UNITS < THREADS ? UNITS : THREADS, AT_ONCE = THREADS / LANES;
+// Starts to copy BYTES of each of `count` pixels to rows of shared memory, ALIGNMENT bytes at a time.
+template <int ALIGNMENT, int BYTES, int PITCH, int THREADS>
+DEVICE void copy_pixels(char* target, const PixelRange& from, int count) {
+  constexpr int COPIES = BYTES / ALIGNMENT, LANES = COPIES < THREADS ? COPIES : THREADS, AT_ONCE = THREADS / LANES;
   const int own_pixel = threadIdx.x % THREADS / LANES;
   if (own_pixel >= AT_ONCE) return;
   const auto copy = [&](int pixel) {
-    UNROLLED for (int done = 0; done < BYTES; done += LANES * UNIT) {
-      const int byte = done + threadIdx.x % LANES * UNIT;
-      if (UNITS % LANES && byte >= BYTES) break;
-      const char* source = static_cast<const char*>(run.first) + u32(pixel * run.pixel_bytes + byte);
-      const bool exists = pixel < (byte < run.bytes ? run.pixels : 0);
-      if constexpr (UNIT > 2) cp_async<UNIT>(shared_address(target) + pixel * PITCH + byte, source, exists);
+    UNROLLED for (int done = 0; done < BYTES; done += LANES * ALIGNMENT) {
+      const int byte = done + threadIdx.x % LANES * ALIGNMENT;
+      if (COPIES % LANES && byte >= BYTES) break;
+      const char* source = static_cast<const char*>(from.first) + u32(pixel * from.pixel_bytes + byte);
+      const bool exists = pixel < (byte < from.bytes ? from.pixels : 0);
+      if constexpr (ALIGNMENT > 2) cp_async<ALIGNMENT>(shared_address(target) + pixel * PITCH + byte, source, exists);
       else *reinterpret_cast<u16*>(target + pixel * PITCH + byte) = element_bits(reinterpret_cast<const u16*>(source), exists);
     }
   };

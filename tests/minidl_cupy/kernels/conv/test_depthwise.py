@@ -83,7 +83,7 @@ def test_sliding_window_is_exact(device, conv_pass, input_shape, kernel, options
         ((2, 20, 28, 8), (31, 29), {"padding": (15, 14)}),
         ((2, 14, 14, 16), (31, 31), {"padding": 15}),
     ],
-    ids=["many patches", "uneven padding", "filter larger than the image", "filter larger than a plane"],
+    ids=["many tiles", "uneven padding", "filter larger than the image", "filter larger than a plane"],
 )
 def test_tensor_core_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
     check(device, "toeplitz", depthwise(conv_pass, input_shape, kernel, **options), fused=True)

@@ -16,7 +16,7 @@ from tests.minidl_cupy.kernels.conv.harness import (
 
 LAYERS = {
     "dense": ((5, 13, 19, 32), (32, 3, 3, 32), {"padding": 1}),
-    "odd chunk count": ((3, 9, 9, 24), (40, 3, 3, 24), {"padding": ((0, 2), (1, 0))}),
+    "half a K step": ((3, 9, 9, 24), (40, 3, 3, 24), {"padding": ((0, 2), (1, 0))}),
     "merged groups": ((3, 14, 14, 64), (64, 3, 3, 4), {"padding": 1, "groups": 16}),
     "groups of 24": ((2, 8, 11, 120), (120, 3, 3, 24), {"padding": 1, "groups": 5}),
     "strided groups": ((3, 15, 16, 32), (32, 3, 3, 8), {"padding": 1, "stride": 2, "groups": 4}),
@@ -49,14 +49,14 @@ def test_other_dtypes_stay_within_their_error(device, dtype, conv_pass):
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize(("name", "dtype"), [("groups of 24", dtypes.bfloat16), ("3-D", dtypes.float32)], ids=str)
-def test_tiles_load_without_the_copy_engine(device, name, dtype, conv_pass):
+def test_tiles_load_by_cp_async_before_hopper(device, name, dtype, conv_pass):
     problem = layer(name, conv_pass, dtype=dtype)
     plan = best_plan(problem, AMPERE)
-    assert "ThreadLoader" in plan.launches[0].kernel.operation.name
+    assert "CpAsyncLoader" in plan.launches[0].kernel.operation.name
     check_plan(device, problem, plan, integers=False)
 
 
-@pytest.mark.parametrize("name", ["odd chunk count", "groups of 24"])
+@pytest.mark.parametrize("name", ["half a K step", "groups of 24"])
 def test_bias_and_statistics_reach_every_channel(device, name):
     check_family(device, layer(name, "forward"), "narrow", limit=1, bias=True, statistics=True)
 

@@ -15,7 +15,7 @@ from tests.minidl_cupy.kernels.conv.harness import (
 
 LAYERS = {
     "one channel": ((9, 12, 20, 1), (32, 3, 3, 1), {"padding": 1}),
-    "runs that start inside a word": ((3, 21, 40, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}),
+    "filter rows start mid-word": ((3, 21, 40, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}),
     "rows and pixels of odd length": ((2, 9, 11, 3), (7, 2, 3, 3), {"padding": ((4, 0), (1, 2))}),
     "stride beyond the filter": ((2, 14, 17, 6), (20, 2, 2, 6), {"stride": (3, 4), "dtype": dtypes.float16}),
     "long 1-D rows": ((3, 1500, 2), (72, 10, 2), {"stride": 5, "padding": 2}),
@@ -45,7 +45,7 @@ def test_dilated_filters_are_gathered(device, conv_pass):
 
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
-@pytest.mark.parametrize("name", ["runs that start inside a word", "stride beyond the filter"])
+@pytest.mark.parametrize("name", ["filter rows start mid-word", "stride beyond the filter"])
 def test_statistics_count_every_pixel_once(device, name, conv_pass):
     check_family(device, problem_of(conv_pass, name), "stem", limit=1, bias=conv_pass == "forward", statistics=True)
 
@@ -58,7 +58,7 @@ def test_a_forced_split_count_is_honoured(device, splits):
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
-@pytest.mark.parametrize("name", ["runs that start inside a word", "rows and pixels of odd length"])
+@pytest.mark.parametrize("name", ["filter rows start mid-word", "rows and pixels of odd length"])
 def test_a_nan_reaches_only_the_results_that_depend_on_it(device, name, conv_pass):
     problem = problem_of(conv_pass, name)
     operands = make_operands(problem)

@@ -19,14 +19,14 @@ template <class T> DEVICE const T* pixels_on(const T* first, int pixels, int pix
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(first) + i64(pixel_bytes) * pixels);
 }
 
-// The images cut into patches of `rows` x `columns` pixels.
-struct Patches {
-  struct Patch { int sample, row, column; };
+struct Tile { int sample, row, column; };  // of its first pixel
 
+// The images cut into work tiles of `rows` x `columns` pixels.
+struct Tiling {
   FastDivmod across, down;
-  int rows, columns, count;
+  int rows, columns, tiles;
 
-  DEVICE Patch operator[](int index) const {
+  DEVICE Tile operator[](int index) const {
     const int column = across.divmod(index) * columns, row = down.divmod(index) * rows;
     return {index, row, column};
   }

@@ -1,0 +1,182 @@
+// The forward pass (fprop) of a layer with few input channels.
+//
+//   GEMM view   M = output pixels, N = output channels, K = the filter's entries (patches.cuh), in K_STEPS steps.
+//   Tile        A persistent block keeps the filters of TILE_N channels in shared memory. A warp takes WARP_M pixels at a
+//               time, and gathers A straight from the raw patch. The channels are put in the order that leaves each lane
+//               with WIDTH adjacent ones, which it stores itself.
+//   Pipeline    cp.async, in two stages of one patch.
+//   Bound by    writing the output; from 7x7 filters on, also by the gathers.
+#pragma once
+#include <kernels/conv/stem/patches.cuh>
+#include <kernels/kit/epilogue.cuh>
+
+namespace conv::stem {
+
+// How to make one word of K from the patch. The selector zeroes padded entries, so a NaN beside the filter stays out.
+struct alignas(16) Gather {
+  int offset;
+  u32 selector;
+  int second_offset;
+
+  template <class T, bool WHOLE_WORDS> DEVICE u32 from(const char* pixel) const {
+    if constexpr (WHOLE_WORDS) return as_operand<T>(__byte_perm(word_at(pixel + offset), 0, selector));
+    const auto half_at = [&](int at) { return *reinterpret_cast<const u16*>(pixel + at); };
+    return __byte_perm(half_at(offset), half_at(second_offset), selector);
+  }
+};
+
+// The stages follow it.
+template <int TILE_N, int K_STEPS> struct FpropStorage {
+  static constexpr int STEP_WORDS = K_STEP_BYTES / 4, WORDS = K_STEPS * STEP_WORDS, PITCH = PADDED_ROW_BYTES<K_STEPS>;
+  float bias[TILE_N];  // in the order of N
+  Gather gathers[WORDS];
+  char filters[TILE_N][PITCH];
+};
+
+template <class T, class Layout, int WARPS, int WARP_M, int TILE_N, int K_STEPS, int WIDTH, int BLOCKS, class Epilogue>
+struct Fprop {
+  using SharedStorage = FpropStorage<TILE_N, K_STEPS>;
+  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS, WORDS = SharedStorage::WORDS, PER_WORD = 4 / sizeof(T);
+  static constexpr int M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = TILE_N / MMA_N, VECTORS = 2 * N_FRAGMENTS / WIDTH;
+  using Fragment = typename Epilogue::template Fragment<WIDTH>;
+  using Accumulators = float[M_FRAGMENTS][N_FRAGMENTS][4];
+
+  struct Params {
+    Patches<T> patches;
+    const T* weight;
+    int out_channels;
+    FastDivmod n_tiles;
+    Epilogue epilogue;
+  };
+
+  // The channel, within the tile, of the `held`th accumulator that lane `owner` of a quad has for each pixel.
+  static DEVICE int channel_of(u32 owner, u32 held) { return (held / WIDTH * 4 + owner) * WIDTH + held % WIDTH; }
+  static DEVICE int channel_at(u32 n) { return channel_of(n % MMA_N / 2, n / MMA_N * 2 + n % 2); }
+
+  // A thread brings one word of K for sixteen channels, with all of its loads in flight together. Channels past the
+  // last are never stored, so they may repeat it.
+  static DEVICE void load_filters(const Params& p, SharedStorage& shared, int first_channel) {
+    constexpr u32 FIRST_LOW = 0x10, FIRST_HIGH = 0x32, SECOND_LOW = 0x54, ZERO = 0x66;  // __byte_perm's halves of words
+    NOT_UNROLLED for (u32 index = threadIdx.x; index < WORDS * (TILE_N / 16); index += THREADS) {
+      const int word = index % WORDS, batch = index / WORDS;
+      const Entry low = p.patches.entry(word * PER_WORD), high = p.patches.entry(word * PER_WORD + PER_WORD - 1);
+      const auto selector = [&](u32 upper) {
+        return (low.element < 0 ? ZERO : FIRST_LOW) | (high.element < 0 ? ZERO : upper) << 8;
+      };
+      const T *lows = p.weight + max(low.element, 0), *highs = p.weight + max(high.element, 0);
+      u32 values[16];
+      UNROLLED for (int i = 0; i < 16; ++i) {
+        const u32 at = min(first_channel + channel_at(16 * batch) + channel_at(i), p.out_channels - 1) * p.patches.filter_size();
+        const u32 first = element_bits(lows + at);
+        if constexpr (PER_WORD == 2) values[i] = __byte_perm(first, element_bits(highs + at), selector(SECOND_LOW));
+        else values[i] = round_to_tf32(__byte_perm(first, 0, selector(FIRST_HIGH)));
+      }
+      UNROLLED for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(&shared.filters[16 * batch + i][4 * word]) = values[i];
+      if (batch == 0) shared.gathers[word] = {low.offset, selector(Layout::WHOLE_WORDS ? FIRST_HIGH : SECOND_LOW), high.offset};
+    }
+  }
+
+  // A lane has every eighth pixel from `first_pixel` on. The accumulators start from the bias.
+  static DEVICE void main_loop(Accumulators& accumulators, const Params& p, const SharedStorage& shared, const char* patch,
+                               int first_pixel) {
+    const int lane = lane_index();
+    const char* pixels[2 * M_FRAGMENTS];
+    UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i) {
+      if (Layout::PIXEL_STEP && i % 2) pixels[i] = pixels[i - 1] + 8 * Layout::PIXEL_STEP;
+      else pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i, Layout::PIXEL_STEP ? 8 : 0);
+    }
+    UNROLLED for (int n = 0; n < N_FRAGMENTS; ++n) {
+      const Vector<float, 2> bias = load_vector<2>(shared.bias + MMA_N * n + accumulator_column(0, lane));
+      UNROLLED for (int i = 0; i < 4 * M_FRAGMENTS; ++i) accumulators[i / 4][n][i % 4] = bias[i % 2];
+    }
+    const int matrix = lane / 8;
+    const u32 filters = shared_address(&shared.filters[lane % 8 + matrix_row<false>(matrix)][matrix_half<false>(matrix) * 16]);
+#pragma unroll 12
+    for (int word = 0; word < WORDS; word += SharedStorage::STEP_WORDS) {
+      const Gather halves[2] = {shared.gathers[word + lane % 4], shared.gathers[word + 4 + lane % 4]};
+      u32 a[M_FRAGMENTS][4];
+      UNROLLED for (int i = 0; i < 4 * M_FRAGMENTS; ++i)
+        a[i / 4][i % 4] = halves[matrix_half<true>(i % 4)].template from<T, Layout::WHOLE_WORDS>(pixels[i / 4 * 2 + i % 2]);
+      UNROLLED for (int n = 0; n < N_FRAGMENTS; n += 2) {
+        u32 b[4];
+        ldmatrix<false>(b, filters + MMA_N * n * SharedStorage::PITCH + 4 * word);
+        UNROLLED for (int m = 0; m < M_FRAGMENTS; ++m) {
+          mma<T>(accumulators[m][n], a[m], b[0], b[1]);
+          mma<T>(accumulators[m][n + 1], a[m], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  // An epilogue fragment for each of a lane's VECTORS of channels. They have no default constructor to make an array.
+  template <int INDEX, bool = (INDEX < VECTORS)> struct Fragments {
+    Fragment fragment;
+    bool valid;
+    Fragments<INDEX + 1> rest;
+
+    static DEVICE int channel(int first_channel) { return first_channel + channel_of(lane_index() % 4, INDEX * WIDTH); }
+    DEVICE Fragments(const Params& p, int first)
+        : fragment(p.epilogue, min(channel(first), p.out_channels - WIDTH)),
+          valid(channel(first) < p.out_channels), rest(p, first) {}
+
+    template <class Visit> DEVICE void each(Visit visit) {
+      visit(fragment, valid, INDEX);
+      if constexpr (INDEX + 1 < VECTORS) rest.each(visit);
+    }
+  };
+  template <int INDEX> struct Fragments<INDEX, false> {
+    DEVICE Fragments(const Params&, int) {}
+  };
+
+  static DEVICE void store(const Accumulators& accumulators, const Params& p, Fragments<0>& fragments, const Tile& tile,
+                           int first_pixel) {
+    fragments.each([&](Fragment& fragment, bool valid, int index) {
+      const int pixels = valid ? tile.pixels : 0;
+      const auto pixel_of = [&](int i) { return first_pixel + 8 * i < pixels ? tile.first_pixel + first_pixel + 8 * i : -1; };
+      store_rows<2 * M_FRAGMENTS>(p.epilogue, fragment, pixel_of, [&](int i) {
+        Vector<float, WIDTH> values;
+        UNROLLED for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held)
+          values[j] = accumulators[i / 2][held / 2][accumulator_in_row(i % 2, held % 2)];
+        return convert<T>(values);
+      });
+    });
+  }
+
+  static DEVICE void run(const Params& p) {
+    const Patches<T>& patches = p.patches;
+    SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_memory());
+    char* stages = shared_memory() + sizeof(SharedStorage);
+    int block = blockIdx.x;
+    const int first_channel = p.n_tiles.divmod(block) * TILE_N, blocks = p.n_tiles.divide(gridDim.x);
+    const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
+    Fragments<0> fragments(p, first_channel);
+
+    // The first trip only starts a copy, and loads the filters behind it.
+    for (int index = block - blocks, stage = 1; index < patches.tiles; index += blocks, stage ^= 1) {
+      if (index + blocks < patches.tiles)
+        patches.template copy<THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + blocks));
+      cp_async_commit();
+      if (index < 0) {
+        const int n = THREADS - 1 - threadIdx.x, channel = first_channel + channel_at(n);
+        if (n < TILE_N) shared.bias[n] = p.epilogue.has_bias() && channel < p.out_channels ? p.epilogue.bias(channel) : 0.0f;
+        load_filters(p, shared, first_channel);
+      } else {
+        const Tile tile = patches.tile(index);
+        for (int pixel = WARP_M * warp; pixel < tile.pixels; pixel += WARP_M * WARPS) {
+          Accumulators accumulators;
+          main_loop(accumulators, p, shared, stages + stage * patch_bytes, pixel + accumulator_row(0, lane_index()));
+          store(accumulators, p, fragments, tile, pixel + accumulator_row(0, lane_index()));
+        }
+      }
+      cp_async_wait<0>();
+      __syncthreads();
+    }
+    if constexpr (Epilogue::GATHERS_STATISTICS) {
+      fragments.each([&](Fragment& fragment, bool valid, int) {
+        publish_statistics<4, THREADS>(p.epilogue, fragment, valid, block, threadIdx.x, shared_memory(), 0);
+        __syncthreads();
+      });
+    }
+  }
+};
+}  // namespace conv::stem
