@@ -112,9 +112,9 @@ def fast_divmod(value: int) -> Fields:
 def pack(declared: Scope, value: Any) -> Packed:
     """Lays a value out as the header declares it.
 
-    A struct takes `Fields` with exactly its members, a named tuple that has them as attributes, or a plain tuple in
-    their order. A `FastDivmod` takes an integer. An array takes a sequence, which is filled up with zeros, or what is
-    `Packed` already. A `Pointer` goes where 64 bits are declared.
+    A struct takes `Fields` with exactly its members, or a named tuple that has them as attributes. A `FastDivmod` takes
+    an integer. An array takes a sequence, which is filled up with zeros, or what is `Packed` already. A `Pointer` goes
+    where 64 bits are declared.
     """
     template, holes = bytearray(declared.size), []
 
@@ -140,8 +140,6 @@ def pack(declared: Scope, value: Any) -> Packed:
             value = fast_divmod(value) if declared.name == "FastDivmod" else value
             if hasattr(value, "_fields"):
                 value = {member: getattr(value, member) for member in declared.members}
-            elif isinstance(value, tuple):
-                value = dict(zip(declared.members, value, strict=True))
             if value.keys() != declared.members.keys():
                 raise TypeError(f"{declared} has the members {list(declared.members)}, got {list(value)}")
             for member, (at, of) in declared.members.items():
