@@ -87,6 +87,7 @@ class Epilogue(NamedTuple):
     type: Scope
     params: Fields  # its members
     gathers_statistics: bool = False
+    operations: int = 0  # about how many instructions it spends on an element
 
     @property
     def is_fused(self) -> bool:

@@ -14,6 +14,8 @@ char* shared_at(unsigned address, unsigned bytes, unsigned alignment) {
 // The thread that starts a TMA load must have fenced since the last ordinary read of its target.
 uint64_t& last_read(unsigned address) { return block->read_at[(address & 0xFFFFFF) / 128]; }
 void note_read(unsigned address) { last_read(address) = ++moment; }
+// The warp that starts a TMA store must have fenced since the last stmatrix to its source.
+uint64_t& last_write(unsigned address) { return block->written_at[(address & 0xFFFFFF) / 128]; }
 void fence_async_proxy() { current->fenced_at = moment; }
 
 float half_to_float(u16 bits) {
@@ -74,7 +76,7 @@ void move_matrices(unsigned* fragments, int count, unsigned row, bool transpose,
     for (int matrix = 0; matrix < count; ++matrix)
       for (int r = 0; r < 8; ++r) {
         u16* cells = reinterpret_cast<u16*>(shared_at(lanes[8 * matrix + r]->row, 16, 16));
-        if (!store) note_read(lanes[8 * matrix + r]->row);
+        (store ? last_write : last_read)(lanes[8 * matrix + r]->row) = ++moment;
         for (int c = 0; c < 8; ++c) {
           const int major = transpose ? c : r, minor = transpose ? r : c;
           u16& held = lanes[4 * major + minor / 2]->elements[2 * matrix + minor % 2];
@@ -117,6 +119,7 @@ void mbarrier_arrive(unsigned address, int bytes) {
   if (!barrier.pending) fail("too many arrivals at a barrier");
   barrier.bytes += bytes, --barrier.pending, barrier.settle();
 }
+void mbarrier_arrive_in_cluster(unsigned barrier, int rank) { as_block(rank, [=] { mbarrier_arrive(barrier, 0); }); }
 void mbarrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
 void deliver(unsigned address, int bytes) {
   MemoryBarrier& barrier = barrier_at(address);
@@ -170,6 +173,31 @@ void load_tensor(unsigned target, const void* encoded, unsigned barrier, int ran
   }
   deliver(barrier, rows * row_bytes);
 }
+
+void multicast_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* start, unsigned ranks) {
+  for (int to = 0; to < 16; ++to)
+    if (ranks >> to & 1) as_block(to, [=] { load_tensor(target, map, barrier, rank, start, nullptr); });
+}
+
+// Shared memory is read by the wait, so a buffer that is filled again too early shows.
+void store_tensor(unsigned source, const void* encoded, const int* at) {
+  const Map map = *static_cast<const Map*>(encoded);
+  const int column = at[0], top = at[1], matrix = at[2], size = map.element_bytes, pitch = map.box[0] * size;
+  if (map.rank != 3 || map.box[2] != 1 || source % 128 || pitch != map.swizzle) fail("wrong box or source for a TMA store");
+  if (column < 0 || top < 0 || matrix < 0 || column * size % 16) fail("illegal start of a TMA store");
+  const Fiber* lanes = current - current->thread % 32;
+  for (int l = 0; l < 32; ++l)
+    if (last_write(source) > lanes[l].fenced_at) fail("TMA stores what was written, with no proxy fence between");
+  current->stores.open.push_back([=] {
+    for (int row = 0; matrix < map.sizes[2] && row < std::min<int>(map.box[1], map.sizes[1] - top); ++row) {
+      char* target = const_cast<char*>(map.data) + matrix * map.strides[1] + (top + row) * map.strides[0];
+      for (int i = 0; i < std::min<int>(map.box[0], map.sizes[0] - column); ++i)
+        memcpy(target + int64_t(column + i) * size, shared_at(swizzled(source + row * pitch + i * size, pitch), size, size), size);
+    }
+  });
+}
+void tma_store_commit() { current->stores.commit(); }
+void tma_store_wait(int pending) { current->stores.wait(pending); }
 
 // Element `depth` of row (or column) `index` of the matrix that a wgmma descriptor names.
 float described(Element element, uint64_t descriptor, bool transposed, int index, int depth) {

@@ -25,6 +25,7 @@ struct Deferred {
   std::deque<std::vector<std::function<void()>>> groups;
 
   void commit() { groups.push_back(std::move(open)), open.clear(); }
+  void clear() { open.clear(), groups.clear(); }
   void wait(size_t pending) {
     for (; groups.size() > pending; groups.pop_front())
       for (auto& work : groups.front()) work();
@@ -47,7 +48,7 @@ struct Block {
   Barrier all, named[16];
   Warp warps[32];
   int votes;
-  uint64_t read_at[SHARED_BYTES / 128];
+  uint64_t read_at[SHARED_BYTES / 128], written_at[SHARED_BYTES / 128];
 };
 
 struct Fiber {
@@ -56,7 +57,7 @@ struct Fiber {
   bool finished;
   const unsigned* awaited;  // blocked while its low bits, under `mask`, equal `blocking`
   unsigned mask, blocking;
-  Deferred copies;
+  Deferred copies, stores;
   uint64_t fenced_at;
 
   bool ready() const { return !finished && (!awaited || (*awaited & mask) != blocking); }
@@ -65,7 +66,7 @@ struct Fiber {
 Fiber fibers[MAX_FIBERS], *current;
 Block blocks[MAX_CLUSTER], *block;
 Barrier whole_cluster;
-uint64_t moment;  // counts reads of shared memory
+uint64_t moment;  // counts accesses to shared memory
 int cluster_size, shared_limit, started_fibers;
 void* scheduler_context[5];
 void (*running_kernel)();
@@ -118,6 +119,14 @@ const void* in_block(unsigned address, int bytes, int rank) {
   if (address + bytes > shared_limit) fail("read past the end of shared memory");
   return shared_memories[rank] + address;
 }
+// Carries `work` out on the shared memory of the cluster's block `rank`.
+template <class Work> void as_block(int rank, Work work) {
+  if (rank < 0 || rank >= cluster_size || !blocks[rank].all.members) fail("write to a block that is not running");
+  const int own = cluster_rank();
+  block = &blocks[rank], shared = shared_memories[rank];
+  work();
+  block = &blocks[own], shared = shared_memories[own];
+}
 void named_barrier(int number, int threads, bool wait) {
   if (number < 0 || number > 15 || threads % 32) fail("illegal named barrier");
   Barrier& barrier = block->named[number];
@@ -128,6 +137,7 @@ void fiber_main() {
   for (;;) {
     switch_context(current->context, scheduler_context);
     running_kernel();
+    if (!current->stores.open.empty() || !current->stores.groups.empty()) fail("a thread ends before TMA has read what it stores");
     current->finished = true;
     leave(block->all), leave(whole_cluster);
     if (--own_warp().barrier.members == 0) own_warp().barrier.release();
@@ -167,7 +177,7 @@ void start_block(int rank, int threads) {
   for (int t = 0; t < threads; ++t) {
     Fiber& fiber = fibers[rank * threads + t];
     fiber.thread = t, fiber.finished = false, fiber.awaited = nullptr;
-    fiber.copies.open.clear(), fiber.copies.groups.clear();
+    fiber.copies.clear(), fiber.stores.clear();
     ++blocks[rank].warps[t / 32].barrier.members;
   }
 }

@@ -56,7 +56,7 @@ LAYERS = {
         Layer(("padded:",), (3, 9, 7, 19), (21, 3, 3, 19)),
     ),
 }
-GROUPS = (*LAYERS, "step", "sweeps")
+GROUPS = (*LAYERS, "matmul", "step", "sweeps")
 
 
 def run_layers(device, layers):
@@ -86,6 +86,17 @@ def run_layers(device, layers):
         print(problem.conv_pass, problem.dtype.name, plan.algorithm, flush=True)
         check_plan(device, problem, plan, bias=bias)
         check_reach(device, problem, plan, bias=bias)
+
+
+def run_products(device):
+    from tests.minidl_cupy.kernels.matmul.harness import check_plans
+    from tests.minidl_cupy.kernels.matmul.test_kernels import CASES
+
+    cases = [(case, plan) for case in CASES if (plan := case.plan(device.properties))]
+    device.prepare(launch.kernel for _, plan in cases for launch in plan.launches)
+    for case, plan in cases:
+        print(case.majors, case.dtype.name, plan.algorithm, flush=True)
+        check_plans(device, case.problem, [plan], case.kind)
 
 
 def run_step():
@@ -140,6 +151,8 @@ def run_on(device, group):
 
     if group in LAYERS:
         return run_layers(device, LAYERS[group])
+    if group == "matmul":
+        return run_products(device)
     device.properties = replace(device.properties, sm_count=2)
     with use_backend(CupyBackend(device)):
         run_step() if group == "step" else run_sweeps()

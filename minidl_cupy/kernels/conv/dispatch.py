@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from minidl.core.errors import ShapeError
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, stem
+from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, stem
 from minidl_cupy.kernels.conv.padded import padded_plans
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan
@@ -12,7 +12,7 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
 GENERAL = (implicit_gemm.plans,)  # for every problem, empty ones and both orders of partials included
-SPECIALIZED = (depthwise.plans, hopper.plans, narrow.plans, stem.plans)
+SPECIALIZED = (depthwise.plans, hopper.plans, narrow.plans, pointwise.plans, stem.plans)
 
 
 def _check_limits(problem: Problem) -> None:

@@ -68,6 +68,24 @@ struct TmaPipeline {
   }
 };
 
+// For a cluster whose blocks multicast into each other's stages. A stage is empty once the consumers of all BLOCKS have
+// released it, so `init` must count them all, and `cluster_sync` must follow it.
+template <int BLOCKS> struct MulticastPipeline : TmaPipeline {
+  template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
+    static_assert(!READ_BY_THREADS);
+    mbarrier_wait_for_cluster(empty_barrier(), phase_bit ^ 1);
+    if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
+    advance();
+  }
+  static DEVICE void consumer_release(u32 empty_barrier) {
+    if (empty_barrier && lane_index() < BLOCKS) mbarrier_arrive_in_cluster(empty_barrier, lane_index());
+  }
+  // By the producer, at its end: the block must outlive the others' arrivals at its barriers.
+  DEVICE void drain() {
+    NOT_UNROLLED for (int left = layout.stages; left; --left, advance()) mbarrier_wait_for_cluster(empty_barrier(), phase_bit ^ 1);
+  }
+};
+
 // Shows the initialized barriers to TMA and to every warp, and then waits for the previous kernel's results.
 DEVICE void finish_prologue() {
   fence_async_proxy();

@@ -84,6 +84,12 @@ template <bool LARGER> DEVICE float extreme(float a, float b) {
 #endif
 }
 
+// 2 to the power, in one instruction. It is off by two units in the last place at most, and is never subnormal.
+DEVICE float fast_exp2(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+
 // ---- Asynchronous copies from global to shared memory (sm_80)
 
 // Copies 4, 8 or 16 aligned bytes. If not `valid` it writes zeros and reads nothing.
@@ -139,12 +145,12 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 // Waits until the phase with this phase bit is over. The wait is bounded, so a fault is an error and not a hung card.
-DEVICE void mbarrier_wait(u32 barrier, u32 phase_bit) {
-  asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
-               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-               "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 2000000; @p bra AGAIN; trap;\n"
-               "DONE: }" ::"r"(barrier), "r"(phase_bit) : "memory");
-}
+#define BOUNDED_WAIT(semantics) \
+  asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n" \
+               "AGAIN: mbarrier.try_wait.parity" semantics ".shared::cta.b64 p, [%0], %1; @p bra DONE;\n" \
+               "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 2000000; @p bra AGAIN; trap;\n" \
+               "DONE: }" ::"r"(barrier), "r"(phase_bit) : "memory")
+DEVICE void mbarrier_wait(u32 barrier, u32 phase_bit) { BOUNDED_WAIT(""); }
 // Orders ordinary accesses to shared memory ahead of later ones by TMA or wgmma: this thread's, and those of other
 // threads that it has acquired, as by a mbarrier_wait for their mbarrier_arrive. Reads need it as much as writes.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -168,6 +174,14 @@ DEVICE void cluster_sync() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   cluster_sync_relaxed();
 }
+// Arrives at this barrier's counterpart in the block `rank`, which waits with the function below. The two order no
+// ordinary access, which would cost a fence to L2. They suit a stage that only wgmmas have read, once those are done.
+DEVICE void mbarrier_arrive_in_cluster(u32 barrier, int rank) {
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [at]; }"
+               ::"r"(barrier), "r"(rank) : "memory");
+}
+DEVICE void mbarrier_wait_for_cluster(u32 barrier, u32 phase_bit) { BOUNDED_WAIT(".relaxed.cluster"); }
+#undef BOUNDED_WAIT
 // Four floats from the shared memory of the cluster's block `rank`.
 DEVICE Vector<float, 4> load_from_cluster(u32 address, int rank) {
   Vector<float, 4> to;
@@ -200,6 +214,20 @@ template <int RANK> DEVICE void tma_load_im2col(u32 target, const TensorMap& map
               "h"(offset[0]), "h"(offset[1]), "h"(offset[2]));
 }
 #undef BULK_LOAD
+// Loads a box once for all the cluster's blocks that have a bit in `ranks`. Each gets it at `target`, and at `barrier`.
+DEVICE void tma_load_multicast(u32 target, const TensorMap& map, u32 barrier, const int (&at)[5], u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::"r"(target), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]),
+               "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(ranks) : "memory");
+}
+// Stores as much of a box as lies inside the array.
+DEVICE void tma_store(u32 source, const TensorMap& map, const int (&at)[3]) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2,%3,%4}], [%0];"
+               ::"r"(source), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
+}
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until at most PENDING of this thread's committed groups have yet to read their shared memory.
+template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
 // ---- Hopper: stmatrix and wgmma
 

@@ -12,6 +12,19 @@ struct TileGrid {
   }
 };
 
+// The same, but N is cut into bands that are walked one after the other. The tiles that run together then form a
+// rectangle, whose operands L2 can hold however wide the result is.
+struct BandedGrid {
+  FastDivmod matrix_tiles, batches, band_tiles, band_width, last_band_width;
+  int last_band;
+
+  DEVICE TileGrid::WorkTile locate(int index, int tile_m, int tile_n) const {
+    int band = matrix_tiles.divmod(index), m = band_tiles.divmod(band);
+    const int n = band == last_band ? last_band_width.divmod(m) : band_width.divmod(m);
+    return {(band * band_width.value + n) * tile_n, m * tile_m, batches.divmod(index), index};
+  }
+};
+
 // Persistent blocks: each of `blocks` stays on its SM, and takes every `blocks`th work tile.
 struct PersistentScheduler {
   int work_tiles, blocks;

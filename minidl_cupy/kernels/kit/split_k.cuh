@@ -16,6 +16,11 @@ template <class T, int WIDTH> DEVICE void store_where(u32 bits, T* target, const
 
 struct NoRepair {};
 
+// An Order may overload this, to do more with a total than store it.
+template <class Order, class T, class Totals> DEVICE void store_total(const Order&, T* result, i64 element, const Totals& total) {
+  store_vector(result + element, convert<T>(total));
+}
+
 // Adds up the workspace, which has a partial result of `size` elements for each split. It is bound by the latency of
 // L2, where the partials still are, so `sharers` threads share the sum of each WIDTH adjacent elements.
 //
@@ -48,7 +53,7 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
     shares[threadIdx.x] = total;
     __syncthreads();
     const bool leads = !sharer && element < p.size;
-    if (leads) add_others(p, total, shares, vectors), store_vector(p.result + element, convert<T>(total));
+    if (leads) add_others(p, total, shares, vectors), store_total(p.order, p.result, element, total);
     if constexpr (REPAIRS) {
       const u32 suspects = leads ? nan_bits(total) : 0;
       if (any_in_block(suspects)) repair(p, shares, vectors, element < p.size ? element : 0, suspects);

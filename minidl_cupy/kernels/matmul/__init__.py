@@ -1,1 +1,1 @@
-"""The main loops of a GEMM, which convolutions run with loaders of their own. README.md describes them."""
+"""The matrix product, and its main loops, which convolutions share. README.md describes them."""

@@ -47,26 +47,28 @@ DEVICE void wgmma_main_loop(Accumulators& accumulators, TmaPipeline pipeline, co
 constexpr int SQUARE_BYTES = 32 * ROW_BYTES;
 
 // Which of an M fragment's 64 rows this thread then has in its upper accumulators; its lower ones have the next. This
-// order spreads a warp's loads over all the banks.
-DEVICE int transposed_tf32_row() {
-  const int warp = threadIdx.x % WARPGROUP / WARP, quad = lane_index() / 4;
+// order spreads a warp's loads over all the banks. With OWN_SQUARE two M fragments are mixed instead, so that a warp has
+// 32 adjacent rows of the 128, and the second fragment's lie 8 on from the first's.
+template <bool OWN_SQUARE = false> DEVICE int transposed_tf32_row() {
+  const int warp = threadIdx.x % WARPGROUP / WARP * (1 + OWN_SQUARE), quad = lane_index() / 4;
   return warp / 2 * 32 + quad / 2 % 2 * 16 + warp % 2 * 8 + quad / 4 * 4 + quad % 2 * 2;
 }
 
 // Issues one K tile, from two squares for each M fragment at address `a`. One half's registers load while the other
 // half multiplies. `earlier_done` is called once the MMAs of earlier calls are done. It may release their stage, to a
 // producer that refills it with `produce<true>`.
-template <int FRAGMENTS, int COUNT, class Done>
+template <bool OWN_SQUARE = false, int FRAGMENTS, int COUNT, class Done>
 DEVICE void wgmma_k_tile_transposed_tf32(float (&accumulators)[FRAGMENTS][COUNT], u32 a, u64 b, Done earlier_done) {
-  const int m = transposed_tf32_row(), k = lane_index() % 4;
+  const int m = transposed_tf32_row<OWN_SQUARE>(), k = lane_index() % 4;
   const u32 low = a + m / 32 * SQUARE_BYTES + k * ROW_BYTES + (m % 32 * 4 ^ k * 16);
   const u32 high = (low ^ 64) + 4 * ROW_BYTES;  // four rows on in K, where the swizzle differs by 64 bytes
   UNROLLED for (int first_step = 0; first_step < K_TILE_STEPS; first_step += 2) {
     const auto step_of = [&](int i) { return first_step + i / FRAGMENTS; };
     u32 held[2 * FRAGMENTS][4];
     UNROLLED for (int i = 0; i < 2 * FRAGMENTS; ++i) {
-      const int offset = i % FRAGMENTS * M_FRAGMENT_BYTES + step_of(i) * 8 * ROW_BYTES;
-      load_words(held[i][0], held[i][1], low + offset), load_words(held[i][2], held[i][3], high + offset);
+      const int across = OWN_SQUARE ? i % FRAGMENTS * 32 : 0, down = OWN_SQUARE ? 0 : i % FRAGMENTS * M_FRAGMENT_BYTES;
+      const int offset = down + step_of(i) * 8 * ROW_BYTES;
+      load_words(held[i][0], held[i][1], (low ^ across) + offset), load_words(held[i][2], held[i][3], (high ^ across) + offset);
     }
     wgmma_fence();
     UNROLLED for (int i = 0; i < 2 * FRAGMENTS; ++i)

@@ -76,6 +76,8 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 
 template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b : a < b) || a != a ? a : b; }
 
+inline float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
+
 template <int BYTES> void cp_async(u32 target, const void* source, bool valid = true) { emulator::cp_async(target, source, BYTES, valid); }
 using emulator::cp_async_commit;
 template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); }
@@ -103,7 +105,14 @@ template <int RANK> void tma_load_im2col(u32 target, const TensorMap& map, u32 b
   emulator::load_tensor(target, &map, barrier, RANK, at, offset);
 }
 template <int RANK> void tma_load(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) { tma_load_im2col(target, map, barrier, at, nullptr); }
-using emulator::cluster_sync;
+inline void tma_load_multicast(u32 target, const TensorMap& map, u32 barrier, const int (&at)[5], u16 ranks) {
+  emulator::multicast_tensor(target, &map, barrier, 5, at, ranks);
+}
+inline void tma_store(u32 source, const TensorMap& map, const int (&at)[3]) { emulator::store_tensor(source, &map, at); }
+using emulator::tma_store_commit;
+template <int PENDING> void tma_store_wait() { emulator::tma_store_wait(PENDING); }
+using emulator::cluster_sync, emulator::mbarrier_arrive_in_cluster;
+inline void mbarrier_wait_for_cluster(u32 barrier, u32 phase_bit) { mbarrier_wait(barrier, phase_bit); }
 inline void cluster_sync_relaxed() { cluster_sync(); }
 inline Vector<float, 4> load_from_cluster(u32 address, int rank) { return *static_cast<const Vector<float, 4>*>(emulator::in_block(address, 16, rank)); }
 inline void load_words(u32& first, u32& second, u32 address) {

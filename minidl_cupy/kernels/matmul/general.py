@@ -1,0 +1,84 @@
+"""Plans for general.cuh, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from minidl.core.dtypes import float32
+from minidl_cupy.device.headers import Scope, header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
+from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
+from minidl_cupy.kernels.matmul.work import Candidate, k_tile_count, partial_counts, work_params
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
+from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
+
+_HEADER, _MMA_SYNC = header("kernels/matmul/general.cuh"), header("kernels/matmul/mma_sync.cuh")
+_FMA, _FMA_FLOAT = header("kernels/matmul/fma.cuh"), header("kernels/matmul/fma_float.cuh")
+FLOAT_TILES, FLOAT_UNROLL = ((128, 128), (128, 64), (64, 64)), 2
+MMA_TILES = ((128, 128), (128, 64), (64, 64), (128, 32))
+
+
+def _vectors(problem: MatmulProblem) -> tuple[int, ...]:
+    """Of A, B and the result."""
+
+    def of(matrix: Matrix, size: int) -> int:
+        length = matrix.pitch if matrix.is_padded else size if matrix.transposed else problem.k
+        return vector_length(problem.dtype, length, matrix.alignment(problem.dtype))
+
+    return of(problem.a, problem.m), of(problem.b, problem.n), vector_length(problem.dtype, problem.n)
+
+
+def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple[str, Scope]]:
+    dtype, has_cp_async = problem.dtype, gpu.architecture >= 80
+    yield "fma", _FMA.Fma(dtype, has_cp_async)
+    if has_cp_async and problem.allows_tensor_cores:
+        shortest = min(_vectors(problem)[:2]) * dtype.itemsize
+        for m, n in MMA_TILES:
+            if m + n <= {16: 256, 4: 192, 2: 160}[shortest]:  # larger tiles leave no registers for short vectors
+                yield "mma", _MMA_SYNC.MmaSync(dtype, m, n, True)
+    elif has_cp_async and dtype is float32:
+        for m, n in FLOAT_TILES:
+            yield "fma8", _FMA_FLOAT.FmaFloat(m, n, problem.a.transposed, problem.b.transposed, FLOAT_UNROLL)
+
+
+def _cost(problem: MatmulProblem, gpu: DeviceProperties, kind: str, mma: Scope, blocks: int, partials: int) -> Cost:
+    """A K tile costs its MMAs and its loads. An SM with few warps cannot hide their latency."""
+    cost, itemsize, area = CostModel("matmul_general", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
+    a, b, result = (16 // itemsize // vector for vector in _vectors(problem))
+    products = {"mma": "mma", "fma8": "fma_8x8"}.get(kind, f"fma{8 * itemsize}")
+    k_tile = cost(**{products: area}, row=mma.TILE_M + mma.TILE_N)
+    k_tile += cost(short_vector=mma.TILE_M * (a - 1) + mma.TILE_N * (b - 1))
+    k_tiles, on_an_sm = ceil_div(k_tile_count(problem), partials), ceil_div(blocks, gpu.sm_count)
+    block = k_tile * k_tiles + cost(element=area, short_store=area * (result - 1))
+    alone = cost(lone_warp=block * (8 * mma.WARP / mma.THREADS), block=1, waiting_k_tile=k_tiles * (max(a, b) == 8))
+    together = min(gpu.blocks_that_fit(_HEADER.SharedStorage(mma).size), 1 + 255 // mma.THREADS + (kind == "fma"))
+    busy = longest(block * on_an_sm, alone * ceil_div(on_an_sm, together), sharpness=3)
+    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
+
+
+def _plan(
+    problem: MatmulProblem, epilogue: Epilogue, name: str, mma: Scope, tiles: int, partials: int, cost: Cost
+) -> Plan:
+    if partials > 1:
+        epilogue = problem._replace(result=Pointer(None)).plain_epilogue
+    operation = _HEADER.General(mma, problem.a.transposed, problem.b.transposed, *_vectors(problem), epilogue.type)
+    a, b = (Fields(data=x.pointer, batch_strides=x.batch_strides, pitch=x.pitch) for x in (problem.a, problem.b))
+    m_tiles, workspace = ceil_div(problem.m, mma.TILE_M), WORKSPACE if partials > 1 else Pointer(None)
+    params = Fields(a=a, b=b, m=problem.m, n=problem.n, k=problem.k, m_tiles=m_tiles, workspace=workspace)
+    params.update(work=work_params(problem, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
+    launch = Launch(
+        Kernel("matmul_general", operation), (tiles * partials,), mma.THREADS, params, operation.SharedStorage.size
+    )
+    return Plan(name, (launch,), cost, statistics_slots=problem.matrices * m_tiles)
+
+
+def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
+    for kind, mma in _block_mmas(problem, gpu):
+        name = f"{kind}:{mma.TILE_M}x{mma.TILE_N}"
+        tiles = problem.matrices * ceil_div(problem.m, mma.TILE_M) * ceil_div(problem.n, mma.TILE_N)
+        for partials in {
+            count for fill in (1, 2) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)
+        }:
+            cost = _cost(problem, gpu, kind, mma, tiles * partials, partials)
+            yield Candidate(cost, partials, partial(_plan, problem, epilogue, name, mma, tiles, partials, cost))

@@ -1,0 +1,248 @@
+// The matrix product on Hopper: D (M x N) = A (M x K) * B (K x N), for each matrix of a batch.
+//
+//   Tile        Each consumer warpgroup holds WARPGROUP_M x TILE_N. They are cooperative, one above the other on one tile,
+//               or two play PING_PONG. Blocks are persistent.
+//   Pipeline    One producer warp, and a TmaPipeline whose stages hold a K tile of both operands.
+//   Cluster     Either PAIRED blocks take adjacent tiles, and each multicasts half of the operand that they share. Or
+//               SPLITS blocks split one tile's K, and add it up through each other's shared memory.
+//   TF32        wgmma cannot transpose it. So a transposed A goes through registers, and D is then stored transposed: the
+//               planner has exchanged the operands. If B is transposed too, spare warps transpose it in each stage.
+//   Bound by    the tensor cores and the card's power, or by memory where K is short.
+#pragma once
+#include <kernels/matmul/panels.cuh>
+#include <kernels/matmul/wgmma.cuh>
+#include <kernels/matmul/work.cuh>
+
+namespace matmul {
+
+// The result is of type D. It leaves by TMA if there are BUFFERS for that, and else in vectors of VECTOR.
+template <class T, class D, bool TRANSPOSED_A, bool TRANSPOSED_B, int WARPGROUP_M, int TILE_N, int CONSUMERS, bool PING_PONG,
+          bool PAIRED, int SPLITS, int BUFFERS, int VECTOR, class Epilogue>
+struct Hopper {
+  static constexpr int CONSUMER_WARPS = 4 * CONSUMERS, SHARERS = PING_PONG ? 1 : CONSUMERS, CLUSTER = PAIRED ? 2 : SPLITS;
+  static constexpr int TILE_M = SHARERS * WARPGROUP_M, TILE_K = ROW_BYTES / sizeof(T), M_FRAGMENTS = WARPGROUP_M / WGMMA_M;
+  static constexpr bool EXCHANGED = sizeof(T) == 4 && TRANSPOSED_A, TRANSPOSES_B = sizeof(T) == 4 && TRANSPOSED_B;
+  // A lone consumer needs no more registers than it starts with, and then leaves room for a second block on its SM.
+  static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
+  static constexpr int PRODUCER_REGISTERS = TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32, TRANSPOSERS = TILE_N % 96 ? 2 : 3;
+  static constexpr int CONSUMER_REGISTERS = TRANSPOSES_B ? 216 : CONSUMERS == 2 ? 232 : 160;
+  static constexpr int PING_PONG_BARRIER = 1, CONSUMER_BARRIER = 3;
+  // A transposed operand comes in squares.
+  static constexpr int LOADED_N = TRANSPOSED_B ? (TILE_N + TILE_K - 1) / TILE_K * TILE_K : TILE_N;
+  static constexpr int B_AT = TILE_M * ROW_BYTES, STAGE_BYTES = B_AT + LOADED_N * ROW_BYTES;
+  static constexpr int PANEL_ROWS = WARPGROUP_M / 4, PANEL_COLUMNS = sizeof(D) == 2 && TILE_N % 64 == 0 && VECTOR > 1 ? 64 : 32;
+  static constexpr int STRIP_STEP = EXCHANGED ? MMA_M : WGMMA_M, PANELS = TILE_N / PANEL_COLUMNS;
+  using Panels = Choose<BUFFERS == 0, EpiloguePanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, VECTOR>,
+                        TmaPanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, BUFFERS>>;
+  using Pipeline = Choose<PAIRED, MulticastPipeline<2>, TmaPipeline>;
+  using Accumulators = WarpgroupAccumulators<WARPGROUP_M, TILE_N>;
+  static_assert(SPLITS == 1 || !(PAIRED || PING_PONG));
+  static_assert(EXCHANGED ? M_FRAGMENTS == 2 && CONSUMERS == 2 : !TRANSPOSES_B);
+
+  // The stages follow it.
+  struct alignas(1024) SharedStorage {
+    char panels[CONSUMER_WARPS][Panels::WARP_BYTES];
+    StageBarriers stages[MAX_STAGES];
+    StageBarriers transposed[MAX_STAGES];  // uses the `full` ones
+  };
+  struct Operand {
+    TensorMap map;
+    int batch_steps[BATCH_AXES];  // 1, or 0 where it is broadcast
+    int multicast_rows;           // of each box, if the pair shares it
+  };
+  struct Params {
+    Operand a, b;
+    typename Panels::Params panels;
+    Work work;                      // whose tiles are a cluster's
+    PersistentScheduler scheduler;  // among the clusters
+    int partner_m, partner_n;       // from the first tile of a pair to the second
+    int columns;
+    StageLayout stages;
+    Epilogue epilogue;
+  };
+
+  static DEVICE int rank() { return blockIdx.x % CLUSTER; }
+  static DEVICE u32 transposed_barrier(const TmaPipeline& pipeline) { return pipeline.full_barrier() + sizeof(SharedStorage::stages); }
+
+  // Calls visit(the work tile's number, its place, its K tiles) for each of this block's.
+  template <class Visit> static DEVICE void for_each_tile(const Params& p, Visit visit) {
+    const int partner_m = PAIRED ? p.partner_m : 0, partner_n = PAIRED ? p.partner_n : 0;
+    p.scheduler.for_each(blockIdx.x / CLUSTER, [&](int index) {
+      TileGrid::WorkTile tile = p.work.grid.locate(index, TILE_M + partner_m, TILE_N + partner_n);
+      tile.first_m += rank() * partner_m, tile.first_n += rank() * partner_n;
+      visit(index, tile, p.work.k_splits.range(tile.split * SPLITS + rank() % SPLITS));
+    });
+  }
+
+  static DEVICE void run(const Params& p) {
+    const u32 base = shared_base();
+    const int warp = warp_index();
+    Pipeline pipeline{TmaPipeline{p.stages, base, base + OFFSET_OF(SharedStorage, stages)}};
+    if (warp == CONSUMER_WARPS && elect_one()) prefetch_tensor_map(p.a.map), prefetch_tensor_map(p.b.map);
+    if constexpr (BUFFERS > 0) if (warp == 0 && elect_one()) prefetch_tensor_map(p.panels.result);
+    pipeline.template init<THREADS / WARP>(warp, 4 * SHARERS * (1 + PAIRED));
+    if (TRANSPOSES_B && warp < p.stages.stages && elect_one())  // fewer stages fit than there are warps
+      mbarrier_init(transposed_barrier(pipeline) + int(sizeof(StageBarriers)) * warp, TRANSPOSERS);
+    if constexpr (PAIRED) fence_async_proxy(), cluster_sync(), grid_dependency_sync();
+    else finish_prologue();
+
+    if (warp >= CONSUMER_WARPS) {
+      if constexpr (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
+      if (warp == CONSUMER_WARPS) produce(p, pipeline);
+      else if (TRANSPOSES_B && warp <= CONSUMER_WARPS + TRANSPOSERS) transpose(p, pipeline, warp - CONSUMER_WARPS - 1);
+    } else {
+      if constexpr (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
+      consume(p, pipeline, warp);
+    }
+  }
+
+  // ---- The producer, and the transposers
+
+  // One K tile of an operand: a single box if it is K-major, and else one for each square.
+  template <int EXTENT, bool TRANSPOSED>
+  static DEVICE void load(const Operand& operand, u32 target, u32 barrier, int first, int k, const int (&batch)[BATCH_AXES]) {
+    const int skipped = PAIRED ? rank() * operand.multicast_rows : 0;
+    UNROLLED for (int box = 0; box < (TRANSPOSED ? EXTENT : 1); box += TILE_K) {
+      int at[2 + BATCH_AXES] = {TRANSPOSED ? first + box : k, (TRANSPOSED ? k : first) + skipped};
+      UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) at[2 + axis] = batch[axis] * operand.batch_steps[axis];
+      const u32 to = target + (box + skipped) * ROW_BYTES;
+      if (PAIRED && operand.multicast_rows) tma_load_multicast(to, operand.map, barrier, at, 0b11);
+      else tma_load(to, operand.map, barrier, at);
+    }
+  }
+
+  static DEVICE void produce(const Params& p, Pipeline& pipeline) {
+    for_each_tile(p, [&](int, TileGrid::WorkTile tile, KRange k_tiles) {
+      int batch[BATCH_AXES];
+      UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) batch[axis] = p.work.batch_sizes[axis].divmod(tile.batch);
+      NOT_UNROLLED for (int k = k_tiles.begin; k < k_tiles.end; ++k)
+        pipeline.template produce<EXCHANGED>(STAGE_BYTES, [&](u32 stage, u32 barrier) {
+          load<TILE_M, TRANSPOSED_A>(p.a, stage, barrier, tile.first_m, k * TILE_K, batch);
+          load<LOADED_N, TRANSPOSED_B>(p.b, stage + B_AT, barrier, tile.first_n, k * TILE_K, batch);
+        });
+    });
+    if constexpr (PAIRED) pipeline.drain();
+  }
+
+  static DEVICE void transpose(const Params& p, Pipeline& pipeline, int transposer) {
+    for_each_tile(p, [&](int, TileGrid::WorkTile, KRange k_tiles) {
+      NOT_UNROLLED for (int k = k_tiles.begin; k < k_tiles.end; ++k, pipeline.advance()) {
+        pipeline.consumer_wait();
+        NOT_UNROLLED for (int square = transposer; square < TILE_N / 32; square += TRANSPOSERS)
+          transpose_square(shared_memory() + (pipeline.data() - pipeline.base) + B_AT + square * SQUARE_BYTES);
+        fence_async_proxy();
+        __syncwarp();
+        if (lane_index() == 0) mbarrier_arrive(transposed_barrier(pipeline));
+      }
+    });
+  }
+
+  // ---- The consumers
+
+  static DEVICE void consume(const Params& p, Pipeline& pipeline, int warp) {
+    const int warpgroup = warp / 4, own_m = PING_PONG ? 0 : warpgroup * WARPGROUP_M;
+    u32 turn = 0, panels_stored = 0;
+    for_each_tile(p, [&](int index, TileGrid::WorkTile tile, KRange k_tiles) {
+      int left = k_tiles.end - k_tiles.begin;  // never 0
+      if (PING_PONG && turn++ % 2 != warpgroup) return pipeline.advance(left);
+      Accumulators accumulators = {};
+      if (PING_PONG && turn > 1) PingPong<PING_PONG_BARRIER>::wait(warpgroup);
+      u32 in_use = 0;
+#pragma unroll 1
+      do {
+        const u32 a = pipeline.data() + own_m * ROW_BYTES;
+        const u64 b = make_descriptor(pipeline.data() + B_AT, TRANSPOSED_B && !EXCHANGED ? TILE_K * ROW_BYTES : 16);
+        pipeline.consumer_wait();
+        if constexpr (TRANSPOSES_B) mbarrier_wait(transposed_barrier(pipeline), pipeline.phase_bit);
+        if constexpr (EXCHANGED) wgmma_k_tile_transposed_tf32<true>(accumulators, a, b, [&] { pipeline.consumer_release(in_use); });
+        else wgmma_k_tile<T, TRANSPOSED_A, TRANSPOSED_B, K_TILE_STEPS>(accumulators, make_descriptor(a), b), pipeline.consumer_release(in_use);
+        in_use = pipeline.empty_barrier(), pipeline.advance();
+      } while (--left);
+      if (PING_PONG && !p.scheduler.is_last(index)) PingPong<PING_PONG_BARRIER>::hand_over(warpgroup);
+      wgmma_wait<0>();
+      if constexpr (EXCHANGED) __syncwarp();  // one lane releases what all have read
+      pipeline.consumer_release(in_use);
+      pin(accumulators);
+
+      tile.first_m += own_m;
+      if (SPLITS == 1 || gather_splits(p, accumulators, warp)) store(p, accumulators, tile, warp, panels_stored);
+      if constexpr (SPLITS > 1) cluster_sync_relaxed();  // a block's shared memory must outlive the others' reads
+    });
+    Panels::finish();
+  }
+
+  // Each warp's rows fall to one block of the cluster, which adds the others' accumulators to its own in a fixed order.
+  // Returns whether this is that block. A split tile is its block's only one, so they can take the stages' place.
+  static DEVICE bool gather_splits(const Params& p, Accumulators& accumulators, int warp) {
+    constexpr int COUNT = TILE_N / 2, STEP = CONSUMER_WARPS * WARP;
+    float* const own = reinterpret_cast<float*>(shared_memory() + p.stages.offset) + 4 * threadIdx.x;
+    const bool gathers = warp % SPLITS == rank();
+    named_barrier_sync(CONSUMER_BARRIER, STEP);
+    if (!gathers) {
+      UNROLLED for (int i = 0; i < M_FRAGMENTS * COUNT; i += 4) {
+        const float* four = accumulators[i / COUNT] + i % COUNT;
+        store_vector(own + i * STEP, Vector<float, 4>{four[0], four[1], four[2], four[3]});
+      }
+    }
+    cluster_sync();
+    if (!gathers) return false;
+#pragma unroll(M_FRAGMENTS * COUNT <= 32 ? 3 : 1)
+    for (int other = 1; other < SPLITS; ++other)
+      UNROLLED for (int i = 0; i < M_FRAGMENTS * COUNT; i += 4) {
+        const Vector<float, 4> part = load_from_cluster(shared_address(own + i * STEP), rank() ^ other);
+        UNROLLED for (int j = 0; j < 4; ++j) accumulators[i / COUNT][i % COUNT + j] += part[j];
+      }
+    return true;
+  }
+
+  // ---- The epilogue
+
+  static DEVICE void store(const Params& p, Accumulators& accumulators, const TileGrid::WorkTile& tile, int warp, u32& stored) {
+    using Panel = typename Panels::Panel;
+    constexpr int COUNT = TILE_N / 2, IN_A_PANEL = PANEL_COLUMNS / 2;
+    const int lane = lane_index(), matrix = p.work.result_matrix(tile);
+    // Where accumulator `i` of a fragment lies in a panel's row, or if EXCHANGED which row it is in.
+    const auto across = [&](int i) { return accumulator_column(i, lane); };
+    const auto exchanged_column = [&](int fragment) { return transposed_tf32_row<true>() % 32 + 8 * fragment; };
+    if (p.epilogue.has_bias()) {
+      UNROLLED for (int i = 0; i < M_FRAGMENTS * COUNT; ++i) {
+        const int fragment = i % M_FRAGMENTS, at = i / M_FRAGMENTS;
+        const int column = EXCHANGED ? tile.first_m + warp % 4 * 32 + exchanged_column(fragment) + at / 2 % 2 : tile.first_n + across(at);
+        accumulators[fragment][at] += p.epilogue.bias(min(column, p.columns - 1));
+      }
+    }
+    u32 pairs[M_FRAGMENTS][COUNT / 2];  // rounding them all first frees half the registers for the epilogue
+    if constexpr (sizeof(D) == 2) {
+      UNROLLED for (int i = 0; i < M_FRAGMENTS * COUNT; i += 2)
+        pairs[i / COUNT][i % COUNT / 2] = pack<D>(accumulators[i / COUNT][i % COUNT], accumulators[i / COUNT][i % COUNT + 1]);
+    }
+    const auto lay_out = [&](char* buffer, int panel) {
+      UNROLLED for (int fragment = 0; fragment < M_FRAGMENTS; ++fragment)
+        UNROLLED for (int i = 0; i < IN_A_PANEL; i += sizeof(D) == 2 ? 8 : 2) {
+          const float* own = accumulators[fragment] + panel * IN_A_PANEL;
+          if constexpr (sizeof(D) == 2) {
+            const u32* four = pairs[fragment] + (panel * IN_A_PANEL + i) / 2;
+            const int row = MMA_M * fragment + matrix_row<true>(lane / 8) + lane % 8, column = 2 * i + 8 * matrix_half<true>(lane / 8);
+            stmatrix<false>(shared_address(buffer) + Panel::offset(row, column), {four[0], four[1], four[2], four[3]});
+          } else if constexpr (EXCHANGED) {  // a thread's upper and lower accumulators are adjacent columns
+            const int upper = accumulator_in_row(0, i / 2);
+            store_vector(Panel::at(buffer, across(upper), exchanged_column(fragment)), Vector<float, 2>{own[upper], own[upper + 2]});
+          } else {
+            store_vector(Panel::at(buffer, MMA_M * fragment + accumulator_row(i, lane), across(i)), Vector<float, 2>{own[i], own[i + 1]});
+          }
+        }
+    };
+    // A generated epilogue may be long, so its code stands once, and only the choice of registers is unrolled. Without
+    // `opaque` the compiler would make that choice an index, and the registers an array in local memory.
+    char* const buffers = reinterpret_cast<SharedStorage*>(shared_memory())->panels[warp];
+#pragma unroll(BUFFERS ? PANELS : 1)
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const int m = tile.first_m + warp % 4 * (EXCHANGED ? 32 : MMA_M), n = tile.first_n + panel * PANEL_COLUMNS;
+      Panels::store(p.panels, p.epilogue, buffers, stored++, {matrix, EXCHANGED ? n : m, EXCHANGED ? m : n}, [&](char* buffer) {
+        UNROLLED for (int each = 0; each < PANELS; ++each)
+          if ((BUFFERS ? each : opaque(each)) == panel) lay_out(buffer, each);
+      });
+    }
+  }
+};
+}  // namespace matmul

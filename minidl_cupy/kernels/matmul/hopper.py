@@ -1,0 +1,214 @@
+"""Plans for hopper.cuh: the `wgmma` kernels."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from minidl.core.dtypes import float32
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, TensorMap, ceil_div
+from minidl_cupy.kernels.matmul.problem import WORK, MatmulProblem, Matrix, vector_length
+from minidl_cupy.kernels.matmul.work import ROW_BYTES, Candidate, k_tile_count, partial_counts, work_params
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import Plan
+from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
+
+_HEADER = header("kernels/matmul/hopper.cuh")
+
+
+class Tile(NamedTuple):
+    warpgroup_m: int
+    n: int
+    consumers: int = 2
+    ping_pong: bool = False
+
+    @property
+    def m(self) -> int:
+        return self.warpgroup_m * (1 if self.ping_pong else self.consumers)
+
+
+TILES = (
+    *(Tile(64, n) for n in (64, 96, 128, 160, 192, 256)),
+    *(Tile(128, n) for n in (96, 128, 160, 192)),
+    *(Tile(64, n, consumers=3) for n in (96, 128, 160, 192)),
+    *(Tile(128, n, ping_pong=True) for n in (64, 96, 128, 160, 192)),
+    *(Tile(64, n, ping_pong=True) for n in (64, 128, 256)),
+    *(Tile(64, n, consumers=1) for n in (32, 64, 128)),
+)
+
+
+class Schedule(NamedTuple):
+    tile: Tile
+    multicast: str = ""  # the operand that a pair of blocks shares: "a" or "b"
+    cluster_splits: int = 1
+    partials: int = 1
+    buffers: int = 0  # for each warp's TMA stores
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.multicast else self.cluster_splits
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        return self.tile.m * (1 + (self.multicast == "b")), self.tile.n * (1 + (self.multicast == "a"))
+
+    @property
+    def name(self) -> str:
+        tile = self.tile
+        parts = [
+            "pingpong" * tile.ping_pong,
+            "lone" * (tile.consumers == 1),
+            self.multicast and f"share{self.multicast}",
+        ]
+        parts += [
+            f"cluster{self.cluster_splits}" * (self.cluster_splits > 1),
+            f"tma{self.buffers}" * (self.buffers > 0),
+        ]
+        return "-".join([f"wgmma:{tile.m}x{tile.n}", *filter(None, parts)])
+
+
+def _is_exchanged(problem: MatmulProblem) -> bool:
+    return problem.dtype is float32 and problem.b.transposed
+
+
+def _as_multiplied(problem: MatmulProblem) -> MatmulProblem:
+    """Only A can be a transposed TF32 operand at little cost, so the kernel may compute the result's transpose."""
+    return problem._replace(m=problem.n, n=problem.m, a=problem.b, b=problem.a) if _is_exchanged(problem) else problem
+
+
+def _work_tiles(problem: MatmulProblem, schedule: Schedule) -> int:
+    m, n = schedule.cluster_tile
+    return problem.matrices * ceil_div(problem.m, m) * ceil_div(problem.n, n) * schedule.partials
+
+
+def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Cost:
+    """A K tile takes the longest of its MMAs, its loads and its latency. Power, L2 and memory bound the whole."""
+    cost, tile, itemsize = CostModel("matmul_hopper", gpu), schedule.tile, problem.dtype.itemsize
+    area, k_tiles = tile.m * tile.n, ceil_div(k_tile_count(problem), schedule.partials * schedule.cluster_splits)
+    block_tiles = _work_tiles(problem, schedule) * schedule.cluster
+    mmas = cost(mma=tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4))
+    if itemsize == 4 and problem.a.transposed:
+        mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
+    k_tile = longest(mmas, cost(loaded_row=tile.m + tile.n), cost(k_tile=1))
+    main_loop = k_tile * k_tiles + cost(tile=1)
+    stored_bytes = area * (itemsize if schedule.partials == 1 else 4) / schedule.cluster_splits
+    short_stores = 16 // itemsize // vector_length(problem.dtype, problem.n) - 1
+    ending = cost(tma_byte=stored_bytes) if schedule.buffers else cost(stored_byte=stored_bytes)
+    if schedule.partials == 1:
+        ending += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics)
+    ending += cost(short_store=area * short_stores, cluster_accumulator=area * (schedule.cluster_splits > 1))
+    each_round = main_loop + ending
+    if tile.ping_pong:
+        each_round = longest(main_loop, cost(overlapped=each_round), sharpness=4)
+    busy = (ceil_div(block_tiles, gpu.sm_count) - 1) * each_round + main_loop + ending
+    fetched_rows = sum(schedule.cluster_tile) / (2 if schedule.multicast else 1)
+    all_k_tiles = block_tiles * k_tiles / gpu.sm_count
+    l2, power = (
+        cost(l2_row=fetched_rows * all_k_tiles),
+        cost(power=area * all_k_tiles, power_row=fetched_rows * all_k_tiles),
+    )
+    whole = longest(busy, l2, power, cost(memory=cost.streaming(problem.moved_bytes)), sharpness=6)
+    return cost(launch=1, full_block=tile.consumers > 1, cluster_block=schedule.cluster - 1) + whole
+
+
+def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, is_shared: bool) -> Fields:
+    """An `Operand` with `size` of M or N, and `extent` of it in a tile."""
+    dtype, tile_k = problem.dtype, ROW_BYTES // problem.dtype.itemsize
+    rows = (tile_k if matrix.transposed else extent) // (1 + is_shared)
+    strides = (*matrix.batch_strides, 0, 0, 0)[: WORK.BATCH_AXES]
+    batch = [count if stride else 1 for count, stride in zip((*problem.batch, 1, 1, 1), strides, strict=False)]
+    sizes = (size, problem.k, *batch) if matrix.transposed else (problem.k, size, *batch)
+    byte_strides = tuple(dtype.itemsize * (stride or matrix.pitch) for stride in (0, *strides))
+    box = (tile_k, rows, 1, 1, 1)
+    tensor_map = TensorMap(matrix.pointer, dtype, sizes, byte_strides, box, (1,) * 5, ROW_BYTES, None, dtype is float32)
+    return Fields(map=tensor_map, batch_steps=tuple(map(bool, strides)), multicast_rows=rows * is_shared)
+
+
+def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
+    problem, (tile, multicast, cluster_splits, partials, buffers) = _as_multiplied(given), schedule
+    stored, result = (float32, WORKSPACE) if partials > 1 else (given.dtype, given.result)
+    if partials > 1:
+        epilogue = given._replace(dtype=stored, result=result).plain_epilogue
+    types = (given.dtype, stored, problem.a.transposed, problem.b.transposed)
+    vector = vector_length(stored, given.n)
+    operation = _HEADER.Hopper(*types, *tile, bool(multicast), cluster_splits, buffers, vector, epilogue.type)
+    slots = 0
+    if buffers:
+        sizes, row_bytes = (given.n, given.m, given.matrices * partials), given.n * stored.itemsize
+        box, swizzle = (operation.PANEL_COLUMNS, _HEADER.MMA_M, 1), operation.PANEL_COLUMNS * stored.itemsize
+        panels = Fields(
+            result=TensorMap(result, stored, sizes, (row_bytes, row_bytes * given.m), box, (1,) * 3, swizzle)
+        )
+    else:
+        slots = ceil_div(given.m, operation.Panels.SPAN) * operation.Panels.SPAN_SLOTS
+        panels = Fields(rows=given.m, columns=given.n, matrix_slots=slots)
+
+    work_tiles, (cluster_m, cluster_n) = _work_tiles(problem, schedule), schedule.cluster_tile
+    clusters = (
+        min(work_tiles, gpu.sm_count * operation.MIN_BLOCKS // schedule.cluster) if cluster_splits == 1 else work_tiles
+    )
+    offset, room = operation.SharedStorage.size, (gpu.shared_bytes + 1024) // operation.MIN_BLOCKS - 1024
+    stages = min((room - offset) // operation.STAGE_BYTES, _HEADER.MAX_STAGES)
+    params = Fields(
+        a=_operand(problem, problem.a, problem.m, tile.m, multicast == "a"),
+        b=_operand(problem, problem.b, problem.n, tile.n, multicast == "b"),
+        work=work_params(problem, cluster_m, cluster_n, partials * cluster_splits),
+        scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
+        stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
+    )
+    params.update(partner_m=cluster_m - tile.m, partner_n=cluster_n - tile.n)
+    params.update(panels=panels, columns=given.n, epilogue=epilogue.params)
+    shared_bytes = offset + max(stages * operation.STAGE_BYTES, 4 * tile.m * tile.n * (cluster_splits > 1))
+    kernel = Kernel("matmul_wgmma", operation, waits_itself=True, cluster=schedule.cluster)
+    launch = Launch(kernel, (clusters * schedule.cluster,), operation.THREADS, params, shared_bytes)
+    return Plan(schedule.name, (launch,), cost, statistics_slots=given.matrices * slots)
+
+
+def _fits(problem: MatmulProblem, is_plain: bool, tile: Tile) -> bool:
+    """Whether the tile has the registers that it needs, and is not needlessly large."""
+    accumulators, is_tf32 = tile.warpgroup_m * tile.n // 128, problem.dtype is float32
+    if is_tf32 and problem.a.transposed and (tile.warpgroup_m != 128 or accumulators > 160):
+        return False
+    if is_tf32 and not is_plain and accumulators > (64 if tile.consumers == 3 else 128):
+        return False
+    least_m = 256 if is_tf32 and problem.a.transposed else 64
+    return tile.m <= max(2 * problem.m - 1, least_m) and tile.n <= max(2 * problem.n - 1, 64)
+
+
+def schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
+    problem = _as_multiplied(given)
+    is_plain = not epilogue.operations and not epilogue.is_fused
+    for tile in TILES:
+        if not _fits(problem, is_plain, tile):
+            continue
+        pairs = [name for name, fits in (("a", problem.n > tile.n), ("b", problem.m > tile.m)) if fits]
+        buffers = 128 // tile.warpgroup_m if given.n * given.dtype.itemsize % 16 == 0 else 0
+        for multicast in ("", *(pairs if tile.consumers > 1 and not _is_exchanged(given) else ())):
+            whole = Schedule(tile, multicast)
+            for partials in partial_counts(
+                problem, epilogue, _work_tiles(problem, whole), gpu.sm_count // whole.cluster
+            ):
+                if partials == 1 or not tile.ping_pong or _is_exchanged(given):
+                    yield whole._replace(partials=partials, buffers=buffers * (is_plain or partials > 1))
+        for splits in () if tile.ping_pong else (2, 4, 8):
+            usable = gpu.sm_count if splits == 2 else gpu.sm_count * 7 // 8  # a cluster lies within one uneven GPC
+            fits = splits <= 4 * tile.consumers and 4 * tile.m * tile.n <= 160 << 10
+            if fits and 2 * splits <= k_tile_count(problem) and _work_tiles(problem, Schedule(tile)) * splits <= usable:
+                yield Schedule(tile, cluster_splits=splits, buffers=buffers * is_plain)
+
+
+def serves(problem: MatmulProblem, gpu: DeviceProperties) -> bool:
+    def suits_tma(matrix: Matrix) -> bool:
+        return matrix.alignment(problem.dtype) == 16 and matrix.pitch > 0 and min(matrix.batch_strides, default=0) >= 0
+
+    if gpu.architecture != 90 or not problem.allows_tensor_cores or not problem.k:
+        return False
+    only_a_is_transposed = problem.a.transposed and not problem.b.transposed
+    return suits_tma(problem.a) and suits_tma(problem.b) and not (problem.dtype is float32 and only_a_is_transposed)
+
+
+def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
+    for schedule in schedules(problem, gpu, epilogue) if serves(problem, gpu) else ():
+        cost = _cost(_as_multiplied(problem), gpu, epilogue, schedule)
+        yield Candidate(cost, schedule.partials, partial(plan, problem, gpu, epilogue, schedule, cost))
