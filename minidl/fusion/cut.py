@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from minidl.core.primitives import MaxPoolGrad, Pointwise
 from minidl.core.program import Value
-from minidl.fusion.ir import Access, Computed
+from minidl.fusion.ir import NORMAL_CDF, Access, Computed
 
 CHEAP = 0.04
 COSTLY = 0.6
 INDEXED = 1.2
-COSTLY_OPS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "atan2", "mod"}
+COSTLY_OPS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "atan2", "mod", NORMAL_CDF}
 
 RECOMPUTE_DEPTH = 16  # how many operations deep to look behind a value that could be loaded
 

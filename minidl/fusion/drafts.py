@@ -115,7 +115,8 @@ class Draft:
             return False
         if not self.is_product:
             return True
-        all_but_channels = tuple(axis for axis, size in enumerate(self.shape) if axis != 1 and size != 1)
+        channels = len(self.shape) - 1 if self.anchor and isinstance(self.anchor.primitive, Matmul) else 1
+        all_but_channels = tuple(axis for axis, size in enumerate(self.shape) if axis != channels and size != 1)
         ops = [primitive.op, *(reduction.primitive.op for reduction in self.reductions)]
         return (
             axes == all_but_channels

@@ -8,7 +8,7 @@ stored only once a later group decides to load it.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from minidl.core.primitives import Check, Matmul, MaxPool, Pointwise, Reduce, Scatter
+from minidl.core.primitives import Check, MaxPool, Pointwise, Reduce, Scatter
 from minidl.core.program import Value
 from minidl.core.spec import Shape
 from minidl.fusion.cut import Choice, Knowledge, choose_cut, loads_of, nodes_of, total_cost
@@ -70,8 +70,7 @@ class _Grouper:
         else:
             for value in step.reads:
                 self.require(value)
-            is_batched = isinstance(primitive, Matmul) and len(step.operands[0].shape) > 2
-            if isinstance(primitive, PRODUCTS) and not is_batched:
+            if isinstance(primitive, PRODUCTS):
                 index = self.start_anchored(step).index
             else:
                 index = self.graph.add_vertex()

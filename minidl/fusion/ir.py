@@ -14,6 +14,8 @@ from minidl.core.spec import Shape
 
 Axes = tuple[int | None, ...]
 
+NORMAL_CDF = "normal_cdf"  # the one pointwise operation that no program has: `simplify` makes it, in float32
+
 
 def own_axes(shape: Shape) -> Axes:
     return tuple([None if size == 1 else axis for axis, size in enumerate(shape)])

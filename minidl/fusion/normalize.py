@@ -28,6 +28,7 @@ from minidl.core.primitives import (
 from minidl.core.program import Node, Program, Value, Write
 from minidl.core.spec import Shape, Spec
 from minidl.fusion.ir import Access, Computed, Operand, Step
+from minidl.fusion.products import with_views_inside_products
 from minidl.fusion.ranges import mark_in_range
 from minidl.fusion.simplify import simplify
 
@@ -178,7 +179,7 @@ class _Normalizer:
     def in_shape(self, operand: Operand, shape: Shape, known: dict[Operand, Operand | None]) -> Operand | None:
         """The operand under another shape, if that needs no reshape in memory.
 
-        Pointwise work between a reshape and its inverse, as between two linear layers, is done in the outer shape.
+        Pointwise work between a reshape and its inverse is done in the outer shape.
         """
         operand = self.before_reshape(operand)
         if (same := _reshaped(operand, shape)) is not None:
@@ -247,7 +248,7 @@ class _Normalizer:
 
 def normalize(program: Program) -> NormalProgram:
     normalizer = _Normalizer(program.inputs)
-    for node in program.nodes:
+    for node in with_views_inside_products(program):
         normalizer.visit(node)
     outputs = tuple(map(normalizer.output, program.outputs))
     writes = tuple(Write(target, normalizer.copy(source)) for target, source in program.writes)

@@ -1,6 +1,6 @@
-"""Rewrites that change no value, bar the sign of a zero, but shorten kernels.
+"""Rewrites that shorten kernels. They change no value, bar the sign of a zero and the rounding within GELU.
 
-They matter most in a convolution's epilogue, where comparing, selecting and rounding run at half the rate of a product.
+They matter most in a product's epilogue, where comparing, selecting and rounding run at half the rate of a product.
 """
 
 import math
@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping
 
 import ml_dtypes
 
-from minidl.core.dtypes import DType, Number, compute_dtype
+from minidl.core.dtypes import DType, Number, compute_dtype, float32
 from minidl.core.primitives import Pointwise
 from minidl.core.program import Value
-from minidl.fusion.ir import Access, Computed, Step
+from minidl.fusion.ir import NORMAL_CDF, Access, Computed, Step
 
 SELECTIONS = ("where", "maximum", "minimum")
 _NARROWING_DEPTH = 4
+_NORMAL_CDF_STEPS = (("add", 0.5), ("mul", 0.5), ("erf",), ("mul", math.sqrt(0.5)))  # the last first
 
 
 def holds_exactly(dtype: DType, number: Number) -> bool:
@@ -62,6 +63,16 @@ class _Simplifier:
         op = "maximum" if test.operands[0] == x else "minimum"
         return Computed(Pointwise(op, _dtype(node)), node.result, (x, bound))
 
+    def as_normal_cdf(self, node: Computed) -> Computed:
+        """erf(x * sqrt(0.5)) * 0.5 + 0.5, as GELU spells it, is one operation."""
+        step: Computed | None = node
+        for op, *numbers in _NORMAL_CDF_STEPS:
+            if not step or (_op(step), *step.operands[1:]) != (op, *numbers) or _dtype(step) is not float32:
+                return node
+            x = step.operands[0]
+            step = self.maker(x)
+        return Computed(Pointwise(NORMAL_CDF, float32), node.result, (x,))
+
     def narrowed(self, operand: Access | Number, dtype: DType, depth: int = _NARROWING_DEPTH) -> Access | Number | None:
         """The operand as a 16-bit value, if it only selects among such values."""
         if not isinstance(operand, Access):
@@ -89,6 +100,8 @@ class _Simplifier:
         dtype = _dtype(node)
         if _op(node) == "where" and dtype.kind != "bool":
             node = self.as_clamp(node)
+        elif _op(node) == "add":
+            node = self.as_normal_cdf(node)
         elif _op(node) == "cast" and node.accesses and compute_dtype(dtype) is not dtype:
             node = node._replace(operands=(self.narrowed(node.operands[0], dtype) or node.operands[0],))
         self.add(node)

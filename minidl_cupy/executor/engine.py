@@ -21,6 +21,8 @@ from minidl_cupy.executor.buffer import Block, Buffer, Memory
 from minidl_cupy.executor.faults import Faults
 from minidl_cupy.executor.stream_order import StreamOrder
 from minidl_cupy.kernels.conv.autotune import best_plan
+from minidl_cupy.kernels.matmul.dispatch import matmul_plans
+from minidl_cupy.kernels.matmul.problem import MatmulProblem
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
@@ -59,8 +61,11 @@ class Engine:
         """The program's tasks. Their kernels compile while the block runs."""
         with self.device.preparing() as prepare:
 
-            def plan(problem: Problem, epilogue: Epilogue) -> Plan:
-                found = best_plan(problem, self.device, epilogue)
+            def plan(problem: Problem | MatmulProblem, epilogue: Epilogue) -> Plan:
+                if isinstance(problem, MatmulProblem):
+                    (found,) = matmul_plans(problem, self.device.properties, epilogue, 1)
+                else:
+                    found = best_plan(problem, self.device, epilogue)
                 prepare(launch.kernel for launch in found.launches)  # the slowest kernels start first
                 return found
 

@@ -2,11 +2,18 @@
 
 import numpy as np
 
-from minidl.core.primitives import Check
+from minidl.core.primitives import Check, Pointwise
 from minidl.fusion import Access, Step
+from minidl.fusion.ir import NORMAL_CDF
 from minidl.numpy_backend import NumpyBackend
 
-run = NumpyBackend().run
+
+def run(primitive, *operands):
+    if primitive.name != NORMAL_CDF:
+        return NumpyBackend().run(primitive, *operands)
+    for op, *numbers in (("mul", 0.5**0.5), ("erf",), ("mul", 0.5), ("add", 0.5)):
+        operands = run(Pointwise(op, primitive.dtype), *operands, *numbers)
+    return operands
 
 
 def in_domain(array, axes, rank):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import minidl
 from minidl import nn
 from minidl.core import dtypes
-from minidl.core.primitives import Conv, ConvInputGrad, MaxPool, Permute, Pointwise
+from minidl.core.primitives import Conv, ConvInputGrad, Matmul, MaxPool, Permute, Pointwise
 from minidl.fusion import Group, fuse
 from minidl.numpy_backend import NumpyBackend
 from minidl.testing.checks import ProgramBuilder
@@ -76,6 +76,10 @@ def anchored(fused, kind):
     ]
 
 
+def names(group):
+    return [node.primitive.name for node in group.body.nodes]
+
+
 def passes(fused):
     """How often an activation is read or written. Masks, at a bit an element, do not count."""
     specs = [value.spec for unit in fused.units for value in (*unit.reads, *unit.stores)]
@@ -118,12 +122,38 @@ def test_after_a_residual_sum_backward_reads_a_mask_and_not_the_activation():
 
 def test_an_activation_between_linear_layers_joins_their_products_whatever_the_rank():
     _, fused = training_step(nn.Linear(6, 24), nn.GELU(), nn.Linear(24, 6))
-    with_erf = [
-        unit
-        for unit in fused.units
-        if isinstance(unit, Group) and "erf" in {node.primitive.name for node in unit.body.nodes}
-    ]
-    assert len(with_erf) == 2 and all(unit.anchor for unit in with_erf)
+    with_cdf = [unit for unit in fused.units if isinstance(unit, Group) and "normal_cdf" in names(unit)]
+    assert len(with_cdf) == 2 and all(unit.anchor and "erf" not in names(unit) for unit in with_cdf)
+
+
+def test_only_gelus_own_spelling_in_float32_becomes_the_normal_cdf():
+    def operations(scale, dtype):
+        (group,) = traced(lambda x: (x * scale).erf() * 0.5 + 0.5, minidl.randn(5, dtype=dtype)).units
+        return names(group)
+
+    assert operations(0.5**0.5, minidl.float32) == ["normal_cdf"]
+    for scale, dtype in ((0.7, minidl.float32), (0.5**0.5, minidl.float64), (0.5**0.5, minidl.bfloat16)):
+        assert operations(scale, dtype) == ["mul", "erf", "mul", "add"]
+
+
+def test_a_batched_product_takes_pointwise_work_and_the_sums_of_its_columns():
+    def function(a, b):
+        result = (a @ b).relu()
+        return result, result.sum((0, 1)), result.sum((0, 2))
+
+    first, second = traced(function, minidl.randn(2, 3, 4), minidl.randn(2, 4, 5)).units
+    assert first.anchor and first.body.nodes and first.reduced_axes == (0, 1) and not second.anchor
+
+
+@pytest.mark.parametrize("is_used_as_it_is", [False, True])
+def test_a_product_that_is_only_wanted_transposed_is_computed_so(is_used_as_it_is):
+    arrays = [np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.arange(40, dtype=np.float32).reshape(2, 4, 5)]
+    node = ProgramBuilder(*arrays)
+    product = node(Matmul(), *node.inputs)
+    program = node.build(node(Permute((0, 2, 1)), product), *[product] * is_used_as_it_is)
+    (group,) = anchored(fuse(program), Matmul)
+    assert group.shape == ((2, 3, 5) if is_used_as_it_is else (2, 5, 3))
+    assert_fused_agrees(program, arrays)
 
 
 def test_max_pool_normalizes_its_own_input_and_its_gradient_is_never_stored():

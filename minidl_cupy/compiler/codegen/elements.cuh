@@ -106,6 +106,17 @@ template <class T> DEVICE T abs_(T a) { return a < 0 ? T(-a) : a; }
 template <class T> DEVICE T sigmoid_(T a) { return 1 / (1 + exp_(-a)); }
 template <class T> DEVICE T where_(bool condition, T a, T b) { return condition ? a : b; }
 
+// The normal distribution function. Its tail is 2 to the power of a polynomial that falls for ever, whose coefficients
+// minimize the tail's largest error, 4e-8. That is as exact as erf(a / sqrt(2)) / 2 + 1 / 2, in a third of the instructions.
+DEVICE float normal_cdf_(float a) {
+  constexpr float COEFFICIENTS[] = {3.37377787e-5f,  -1.61293647e-4f, -1.91703992e-4f, 7.12686591e-3f,
+                                    -5.25336154e-2f, -4.59198296e-1f, -1.151106f,      -1};
+  float power = -2.33494598e-6f;
+  UNROLLED for (const float coefficient : COEFFICIENTS) power = fmaf(power, fabsf(a), coefficient);
+  const float tail = fast_exp2(power);
+  return a > 0 ? 1 - tail : tail;
+}
+
 DEVICE float atan2_(float a, float b) { return atan2f(a, b); }
 DEVICE double atan2_(double a, double b) { return atan2(a, b); }
 DEVICE float pow_(float a, float b) { return b == 2 ? mul_(a, a) : powf(a, b); }

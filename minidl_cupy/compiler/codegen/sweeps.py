@@ -1,4 +1,4 @@
-"""A group, with a place for each of its tensors, as sweeps of sweeps.cuh or as a convolution's epilogue."""
+"""A group, with a place for each of its tensors, as sweeps of sweeps.cuh or as a product's epilogue."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import MaxPoolGrad
 from minidl.fusion import Access, Expression, Group, Reduction
-from minidl.fusion.cut import pool_overlap
+from minidl.fusion.cut import COSTLY_OPS, pool_overlap
 from minidl_cupy.compiler.codegen import indexed, tiling
 from minidl_cupy.compiler.codegen.body import Arrays, BodyWriter, Struct, locate, prologue_strides, reducer_type
 from minidl_cupy.compiler.codegen.domain import Domain, is_aligned, merge_axes, needs_wide_indices
@@ -19,6 +19,7 @@ from minidl_cupy.tuning.problem import Epilogue
 
 MAX_LANES = 8
 BYTES_IN_FLIGHT = 64  # for each thread: enough to cover memory's latency with two blocks on an SM
+_COSTLY_INSTRUCTIONS = 10
 
 
 class Sweep(NamedTuple):
@@ -181,10 +182,16 @@ def group_sweeps(
     ]
 
 
-def conv_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | None, partials: Pointer) -> Epilogue:
+def operation_count(group: Group) -> int:
+    """About how many instructions its body spends on an element."""
+    costly = sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
+    return len(group.body.nodes) + _COSTLY_INSTRUCTIONS * costly + len(group.body.loads) + len(group.body.stores) + 1
+
+
+def fused_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | None, partials: Pointer) -> Epilogue:
     """A product's group as the functor that its kernel calls. `order` ends with the channels."""
     assert group.anchor is not None
-    rank, channels, (result,) = len(group.shape), group.shape[1], group.anchor.results
+    rank, channels, (result,) = len(group.shape), group.shape[order[-1]], group.anchor.results
     strides = _expression_strides(group.body, arrays, rank)
     fixed, swept = merge_axes(group.shape, order[-1:], strides), merge_axes(group.shape, order[:-1], strides)
     # The kernel chooses the lanes; this is the most that it can.
@@ -194,8 +201,8 @@ def conv_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | No
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
     body, reduces = writer.finish(), bool(group.reductions)
-    code = declarations(include("compiler/codegen/conv_epilogue.cuh") + body.text.replace("SELF", "EpilogueBody"))
+    code = declarations(include("compiler/codegen/fused_epilogue.cuh") + body.text.replace("SELF", "EpilogueBody"))
     functor = code.FusedEpilogue(result.spec.dtype, code.EpilogueBody, HAS_BIAS=bias is not None, REDUCES=reduces)
     params = Fields(body=body.params, bias_values=bias or Pointer(None))
     params.update(partials=_partials(partials if reduces else Pointer(None), channels))
-    return Epilogue(functor, params, gathers_statistics=reduces)
+    return Epilogue(functor, params, gathers_statistics=reduces, operations=operation_count(group))

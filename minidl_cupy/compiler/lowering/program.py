@@ -106,7 +106,7 @@ class _Lowering:
     def group(self, group: Group) -> list[Job]:
         if group.anchor and not group.prologue:
             product = products.prepare_product(self.builder, group.anchor)
-            if products.takes_epilogue(group, product):
+            if products.takes_epilogue(self.builder, group, product):
                 self.allocate(group, product.order)
                 products.lower_fused(self.builder, group, product)
                 return []

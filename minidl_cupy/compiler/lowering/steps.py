@@ -1,8 +1,7 @@
 """The primitives that join no group: views, Pad, Concat, Sort, Nonzero, and those that are not ours."""
 
-from minidl.core.primitives import Concat, Nonzero, Pad, Pointwise, Slice, Sort, View
-from minidl.core.program import Value
-from minidl.fusion import Access, Computed, Expression, Group, Step
+from minidl.core.primitives import Concat, Nonzero, Pad, Slice, Sort, View
+from minidl.fusion import Step
 from minidl_cupy.compiler.layout import Array, row_major, view_layout
 from minidl_cupy.compiler.lowering.tasks import Builder, Call, Job, Task
 from minidl_cupy.device.headers import header
@@ -25,9 +24,7 @@ def lower_view(builder: Builder, step: Step, primitive: View) -> None:
 def lower_pad(builder: Builder, step: Step, primitive: Pad) -> None:
     source, (result,) = builder.locate(step.operands[0]), step.results
     target = builder.arrays[result] = builder.new_array(result.spec, source.layout.order)
-    filling = Computed(Pointwise("cast", target.dtype), Access.of(Value(result.spec)), (primitive.value,))
-    group = Group(target.shape, Expression((), (filling,), (filling.result,)))
-    builder.run([builder.job(group, {filling.result.value: target}, target.layout.order)])
+    builder.run([builder.fill_job(target, primitive.value)])
     builder.run([builder.copy_job(source, target.view(primitive.region))])
 
 

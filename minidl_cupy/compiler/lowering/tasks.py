@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.core.primitives import Primitive
+from minidl.core.dtypes import Number
+from minidl.core.primitives import Pointwise, Primitive
 from minidl.core.program import Value
 from minidl.core.spec import Spec
-from minidl.fusion import Access, Expression, Group, Operand
+from minidl.fusion import Access, Computed, Expression, Group, Operand
 from minidl.fusion.ir import Unit
 from minidl.fusion.normalize import copy_of
 from minidl_cupy.compiler.codegen.body import locate
@@ -16,12 +17,13 @@ from minidl_cupy.compiler.codegen.sweeps import Sweep, group_sweeps
 from minidl_cupy.compiler.layout import Array, Order, dense_layout
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Launch, Pointer
+from minidl_cupy.kernels.matmul.problem import MatmulProblem
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
 FOLLOW_UP = "follow-up"  # the note of a task that completes the one before it
 
-Planner = Callable[[Problem, Epilogue], Plan]
+Planner = Callable[[Problem | MatmulProblem, Epilogue], Plan]
 
 
 class Call(NamedTuple):
@@ -85,6 +87,11 @@ class Builder:
         copy = copy_of(Operand.of(value))
         group = Group(source.shape, Expression((Access.of(value),), (copy,), (copy.result,)))
         return self.job(group, {value: source, copy.result.value: target}, target.layout.order)
+
+    def fill_job(self, target: Array, number: Number) -> Job:
+        filling = Computed(Pointwise("cast", target.dtype), Access.of(Value(target.layout.spec)), (number,))
+        group = Group(target.shape, Expression((), (filling,), (filling.result,)))
+        return self.job(group, {filling.result.value: target}, target.layout.order)
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Runs independent jobs in as few launches as possible."""

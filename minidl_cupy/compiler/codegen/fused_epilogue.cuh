@@ -1,4 +1,4 @@
-// A generated Body as a convolution's epilogue (see epilogue.cuh). Channels are its fixed axis, and pixels are swept.
+// A generated Body as a product's epilogue (see epilogue.cuh). Columns, or channels, are its fixed axis, and rows are swept.
 #pragma once
 #include <kernels/kit/epilogue.cuh>
 #include <compiler/codegen/reducers.cuh>
