@@ -29,7 +29,6 @@ from minidl_cupy.compiler.layout import Layout, make_layout
 from minidl_cupy.compiler.lowering.program import Lowered, lower
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.executor.engine import Engine
-from minidl_cupy.kernels.matmul.dispatch import matmul_plans
 
 BATCH = 64
 # Rows, input features and output features.
@@ -165,7 +164,7 @@ def traced(row: Row, suite: Suite) -> tuple[Program, list[Layout]]:
 
 def lowered_row(row: Row, suite: Suite, gpu: DeviceProperties) -> Lowered:
     program, layouts = traced(row, suite)
-    return lower(fuse(program), layouts, gpu, lambda problem, epilogue: matmul_plans(problem, gpu, epilogue, 1)[0])
+    return lower(fuse(program), layouts, gpu)
 
 
 def run(engine: Engine, lowered: Lowered, operands: list[torch.Tensor]) -> list[torch.Tensor]:

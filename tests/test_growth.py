@@ -13,7 +13,6 @@ from minidl.fusion import fuse
 from minidl_cupy.compiler.layout import default_order, dense_layout
 from minidl_cupy.compiler.lowering.program import lower
 from minidl_cupy.executor.arena import find_branches, plan_arena
-from minidl_cupy.kernels.conv.dispatch import plan_conv
 from tests.emulator import HOPPER
 from tests.minidl_cupy.executor.test_backend import training_step
 from tests.tracing.twins import program_of
@@ -82,7 +81,7 @@ def test_so_do_fusing_and_planning_for_the_card_and_the_arena_that_they_ask_for(
         layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
 
         def plan():
-            lowered = lower(fuse(program), layouts, HOPPER, lambda problem, end: plan_conv(problem, HOPPER, end))
+            lowered = lower(fuse(program), layouts, HOPPER)
             arenas[bool(sizes)] = plan_arena(lowered.tasks, lowered.sizes, (), find_branches(lowered)).nbytes
 
         return plan

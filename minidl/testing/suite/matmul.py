@@ -7,7 +7,7 @@ from minidl.core.dtypes import DType, bfloat16, float16, float32, float64
 from minidl.core.primitives import Matmul, Precision
 from minidl.core.spec import Shape
 from minidl.testing.checks import check_primitive
-from minidl.testing.operands import LAYOUTS, random_array
+from minidl.testing.operands import LAYOUTS, random_array, small_integers
 from minidl.testing.suite.cases import each
 
 PRECISIONS = {
@@ -52,6 +52,12 @@ def test_matmul_takes_any_shape(backend: Backend, batch: Shape, rows: int, lengt
 def test_matmul_reads_any_layout(backend: Backend, layout: str) -> None:
     for layouts in ((layout, "contiguous"), ("contiguous", layout)):
         check_primitive(backend, Matmul(), *_operands((3,), 24, 40, 16, bfloat16), layout=layouts)
+
+
+@each("dtype, precision", {name: PRECISIONS[name] for name in ("tf32", "bfloat16")})
+def test_matmul_takes_long_sums_of_transposed_operands(backend: Backend, dtype: DType, precision: Precision) -> None:
+    left, right = small_integers((24, 3000), dtype), small_integers((3000, 40), dtype, 1)
+    check_primitive(backend, Matmul(precision), left, right, layout=("transposed", "contiguous"), exact=True)
 
 
 @each("dtype", (float16, bfloat16))

@@ -13,9 +13,13 @@ from minidl_cupy.compiler.codegen.sweeps import fused_epilogue, merging_sweep, o
 from minidl_cupy.compiler.layout import Order, channels_last, row_major
 from minidl_cupy.compiler.lowering.matmul import fusing_pays, place_matmul
 from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Builder
+from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer, rebind
+from minidl_cupy.kernels.conv.dispatch import plan_conv
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
+from minidl_cupy.kernels.matmul.dispatch import matmul_plans
 from minidl_cupy.kernels.matmul.problem import MatmulProblem
+from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Pass, Problem
 
 _PASSES: dict[type, Pass] = {Conv: "forward", ConvInputGrad: "input_grad", ConvWeightGrad: "weight_grad"}
@@ -30,6 +34,12 @@ class Product(NamedTuple):
     places: dict[Any, Pointer]
     order: Order
     is_weight_grad: bool
+
+
+def estimated_plan(gpu: DeviceProperties, problem: Problem | MatmulProblem, epilogue: Epilogue) -> Plan:
+    if isinstance(problem, MatmulProblem):
+        return matmul_plans(problem, gpu, epilogue, 1)[0]
+    return plan_conv(problem, gpu, epilogue)
 
 
 def prepare_product(builder: Builder, step: Step) -> Product:

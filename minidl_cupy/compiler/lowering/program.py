@@ -1,6 +1,7 @@
 """Gives every value of a fused program a layout and a slot, and every unit its launches."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from minidl.core import dtypes
@@ -148,10 +149,14 @@ class _Lowering:
 
 
 def lower(
-    program: FusedProgram, layouts: Sequence[Layout], gpu: DeviceProperties, planner: Planner, numbers: int = 0
+    program: FusedProgram,
+    layouts: Sequence[Layout],
+    gpu: DeviceProperties,
+    planner: Planner | None = None,
+    numbers: int = 0,
 ) -> Lowered:
     """Input i is in slot i. The next `numbers` slots are those of late numbers."""
-    builder = Builder(gpu, planner, len(layouts) + numbers)
+    builder = Builder(gpu, planner or partial(products.estimated_plan, gpu), len(layouts) + numbers)
     for slot, (value, layout) in enumerate(zip(program.inputs, layouts, strict=True)):
         builder.arrays[value] = Array(Pointer(slot), layout)
     lowering = _Lowering(program, builder)

@@ -33,7 +33,6 @@ from minidl_cupy.compiler.lowering.program import lower
 from minidl_cupy.device.cubins import compile_kernel
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.executor.backend import CupyBackend
-from minidl_cupy.kernels.conv.dispatch import plan_conv
 from tests.fusion.drawing import draw_inputs, programs
 from tests.tracing.twins import program_of
 
@@ -96,7 +95,7 @@ def test_new_sizes_and_numbers_compile_nothing(device):
 def lowered_kernels(program, architecture):
     gpu = DeviceProperties("planned", architecture, 132, 227 << 10 if architecture == 90 else 64 << 10)
     layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
-    lowered = lower(fuse(program), layouts, gpu, lambda problem, epilogue: plan_conv(problem, gpu, epilogue))
+    lowered = lower(fuse(program), layouts, gpu)
     return list(dict.fromkeys(task.work.kernel for task in lowered.tasks))
 
 

@@ -17,7 +17,6 @@ from minidl_cupy.compiler.layout import default_order, dense_layout, make_layout
 from minidl_cupy.compiler.lowering.program import lower
 from minidl_cupy.executor.arena import find_branches, plan_arena
 from minidl_cupy.executor.buffer import Buffer, any_overlaps
-from minidl_cupy.kernels.conv.dispatch import plan_conv
 from tests.emulator.device import HOPPER
 from tests.minidl_cupy.compiler.test_generated_kernels import step_program
 
@@ -58,7 +57,7 @@ def test_a_tiling_covers_its_domain_with_no_idle_block(columns, rows, count, kin
 def test_slots_share_the_arena_only_when_they_never_live_together():
     program = step_program()
     layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
-    lowered = lower(fuse(program), layouts, HOPPER, lambda problem, epilogue: plan_conv(problem, HOPPER, epilogue))
+    lowered = lower(fuse(program), layouts, HOPPER)
     branches = find_branches(lowered)
     offsets, nbytes = plan_arena(lowered.tasks, lowered.sizes, branches=branches)
     assert branches and nbytes < sum(lowered.sizes.values())
