@@ -28,7 +28,7 @@ from minidl_cupy.device.availability import require_card
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import CompileError
 from minidl_cupy.device.interface import Device
-from minidl_cupy.tuning.cost import Cost, CostModel
+from minidl_cupy.tuning.cost import Cost
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import PASSES
 from minidl_cupy.tuning.profile import H200, Profile, ProfiledCard, profile_of, read_profile
@@ -139,11 +139,8 @@ def measure(estimates: Path, timings: Path, seconds: float) -> None:
 
 def with_costs(gpu: ProfiledCard, rows: Rows) -> dict[str, list[tuple[Cost, float]]]:
     """The timings of the plans that are still offered."""
-    nothing = CostModel("split_k", gpu)(launch=0)  # makes a Cost of plain microseconds
     found = {
-        text: [
-            (plan.cost + nothing, times[plan.algorithm]) for plan in planned(text, gpu).plans if plan.algorithm in times
-        ]
+        text: [(plan.cost, times[plan.algorithm]) for plan in planned(text, gpu).plans if plan.algorithm in times]
         for text, times in rows.items()
     }
     return {text: timed for text, timed in found.items() if len(timed) >= NEEDED}

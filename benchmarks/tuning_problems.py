@@ -3,6 +3,9 @@
 Each is a line of text, so that timings can be stored with it:
 
     conv PASS DTYPE PRECISION INPUT_SHAPE WEIGHT_SHAPE STRIDE PADDING DILATION GROUPS
+    matmul MAJORS DTYPE PRECISION MxNxK BATCH
+
+MAJORS has a letter for each operand: k if its rows run along K, and t if it is transposed.
 """
 
 import itertools
@@ -18,6 +21,8 @@ from minidl.core.geometry import ConvGeometry, conv_geometry
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
+from minidl_cupy.kernels.matmul.dispatch import matmul_plans
+from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import PASSES, Problem
 
@@ -38,15 +43,25 @@ def _text(*shapes: tuple[int, ...]) -> str:
 
 
 def planned(text: str, gpu: DeviceProperties) -> Planned:
-    _, variant, dtype_name, precision, *words = text.split()
+    kind, variant, dtype_name, precision, *words = text.split()
     dtype, shapes = dtypes.from_name(dtype_name), [tuple(map(int, word.split("x"))) for word in words]
+    if kind == "matmul":
+        (m, n, k), (batch,) = shapes
+        a, b = (
+            Matrix(Pointer(name), major == "t", rows if major == "t" else k, (rows * k,) * (batch > 1))
+            for name, major, rows in zip("ab", variant, (m, n), strict=True)
+        )
+        product = MatmulProblem(m, n, k, a, b, dtype, precision, (batch,) * (batch > 1))
+        sizes = {a.pointer: batch * m * k, b.pointer: batch * n * k, product.result: product.size}
+        return Planned(matmul_plans(product, gpu, product.plain_epilogue), sizes, dtype)
     problem = Problem(variant, conv_geometry(text, *shapes[:-1], *shapes[-1]), dtype, precision)
     return Planned(candidate_plans(problem, gpu), problem.sizes, dtype)
 
 
 def layer_of(text: str) -> str:
     """What a layer's problems have in common, whatever their pass and dtype."""
-    return text.split(maxsplit=4)[4]
+    kind, _, _, _, sizes = text.split(maxsplit=4)
+    return " ".join(sorted(sizes.replace("x", " ").split())) if kind == "matmul" else sizes
 
 
 def conv_problem(geometry: ConvGeometry, conv_pass: str, precision: str = PRECISIONS[0]) -> str:
@@ -55,8 +70,18 @@ def conv_problem(geometry: ConvGeometry, conv_pass: str, precision: str = PRECIS
     return f"conv {conv_pass} {precision} {shapes}"
 
 
+def _linear_passes(rows: int, inputs: int, outputs: int) -> list[tuple[str, tuple[int, int, int]]]:
+    return [("kk", (rows, outputs, inputs)), ("kt", (rows, inputs, outputs)), ("tt", (outputs, inputs, rows))]
+
+
 def listed() -> list[str]:
-    return [conv_problem(layer.geometry, conv_pass) for conv_pass in PASSES for layer in table_layers()]
+    """The layers and the products of the benchmarks."""
+    from benchmarks.matmul import LAYERS, SQUARES  # which imports PyTorch
+
+    products = [("kt", (size,) * 3) for size in SQUARES]
+    products += [item for layer in LAYERS.values() for item in _linear_passes(*layer)]
+    texts = [f"matmul {majors} {PRECISIONS[0]} {_text(sizes, (1,))}" for majors, sizes in products]
+    return texts + [conv_problem(layer.geometry, conv_pass) for conv_pass in PASSES for layer in table_layers()]
 
 
 def _drawn_convolutions(generator: random.Random) -> Iterator[str]:
@@ -84,10 +109,28 @@ def _drawn_convolutions(generator: random.Random) -> Iterator[str]:
             yield conv_problem(geometry, pick(PASSES), pick(PRECISIONS))
 
 
+def _drawn_products(generator: random.Random) -> Iterator[str]:
+    """The three passes of linear layers and of attention."""
+    pick = generator.choice
+    while True:
+        rows, batch = 8 * round(2 ** generator.uniform(2, 13)), 1
+        inputs, outputs = (pick((*WIDE, 1000, 1536, 3072, 4096)) for _ in range(2))
+        if generator.random() < 0.25:
+            batch, rows = pick((8, 48, 192, 768)), pick((49, 64, 128, 197, 256, 512, 1024))
+            inputs, outputs = generator.sample((rows, pick((32, 64, 64, 128))), 2)
+        majors, (m, n, k) = pick(_linear_passes(rows, inputs, outputs))
+        precision = pick((*PRECISIONS, "float32 highest"))
+        flops = 2 * batch * m * n * k * (10 if precision.endswith("highest") else 1)
+        if flops <= 2 * MOST_FLOPS and batch * (m * n + (m + n) * k) <= MOST_ELEMENTS:
+            yield f"matmul {majors} {precision} {_text((m, n, k), (batch,))}"
+
+
 def problems(count: int, seed: int = 0) -> list[str]:
     """The kinds take turns, so that any first part of the list has them all."""
     generator = random.Random(seed)
-    table, drawn = listed(), _drawn_convolutions(generator)
-    generator.shuffle(table)
-    turns = itertools.chain.from_iterable(itertools.zip_longest(table, drawn))
+    known, layers = listed(), _drawn_convolutions(generator)
+    table = iter(generator.sample(known, len(known)))
+    turns = itertools.chain.from_iterable(
+        itertools.zip_longest(table, table, layers, _drawn_products(generator), layers)
+    )
     return list(dict.fromkeys(itertools.islice(filter(None, turns), count)))

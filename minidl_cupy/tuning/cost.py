@@ -34,7 +34,7 @@ class Cost:
         return Cost(self.profile, self.cycles + other.cycles, ((1, self), (1, other)))
 
     def __radd__(self, us: float) -> "Cost":
-        """For planners that still give plain microseconds."""
+        """The cost of a plan that launches nothing is a plain number."""
         cycles = us * self.profile.cycles_per_us
         return Cost(self.profile, cycles + self.cycles, ((1, cycles), (1, self)))
 

@@ -75,6 +75,14 @@ def test_the_problems_reach_every_family():
     assert families >= {"wgmma", "mma", "narrow", "stem", "depthwise", "padded"}
 
 
+def test_every_buffer_that_a_plan_names_is_given_a_size():
+    texts = problems(24)
+    assert {text.split()[0] for text in texts} == {"conv", "matmul"}
+    for plans, sizes, _ in (planned(text, GPU) for text in texts):
+        holes = [hole for plan in plans[:3] for launch in plan.launches for _, hole in launch.packed.holes]
+        assert {getattr(hole, "pointer", hole).buffer for hole in holes} - {"workspace"} == {at.buffer for at in sizes}
+
+
 @pytest.mark.parametrize("path", sorted(tune.TIMINGS.parent.glob("*.jsonl")), ids=lambda path: path.stem)
 def test_the_stored_timings_are_of_plans_that_are_still_offered(path):
     """If this fails, the planners have changed so much that the card must be measured again."""
