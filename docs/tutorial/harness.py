@@ -93,7 +93,7 @@ def time_us(rung: Rung, layer: Layer, device: Device) -> float:
 
     problem, work = layer.problem(rung.conv_pass), rung.plan(layer, device.properties)
     plan = plan_conv(problem, device.properties)._replace(**work._asdict())
-    return measure_plans(problem, [plan], device)[0]
+    return measure_plans([plan], problem.sizes, problem.dtype, device)[0]
 
 
 def teraflops(layer: Layer, microseconds: float) -> float:
