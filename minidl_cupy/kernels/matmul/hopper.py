@@ -168,7 +168,8 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
 def _fits(problem: MatmulProblem, is_plain: bool, tile: Tile) -> bool:
     """Whether the tile has the registers that it needs, and is not needlessly large."""
     accumulators, is_tf32 = tile.warpgroup_m * tile.n // 128, problem.dtype is float32
-    if is_tf32 and problem.a.transposed and (tile.warpgroup_m != 128 or accumulators > 160):
+    most_exchanged = 128 if problem.b.transposed else 160
+    if is_tf32 and problem.a.transposed and (tile.warpgroup_m != 128 or accumulators > most_exchanged):
         return False
     if is_tf32 and not is_plain and accumulators > (64 if tile.consumers == 3 else 128):
         return False
@@ -193,7 +194,7 @@ def schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -
                     yield whole._replace(partials=partials, buffers=buffers * (is_plain or partials > 1))
         for splits in () if tile.ping_pong else (2, 4, 8):
             usable = gpu.sm_count if splits == 2 else gpu.sm_count * 7 // 8  # a cluster lies within one uneven GPC
-            fits = splits <= 4 * tile.consumers and 4 * tile.m * tile.n <= 160 << 10
+            fits = splits <= 4 * tile.consumers and tile.m * tile.n <= 192 * 192  # larger ones spill
             if fits and 2 * splits <= k_tile_count(problem) and _work_tiles(problem, Schedule(tile)) * splits <= usable:
                 yield Schedule(tile, cluster_splits=splits, buffers=buffers * is_plain)
 
