@@ -1,0 +1,72 @@
+"""The table from ATen's operators to rules, which compute them on traced minidl tensors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from minidl.core.backend import Backend
+from minidl.core.dtypes import DType
+from minidl.core.primitives import Precision
+from minidl.core.spec import Shape
+from minidl.tensor import Tensor
+
+aten: Any = torch.ops.aten
+
+
+class Unsupported(Exception):
+    """Raised by a rule for arguments that it does not cover. The message is the reason that a user reads."""
+
+
+class Precisions(NamedTuple):
+    conv: Precision = "highest"
+    matmul: Precision = "highest"
+
+
+def precisions() -> Precisions:
+    """What PyTorch's TF32 switches allow now."""
+    backends: Any = torch.backends
+    conv, matmul = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+    return Precisions("high" if conv == "tf32" else "highest", "high" if matmul == "tf32" else "highest")
+
+
+class Call(Protocol):
+    """What a rule may know besides the operator's arguments."""
+
+    backend: Backend
+    precisions: Precisions
+    promised: Any  # the node's result in PyTorch's trace: a fake tensor, or a sequence of them
+
+    def dtype(self, result: int = 0) -> DType:
+        """The dtype that PyTorch gives one of the results."""
+
+    def random_bits(self, shape: Shape) -> Tensor:
+        """64 new random bits for each element."""
+
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# A rule takes a `Call` and then the operator's arguments, without those that only say where a result lies in memory.
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def overloads(names: str) -> list[Any]:
+    """The operators named as in "relu add.Tensor"."""
+    pairs = [name.partition(".") for name in names.split()]
+    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in pairs]
+
+
+def translates(*operators: Any) -> Callable[[Rule], Rule]:
+    """Registers a rule. A string stands for the ATen operators that it names."""
+
+    def register(rule: Rule) -> Rule:
+        for given in operators:
+            RULES.update(dict.fromkeys(overloads(given) if isinstance(given, str) else [given], rule))
+        return rule
+
+    return register
+
+
+def same_as(function: Callable[..., Any], names: str) -> None:
+    """Registers a minidl function that takes these operators' own arguments."""
+    translates(names)(lambda call, *args, **kwargs: function(*args, **kwargs))
