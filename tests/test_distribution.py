@@ -12,7 +12,7 @@ import pytest
 import minidl
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ("minidl", "minidl_cupy")
+PACKAGES = ("minidl", "minidl_cupy", "minidl_torch")
 
 
 def build(kind, source, target):

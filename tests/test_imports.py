@@ -7,7 +7,7 @@ import pytest
 import minidl
 from tests.imports import against_the_order, import_graph, read_sources, within
 
-SOURCES = read_sources(Path(__file__).parent.parent, "minidl", "minidl_cupy")
+SOURCES = read_sources(Path(__file__).parent.parent, "minidl", "minidl_cupy", "minidl_torch")
 GRAPH = import_graph(SOURCES)
 
 
@@ -38,6 +38,11 @@ LAYERS = {
     "minidl_cupy": [
         *(layer("minidl_cupy", name) for name in ("device", "tuning", "kernels", "compiler", "executor")),
         {"minidl_cupy", "minidl_cupy.backend"},
+    ],
+    "minidl_torch": [
+        layer("minidl_torch", "aten"),
+        layer("minidl_torch", "execution"),
+        {"minidl_torch"},
     ],
 }
 
@@ -84,9 +89,11 @@ def test_the_core_knows_no_gpu_and_the_plugin_knows_only_the_seam():
     def imported_by(package):
         return set().union(*map(GRAPH.get, modules_of(package)))
 
-    assert not {name.partition(".")[0] for name in imported_by("minidl")} & {"cupy", "minidl_cupy", "cuda", "torch"}
+    outside = {"cupy", "minidl_cupy", "cuda", "torch", "minidl_torch"}
+    assert not {name.partition(".")[0] for name in imported_by("minidl")} & outside
     used = {".".join(name.split(".")[:2]) for name in imported_by("minidl_cupy")}
-    assert {name for name in used if within(name, "minidl") or within(name, "torch")} == layer("minidl", "core fusion")
+    others = {name for name in used if name.partition(".")[0] in ("minidl", "minidl_torch", "torch")}
+    assert others == layer("minidl", "core fusion")
 
 
 @pytest.mark.parametrize(

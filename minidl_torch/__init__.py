@@ -1,0 +1,1 @@
+"""minidl's kernels for PyTorch programs: `torch.compile(model, backend="minidl")`."""
