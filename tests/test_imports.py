@@ -40,8 +40,12 @@ LAYERS = {
         {"minidl_cupy", "minidl_cupy.backend"},
     ],
     "minidl_torch": [
+        layer("minidl_torch", "internals options report"),
         layer("minidl_torch", "aten"),
         layer("minidl_torch", "execution"),
+        layer("minidl_torch", "pieces region"),
+        layer("minidl_torch", "graph"),
+        layer("minidl_torch", "backend"),
         {"minidl_torch"},
     ],
 }

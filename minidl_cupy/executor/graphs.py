@@ -1,7 +1,7 @@
 """Records tasks as CUDA graphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -29,25 +29,33 @@ class CardEngine(Engine):
 
         return ((key, list(positions)) for key, positions in groupby(range(len(tasks)), recordable))
 
-    def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
+    def queue(
+        self,
+        tasks: Sequence[Task],
+        branches: Sequence[Branch],
+        addresses: Sequence[int],
+        positions: Iterable[int],
+        side: Any,
+        main: Any,
+    ) -> None:
+        """Queues the tasks at these positions on the stream `main`, and their branches on `side`."""
         aside = {at: branch for branch in branches for at in range(branch.first, branch.end)}
-        side = cupy.cuda.Stream(non_blocking=True)
         awaited: dict[int, list[Any]] = defaultdict(list)
+        for at in positions:
+            branch = aside.get(at)
+            if branch and at == branch.first:
+                side.wait_event(self.device.mark(main))
+            with on_stream(side if branch else main):
+                self.run(tasks[at : at + 1], addresses)
+            if branch and at == branch.end - 1:
+                awaited[branch.join - 1].append(self.device.mark(side))
+            for event in awaited[at]:
+                main.wait_event(event)
 
-        def queue(positions: list[int], main: Any) -> None:
-            for at in positions:
-                branch = aside.get(at)
-                if branch and at == branch.first:
-                    side.wait_event(self.device.mark(main))
-                with on_stream(side if branch else main):
-                    self.run(tasks[at : at + 1], addresses)
-                if branch and at == branch.end - 1:
-                    awaited[branch.join - 1].append(self.device.mark(side))
-                for event in awaited[at]:
-                    main.wait_event(event)
-
+    def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
+        side = cupy.cuda.Stream(non_blocking=True)
         pieces = [
-            capture(partial(queue, positions)).launch
+            capture(partial(self.queue, tasks, branches, addresses, positions, side)).launch
             if recordable
             else partial(self.run, [tasks[at] for at in positions], addresses)
             for recordable, positions in self._segments(tasks)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from minidl.core.program import Program
+from minidl_torch.execution.card import Card
 from minidl_torch.execution.host import HostExecutable
+from minidl_torch.execution.routine import CardExecutable
 from minidl_torch.execution.tensors import Strides
 
 __all__ = ["Executable", "Strides", "executable"]
@@ -14,11 +16,24 @@ __all__ = ["Executable", "Strides", "executable"]
 Executable = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
-def executable(program: Program, device: torch.device, strides: Sequence[Strides | None] | None = None) -> Executable:
+def card_of(device: torch.device) -> Card | None:
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        raise ValueError(f"minidl runs on 'cpu' and 'cuda' tensors, got {device}")
+    from minidl_torch.execution.cuda import cuda_card
+
+    return cuda_card(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def executable(
+    program: Program, device: torch.device, strides: Sequence[Strides | None] | None = None, replay: bool = False
+) -> Executable:
     """The program as a function of tensors on `device`, which have its inputs' shapes and dtypes, and any strides.
 
     Outputs are new tensors with no history. Each has its `strides`, which must not overlap, or ours where those are
-    None. On a card, float32 products follow PyTorch's TF32 switches at each call, whatever the program's precisions.
+    None. With `replay`, a card's launches are recorded as CUDA graphs.
     """
     wanted = [None] * len(program.outputs) if strides is None else list(strides)
-    return HostExecutable(program, wanted)
+    card = card_of(device)
+    return HostExecutable(program, wanted) if card is None else CardExecutable(card, program, wanted, replay)

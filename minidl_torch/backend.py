@@ -1,0 +1,87 @@
+"""The entry point by which `torch.compile` finds minidl. AOTAutograd differentiates, and minidl runs its graphs."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from minidl_torch.aten import decompositions, partition, rewrite
+from minidl_torch.aten.fakes import example, is_dense
+from minidl_torch.graph import CompiledGraph, inputs_of, outputs_of
+from minidl_torch.internals import aot_autograd, boxed, decline_donated_buffers, static_input_positions
+from minidl_torch.options import Options, read_options
+from minidl_torch.pieces import unsupported_nodes, with_promised_strides
+from minidl_torch.report import Fallback, counted, describe, forget, note
+
+
+def _has_shape_of(gradient: Any, primal: Any) -> bool:
+    if not (isinstance(gradient, torch.Tensor) and isinstance(primal, torch.Tensor)) or primal.layout != torch.strided:
+        return False
+    shape = list(map(example, primal.shape))
+    return None not in shape and shape == list(map(example, gradient.shape)) and is_dense(primal)
+
+
+class _Compilation:
+    """AOTAutograd's callbacks for one of Dynamo's graphs. It passes nodes from forward to backward by name."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.private: set[str] = set()  # saved for backward, and read there by our own kernels alone
+        self.resident: set[str] = set()
+        self.primals: list[Any] = []  # the forward graph's inputs, as fake tensors
+        self.fallbacks: list[Fallback] = []
+
+    def unsupported(self, gm: GraphModule, graph: str) -> dict[Node, str]:
+        found = unsupported_nodes(gm)
+        calls = (node for node in found if node.target is not operator.getitem)
+        self.fallbacks += [describe(node, found[node], graph) for node in calls]
+        return found
+
+    def partition(self, joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+        forward, backward = partition(joint, inputs, **settings)
+        seen = with_promised_strides(backward, self.unsupported(backward, "backward"), ())
+        returned = [node for node in outputs_of(forward)[: settings["num_fwd_outputs"]] if isinstance(node, Node)]
+        self.private = {node.name for node in inputs_of(backward)} - {node.name for node in (*seen, *returned)}
+        return forward, backward
+
+    def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        unsupported, inputs = self.unsupported(gm, "forward"), inputs_of(gm)
+        if self.options.strict and self.fallbacks:
+            lines = "".join(f"\n  {fallback}" for fallback in counted(self.fallbacks))
+            raise NotImplementedError(f"the minidl backend is strict, and these would stay in PyTorch:{lines}")
+        note(self.fallbacks)
+        decline_donated_buffers()
+        static = set(static_input_positions())
+        self.resident = {node.name for at, node in enumerate(inputs) if at in static}
+        self.primals = [node.meta.get("val") for node in inputs]
+        visible = [node for node in outputs_of(gm) if isinstance(node, Node) and node.name not in self.private]
+        return boxed(CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs))
+
+    def backward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Autograd takes a gradient in any strides, but copies one that lacks its parameter's."""
+        like = {
+            gradient: primal
+            for gradient, primal in zip(outputs_of(gm), self.primals, strict=False)
+            if isinstance(gradient, Node) and _has_shape_of(gradient.meta.get("val"), primal)
+        }
+        graph = CompiledGraph(gm, unsupported_nodes(gm), (), self.resident, like, self.options.cudagraphs)
+        return boxed(graph)
+
+
+def compile_graph(
+    gm: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    compilation = _Compilation(read_options(mode, options))
+    rewrite(gm)
+    return aot_autograd(
+        fw_compiler=compilation.forward,
+        bw_compiler=compilation.backward,
+        partition_fn=compilation.partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(gm, example_inputs)
+
+
+compile_graph.reset = forget  # type: ignore[attr-defined]  # for `torch.compiler.reset`

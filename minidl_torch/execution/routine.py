@@ -1,0 +1,151 @@
+"""Programs on a card, in memory that each call takes from PyTorch's allocator.
+
+A routine keeps no memory, so no call can overwrite what an earlier one returned. A recorded segment is replayed only
+when the allocator has handed out the very addresses that it was recorded on, which in a training loop it soon does.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from operator import itemgetter, or_
+from typing import Any
+
+import torch
+
+from minidl.core.primitives import Check
+from minidl.core.program import Program
+from minidl_cupy.compiler.layout import VECTOR_BYTES, Layout, make_layout
+from minidl_cupy.executor.buffer import Buffer, any_overlaps
+from minidl_cupy.executor.executable import MAX_VARIANTS, remember, written_positions
+from minidl_torch.execution.card import Card
+from minidl_torch.execution.lowering import lowering
+from minidl_torch.execution.segments import Segment, plan_segments
+from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, strides_like
+from minidl_torch.internals import assert_async
+
+MAX_GRAPHS = 32  # of one segment
+_LONGEST_MESSAGE = 250  # that PyTorch's assertion takes
+
+_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
+
+
+class _Runner:
+    """Launches one segment."""
+
+    def __init__(self, card: Card, segment: Segment) -> None:
+        self.card, self.segment = card, segment
+        self.launchers = list(map(card.engine.launcher, segment.tasks))
+        self.key = itemgetter(*segment.owners) if segment.recordable and segment.owners else None
+        self.seen: dict[Hashable, None] = {}
+        self.graphs: dict[Hashable, Callable[[], None]] = {}
+
+    def __call__(self, addresses: list[int], capturing: bool) -> None:
+        key = None if capturing or self.key is None else self.key(addresses)
+        graph = self.graphs.get(key)
+        if graph is not None:
+            return graph()
+        segment = self.segment
+        for slot, owner, offset in segment.places:
+            addresses[slot] = addresses[owner] + offset
+        if capturing:
+            return self.card.run_branched(segment.tasks, segment.branches, addresses)
+        if key in self.seen:  # recording costs several runs, so it waits until addresses come back
+            graph = self.card.engine.record(segment.tasks, segment.branches, addresses.copy())
+            return remember(self.graphs, key, graph, MAX_GRAPHS)()
+        if key is not None:
+            remember(self.seen, key, None, MAX_GRAPHS)
+        for launcher in self.launchers:
+            launcher(addresses)
+
+
+def _failure_message(program: Program) -> str:
+    rules = dict.fromkeys(node.primitive.rule for node in program.nodes if isinstance(node.primitive, Check))
+    message = "minidl: an index is out of range" + "".join(f", or this is broken: {rule}" for rule in rules)
+    return message[:_LONGEST_MESSAGE]
+
+
+class Routine:
+    """A program, lowered for one set of input layouts."""
+
+    def __init__(
+        self,
+        card: Card,
+        program: Program,
+        layouts: Sequence[Layout],
+        strides: Sequence[Strides | None],
+        in_place: bool,
+        replay: bool,
+    ) -> None:
+        resident = {at for at, value in enumerate(program.inputs) if value in program.resident}
+        with lowering(card.engine, program, layouts, strides, in_place, replay) as launches:
+            segments = plan_segments(launches, resident, replay)
+        self.card, self.lowered = card, launches.lowered
+        tensors = {
+            slot: (shape, strides_like(shape, layout.strides) if wanted is None else wanted, TORCH_DTYPES[dtype])
+            for ((slot, _), layout, _), wanted in zip(self.lowered.outputs, strides, strict=True)
+            for shape, dtype in [layout.spec]
+        }
+        self.outputs = list(tensors)
+        self.steps = [
+            (
+                [(slot, *tensors.get(slot, ((size,), (1,), torch.uint8))) for slot, size in segment.births.items()],
+                _Runner(card, segment),
+                segment.deaths,
+            )
+            for segment in segments
+        ]
+        self.passed: torch.Tensor | None
+        fault, self.passed = card.fault if self.lowered.can_fail else (0, None)
+        self.message = _failure_message(program)
+        self.unplaced = [0] * (len(self.lowered.sizes) + 1 + len(segments)) + [fault]
+
+    def run(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
+        empty, capturing = self.card.empty, self.card.is_capturing()
+        held: list[Any] = inputs + self.unplaced
+        addresses += self.unplaced
+        inputs.clear()
+        for births, runner, deaths in self.steps:
+            for slot, shape, strides, dtype in births:
+                held[slot] = empty(shape, strides, dtype)
+                addresses[slot] = held[slot].data_ptr()
+            runner(addresses, capturing)
+            for slot in deaths:  # the allocator gives their memory only to later work on this stream
+                held[slot] = None
+        if self.passed is not None:
+            # Our kernels skip a bad index. This fails as PyTorch's own do, with no wait, and in a captured graph too.
+            assert_async(self.passed, self.message)
+        return [held[slot] for slot in self.outputs]
+
+
+class CardExecutable:
+    def __init__(self, card: Card, program: Program, strides: Sequence[Strides | None], replay: bool) -> None:
+        self.card, self.program, self.strides, self.replay = card, program, strides, replay
+        self.written = written_positions(program)
+        self.routines: dict[Hashable, Routine] = {}
+        self.apart: dict[Hashable, None] = {}  # addresses at which no written input overlaps another
+
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self.card.in_stream(self._run, inputs)
+
+    def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        addresses, strides = list(map(_address, inputs)), tuple(map(_strides, inputs))
+        misaligned = reduce(or_, addresses, 0) % VECTOR_BYTES and tuple([at % VECTOR_BYTES for at in addresses])
+        in_place = not self.written or self._are_apart(addresses, strides)
+        key = (strides, misaligned, in_place)
+        routine = self.routines.get(key)
+        if routine is None:
+            layouts = self._layouts(addresses, strides)
+            routine = Routine(self.card, self.program, layouts, self.strides, in_place, self.replay)
+            remember(self.routines, key, routine, MAX_VARIANTS)
+        return routine.run(inputs, addresses)
+
+    def _layouts(self, addresses: list[int], strides: Sequence[Strides]) -> list[Layout]:
+        return list(map(make_layout, [value.spec for value in self.program.inputs], strides, addresses))
+
+    def _are_apart(self, addresses: list[int], strides: tuple[Strides, ...]) -> bool:
+        key = (strides, *addresses)
+        if key not in self.apart:
+            buffers = [Buffer(None, *pair) for pair in zip(addresses, self._layouts(addresses, strides), strict=True)]
+            if any_overlaps(buffers, self.written):
+                return False
+            remember(self.apart, key, None, MAX_GRAPHS)
+        return True

@@ -1,0 +1,58 @@
+"""What we use of PyTorch beyond its public API. It is tested with PyTorch 2.11 and 2.13."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+with suppress(ImportError):  # `internal` says what is missing
+    import torch._dynamo.backends.common
+
+
+def internal(name: str) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError as error:
+        raise ImportError(
+            f"minidl_torch needs torch.{name}, which PyTorch {torch.__version__} lacks; "
+            "install PyTorch 2.11 or 2.13, or a newer minidl"
+        ) from error
+
+
+assert_async = internal("_assert_async")
+fp32_precision = internal("_C._get_fp32_precision_getter")
+empty_strided_cuda = internal("_C._dynamo.guards._empty_strided_cuda")  # half of torch.empty_strided's time
+aot_autograd = internal("_dynamo.backends.common.aot_autograd")
+tracing_context = internal("_guards.TracingContext.get")
+_Overload = internal("_ops.OpOverload")
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """The function from a card to the handle of its current stream. Only a PyTorch with CUDA has it."""
+    return internal("_C._cuda_getCurrentRawStream")
+
+
+def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
+    """Has AOTAutograd pass one list of inputs, to which it keeps no other reference."""
+
+    def call(inputs: list[Any]) -> list[Any]:
+        return function(inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def static_input_positions() -> list[int]:
+    """The parameters and buffers among the inputs of the forward graph that is being compiled."""
+    return list(tracing_context().fw_metadata.static_input_indices)
+
+
+def decline_donated_buffers() -> None:
+    """Or AOTAutograd assumes that backward overwrites what was saved, and refuses a later `retain_graph=True`."""
+    tracing_context().fw_metadata.bw_donated_idxs = []
+
+
+def writes_to_an_argument(target: Any) -> bool:
+    return isinstance(target, _Overload) and target._schema.is_mutable
