@@ -5,8 +5,9 @@
 //   Pipeline    One producer warp, and a TmaPipeline whose stages hold a K tile of both operands.
 //   Cluster     Either PAIRED blocks take adjacent tiles, and each multicasts half of the operand that they share. Or
 //               SPLITS blocks split one tile's K, and add it up through each other's shared memory.
-//   TF32        wgmma cannot transpose it. So a transposed A goes through registers, and D is then stored transposed: the
-//               planner has exchanged the operands. If B is transposed too, spare warps transpose it in each stage.
+//   EXCHANGED   The planner has made the problem's B this kernel's A, so D is stored transposed.
+//   TF32        wgmma cannot transpose it. So a transposed A, which is always EXCHANGED, goes through registers. If B is
+//               transposed too, spare warps transpose it in each stage.
 //   Bound by    the tensor cores and the card's power, or by memory where K is short.
 #pragma once
 #include <kernels/matmul/panels.cuh>
@@ -16,12 +17,12 @@
 namespace matmul {
 
 // The result is of type D. It leaves by TMA if there are BUFFERS for that, and else in vectors of VECTOR.
-template <class T, class D, bool TRANSPOSED_A, bool TRANSPOSED_B, int WARPGROUP_M, int TILE_N, int CONSUMERS, bool PING_PONG,
-          bool PAIRED, int SPLITS, int BUFFERS, int VECTOR, class Epilogue>
+template <class T, class D, bool TRANSPOSED_A, bool TRANSPOSED_B, bool EXCHANGED, int WARPGROUP_M, int TILE_N, int CONSUMERS,
+          bool PING_PONG, bool PAIRED, int SPLITS, int BUFFERS, int VECTOR, class Epilogue>
 struct Hopper {
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS, SHARERS = PING_PONG ? 1 : CONSUMERS, CLUSTER = PAIRED ? 2 : SPLITS;
   static constexpr int TILE_M = SHARERS * WARPGROUP_M, TILE_K = ROW_BYTES / sizeof(T), M_FRAGMENTS = WARPGROUP_M / WGMMA_M;
-  static constexpr bool EXCHANGED = sizeof(T) == 4 && TRANSPOSED_A, TRANSPOSES_B = sizeof(T) == 4 && TRANSPOSED_B;
+  static constexpr bool A_IN_REGISTERS = sizeof(T) == 4 && TRANSPOSED_A, TRANSPOSES_B = sizeof(T) == 4 && TRANSPOSED_B;
   // A lone consumer needs no more registers than it starts with, and then leaves room for a second block on its SM.
   static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
   static constexpr int PRODUCER_REGISTERS = TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32, TRANSPOSERS = TILE_N % 96 ? 2 : 3;
@@ -30,14 +31,16 @@ struct Hopper {
   // A transposed operand comes in squares.
   static constexpr int LOADED_N = TRANSPOSED_B ? (TILE_N + TILE_K - 1) / TILE_K * TILE_K : TILE_N;
   static constexpr int B_AT = TILE_M * ROW_BYTES, STAGE_BYTES = B_AT + LOADED_N * ROW_BYTES;
-  static constexpr int PANEL_ROWS = WARPGROUP_M / 4, PANEL_COLUMNS = sizeof(D) == 2 && TILE_N % 64 == 0 && VECTOR > 1 ? 64 : 32;
-  static constexpr int STRIP_STEP = EXCHANGED ? MMA_M : WGMMA_M, PANELS = TILE_N / PANEL_COLUMNS;
+  static constexpr int PANEL_M = WARPGROUP_M / 4, PANEL_N = sizeof(D) == 2 && TILE_N % 64 == 0 && VECTOR > 1 ? 64 : 32;
+  static constexpr int PANEL_ROWS = EXCHANGED ? PANEL_N : PANEL_M, PANEL_COLUMNS = EXCHANGED ? PANEL_M : PANEL_N;
+  static constexpr int STRIP_STEP = EXCHANGED ? MMA_M : WGMMA_M, PANELS = TILE_N / PANEL_N;
   using Panels = Choose<BUFFERS == 0, EpiloguePanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, VECTOR>,
                         TmaPanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, BUFFERS>>;
   using Pipeline = Choose<PAIRED, MulticastPipeline<2>, TmaPipeline>;
   using Accumulators = WarpgroupAccumulators<WARPGROUP_M, TILE_N>;
   static_assert(SPLITS == 1 || !(PAIRED || PING_PONG));
-  static_assert(EXCHANGED ? M_FRAGMENTS == 2 && CONSUMERS == 2 : !TRANSPOSES_B);
+  static_assert(A_IN_REGISTERS ? EXCHANGED && M_FRAGMENTS == 2 && CONSUMERS == 2 : !TRANSPOSES_B);
+  static_assert(A_IN_REGISTERS || !EXCHANGED || (sizeof(D) == 2 && M_FRAGMENTS == 1));
 
   // The stages follow it.
   struct alignas(1024) SharedStorage {
@@ -116,7 +119,7 @@ struct Hopper {
       int batch[BATCH_AXES];
       UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) batch[axis] = p.work.batch_sizes[axis].divmod(tile.batch);
       NOT_UNROLLED for (int k = k_tiles.begin; k < k_tiles.end; ++k)
-        pipeline.template produce<EXCHANGED>(STAGE_BYTES, [&](u32 stage, u32 barrier) {
+        pipeline.template produce<A_IN_REGISTERS>(STAGE_BYTES, [&](u32 stage, u32 barrier) {
           load<TILE_M, TRANSPOSED_A>(p.a, stage, barrier, tile.first_m, k * TILE_K, batch);
           load<LOADED_N, TRANSPOSED_B>(p.b, stage + B_AT, barrier, tile.first_n, k * TILE_K, batch);
         });
@@ -151,16 +154,16 @@ struct Hopper {
 #pragma unroll 1
       do {
         const u32 a = pipeline.data() + own_m * ROW_BYTES;
-        const u64 b = make_descriptor(pipeline.data() + B_AT, TRANSPOSED_B && !EXCHANGED ? TILE_K * ROW_BYTES : 16);
+        const u64 b = make_descriptor(pipeline.data() + B_AT, TRANSPOSED_B && !TRANSPOSES_B ? TILE_K * ROW_BYTES : 16);
         pipeline.consumer_wait();
         if constexpr (TRANSPOSES_B) mbarrier_wait(transposed_barrier(pipeline), pipeline.phase_bit);
-        if constexpr (EXCHANGED) wgmma_k_tile_transposed_tf32<true>(accumulators, a, b, [&] { pipeline.consumer_release(in_use); });
+        if constexpr (A_IN_REGISTERS) wgmma_k_tile_transposed_tf32<true>(accumulators, a, b, [&] { pipeline.consumer_release(in_use); });
         else wgmma_k_tile<T, TRANSPOSED_A, TRANSPOSED_B, K_TILE_STEPS>(accumulators, make_descriptor(a), b), pipeline.consumer_release(in_use);
         in_use = pipeline.empty_barrier(), pipeline.advance();
       } while (--left);
       if (PING_PONG && !p.scheduler.is_last(index)) PingPong<PING_PONG_BARRIER>::hand_over(warpgroup);
       wgmma_wait<0>();
-      if constexpr (EXCHANGED) __syncwarp();  // one lane releases what all have read
+      if constexpr (A_IN_REGISTERS) __syncwarp();  // one lane releases what all have read
       pipeline.consumer_release(in_use);
       pin(accumulators);
 
@@ -199,15 +202,18 @@ struct Hopper {
 
   static DEVICE void store(const Params& p, Accumulators& accumulators, const TileGrid::WorkTile& tile, int warp, u32& stored) {
     using Panel = typename Panels::Panel;
-    constexpr int COUNT = TILE_N / 2, IN_A_PANEL = PANEL_COLUMNS / 2;
+    constexpr int COUNT = TILE_N / 2, IN_A_PANEL = PANEL_N / 2;
     const int lane = lane_index(), matrix = p.work.result_matrix(tile);
     // Where accumulator `i` of a fragment lies in a panel's row, or if EXCHANGED which row it is in.
     const auto across = [&](int i) { return accumulator_column(i, lane); };
-    const auto exchanged_column = [&](int fragment) { return transposed_tf32_row<true>() % 32 + 8 * fragment; };
+    const auto exchanged_column = [&](int fragment, int i) {
+      return A_IN_REGISTERS ? transposed_tf32_row<true>() % 32 + 8 * fragment + i / 2 % 2 : accumulator_row(i, lane);
+    };
+    const int m = tile.first_m + warp % 4 * (EXCHANGED ? PANEL_M : MMA_M);
     if (p.epilogue.has_bias()) {
       UNROLLED for (int i = 0; i < M_FRAGMENTS * COUNT; ++i) {
         const int fragment = i % M_FRAGMENTS, at = i / M_FRAGMENTS;
-        const int column = EXCHANGED ? tile.first_m + warp % 4 * 32 + exchanged_column(fragment) + at / 2 % 2 : tile.first_n + across(at);
+        const int column = EXCHANGED ? m + exchanged_column(fragment, at) : tile.first_n + across(at);
         accumulators[fragment][at] += p.epilogue.bias(min(column, p.columns - 1));
       }
     }
@@ -222,11 +228,12 @@ struct Hopper {
           const float* own = accumulators[fragment] + panel * IN_A_PANEL;
           if constexpr (sizeof(D) == 2) {
             const u32* four = pairs[fragment] + (panel * IN_A_PANEL + i) / 2;
-            const int row = MMA_M * fragment + matrix_row<true>(lane / 8) + lane % 8, column = 2 * i + 8 * matrix_half<true>(lane / 8);
-            stmatrix<false>(shared_address(buffer) + Panel::offset(row, column), {four[0], four[1], four[2], four[3]});
+            const int in_m = MMA_M * fragment + matrix_row<true>(lane / 8), in_n = 2 * i + 8 * matrix_half<true>(lane / 8);
+            const int offset = Panel::offset((EXCHANGED ? in_n : in_m) + lane % 8, EXCHANGED ? in_m : in_n);
+            stmatrix<EXCHANGED>(shared_address(buffer) + offset, {four[0], four[1], four[2], four[3]});
           } else if constexpr (EXCHANGED) {  // a thread's upper and lower accumulators are adjacent columns
             const int upper = accumulator_in_row(0, i / 2);
-            store_vector(Panel::at(buffer, across(upper), exchanged_column(fragment)), Vector<float, 2>{own[upper], own[upper + 2]});
+            store_vector(Panel::at(buffer, across(upper), exchanged_column(fragment, 0)), Vector<float, 2>{own[upper], own[upper + 2]});
           } else {
             store_vector(Panel::at(buffer, MMA_M * fragment + accumulator_row(i, lane), across(i)), Vector<float, 2>{own[i], own[i + 1]});
           }
@@ -237,7 +244,7 @@ struct Hopper {
     char* const buffers = reinterpret_cast<SharedStorage*>(shared_memory())->panels[warp];
 #pragma unroll(BUFFERS ? PANELS : 1)
     for (int panel = 0; panel < PANELS; ++panel) {
-      const int m = tile.first_m + warp % 4 * (EXCHANGED ? 32 : MMA_M), n = tile.first_n + panel * PANEL_COLUMNS;
+      const int n = tile.first_n + panel * PANEL_N;
       Panels::store(p.panels, p.epilogue, buffers, stored++, {matrix, EXCHANGED ? n : m, EXCHANGED ? m : n}, [&](char* buffer) {
         UNROLLED for (int each = 0; each < PANELS; ++each)
           if ((BUFFERS ? each : opaque(each)) == panel) lay_out(buffer, each);

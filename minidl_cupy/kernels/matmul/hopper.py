@@ -1,5 +1,6 @@
 """Plans for hopper.cuh: the `wgmma` kernels."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from minidl.core.dtypes import float32
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Fields, Kernel, Launch, TensorMap, ceil_div
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, TensorMap, ceil_div, round_up
 from minidl_cupy.kernels.matmul.problem import WORK, MatmulProblem, Matrix, vector_length
 from minidl_cupy.kernels.matmul.work import ROW_BYTES, Candidate, k_tile_count, partial_counts, work_params
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
@@ -44,6 +45,7 @@ class Schedule(NamedTuple):
     cluster_splits: int = 1
     partials: int = 1
     buffers: int = 0  # for each warp's TMA stores
+    exchanged: bool = False  # whether a 16-bit kernel computes the result's transpose
 
     @property
     def cluster(self) -> int:
@@ -57,6 +59,7 @@ class Schedule(NamedTuple):
     def name(self) -> str:
         tile = self.tile
         parts = [
+            "exchanged" * self.exchanged,
             "pingpong" * tile.ping_pong,
             "lone" * (tile.consumers == 1),
             self.multicast and f"share{self.multicast}",
@@ -68,13 +71,14 @@ class Schedule(NamedTuple):
         return "-".join([f"wgmma:{tile.m}x{tile.n}", *filter(None, parts)])
 
 
-def _is_exchanged(problem: MatmulProblem) -> bool:
-    return problem.dtype is float32 and problem.b.transposed
+def _is_exchanged(problem: MatmulProblem, asked: bool = False) -> bool:
+    """Only A can be a transposed TF32 operand at little cost."""
+    return asked or (problem.dtype is float32 and problem.b.transposed)
 
 
-def _as_multiplied(problem: MatmulProblem) -> MatmulProblem:
-    """Only A can be a transposed TF32 operand at little cost, so the kernel may compute the result's transpose."""
-    return problem._replace(m=problem.n, n=problem.m, a=problem.b, b=problem.a) if _is_exchanged(problem) else problem
+def _as_multiplied(problem: MatmulProblem, asked: bool = False) -> MatmulProblem:
+    exchanged = _is_exchanged(problem, asked)
+    return problem._replace(m=problem.n, n=problem.m, a=problem.b, b=problem.a) if exchanged else problem
 
 
 def _work_tiles(problem: MatmulProblem, schedule: Schedule) -> int:
@@ -82,15 +86,25 @@ def _work_tiles(problem: MatmulProblem, schedule: Schedule) -> int:
     return problem.matrices * ceil_div(problem.m, m) * ceil_div(problem.n, n) * schedule.partials
 
 
+def _rows(cost: CostModel, problem: MatmulProblem, matrix: Matrix, extent: int) -> Cost:
+    """The rows of an operand's K tile. They count for more where they straddle sectors or lines."""
+    itemsize = problem.dtype.itemsize
+    rows = round_up(extent, ROW_BYTES // itemsize) if matrix.transposed else extent
+    alignment = math.gcd(matrix.pitch, extent * matrix.transposed, *matrix.batch_strides) * itemsize
+    return cost(row=rows, straddled_line=rows * (alignment % 128 > 0), straddled_sector=rows * (alignment % 32 > 0))
+
+
 def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Cost:
     """A K tile takes the longest of its MMAs, its loads and its latency. Power, L2 and memory bound the whole."""
     cost, tile, itemsize = CostModel("matmul_hopper", gpu), schedule.tile, problem.dtype.itemsize
     area, k_tiles = tile.m * tile.n, ceil_div(k_tile_count(problem), schedule.partials * schedule.cluster_splits)
-    block_tiles = _work_tiles(problem, schedule) * schedule.cluster
+    block_tiles, is_lone = _work_tiles(problem, schedule) * schedule.cluster, tile.consumers == 1
     mmas = cost(mma=tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4))
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
-    k_tile = longest(mmas, cost(loaded_row=tile.m + tile.n), cost(k_tile=1))
+    a_rows, b_rows = _rows(cost, problem, problem.a, tile.m), _rows(cost, problem, problem.b, tile.n)
+    stages = min(gpu.shared_bytes / (1 + is_lone) / ROW_BYTES / (tile.m + tile.n) - 1.5, _HEADER.MAX_STAGES - 1)
+    k_tile = longest(mmas, cost(loaded_row=a_rows + b_rows), cost(k_tile=1), cost(load_latency=1 / stages))
     main_loop = k_tile * k_tiles + cost(tile=1)
     stored_bytes = area * (itemsize if schedule.partials == 1 else 4) / schedule.cluster_splits
     short_stores = 16 // itemsize // vector_length(problem.dtype, problem.n) - 1
@@ -101,15 +115,20 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     each_round = main_loop + ending
     if tile.ping_pong:
         each_round = longest(main_loop, cost(overlapped=each_round), sharpness=4)
+    elif is_lone:
+        each_round = cost(beside_another=each_round)
     busy = (ceil_div(block_tiles, gpu.sm_count) - 1) * each_round + main_loop + ending
-    fetched_rows = sum(schedule.cluster_tile) / (2 if schedule.multicast else 1)
+
+    fetched = a_rows / (1 + (schedule.multicast == "a")) + b_rows / (1 + (schedule.multicast == "b"))
     all_k_tiles = block_tiles * k_tiles / gpu.sm_count
-    l2, power = (
-        cost(l2_row=fetched_rows * all_k_tiles),
-        cost(power=area * all_k_tiles, power_row=fetched_rows * all_k_tiles),
-    )
-    whole = longest(busy, l2, power, cost(memory=cost.streaming(problem.moved_bytes)), sharpness=6)
-    return cost(launch=1, full_block=tile.consumers > 1, cluster_block=schedule.cluster - 1) + whole
+    # The tiles of a tall result all read the same few lines of B, and one line serves one request at a time.
+    readers = max(map(ceil_div, (problem.m, problem.n), schedule.cluster_tile))
+    crowded = cost(crowded_line=readers * max(1, ROW_BYTES / (problem.k * itemsize)))
+    power = cost(power=area * all_k_tiles, power_row=fetched * all_k_tiles)
+    memory = cost(memory=cost.streaming(problem.moved_bytes))
+    few_sms = cost(streamed_byte=problem.moved_bytes / min(block_tiles, gpu.sm_count))
+    whole = longest(busy, cost(l2_row=fetched * all_k_tiles), crowded, power, memory, few_sms)
+    return cost(launch=1, full_block=not is_lone, cluster_block=schedule.cluster - 1) + whole
 
 
 def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, is_shared: bool) -> Fields:
@@ -126,11 +145,12 @@ def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, is_
 
 
 def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
-    problem, (tile, multicast, cluster_splits, partials, buffers) = _as_multiplied(given), schedule
+    tile, multicast, cluster_splits, partials, buffers, exchanged = schedule
+    problem = _as_multiplied(given, exchanged)
     stored, result = (float32, WORKSPACE) if partials > 1 else (given.dtype, given.result)
     if partials > 1:
         epilogue = given._replace(dtype=stored, result=result).plain_epilogue
-    types = (given.dtype, stored, problem.a.transposed, problem.b.transposed)
+    types = (given.dtype, stored, problem.a.transposed, problem.b.transposed, _is_exchanged(given, exchanged))
     vector = vector_length(stored, given.n)
     operation = _HEADER.Hopper(*types, *tile, bool(multicast), cluster_splits, buffers, vector, epilogue.type)
     slots = 0
@@ -180,11 +200,17 @@ def _fits(problem: MatmulProblem, is_plain: bool, tile: Tile) -> bool:
 def schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     problem = _as_multiplied(given)
     is_plain = not epilogue.operations and not epilogue.is_fused
+    may_exchange = given.dtype.itemsize == 2 and given.b.transposed and not given.a.transposed
     for tile in TILES:
+        buffers = 128 // tile.warpgroup_m if given.n * given.dtype.itemsize % 16 == 0 else 0
+        # A transposed operand loads well only in whole squares, so the other one takes the side that is not of those.
+        turned = _as_multiplied(given, True)
+        if may_exchange and tile.warpgroup_m == 64 and tile.n > 64 and tile.n % 64 and _fits(turned, is_plain, tile):
+            for multicast in ("", *["a"] * (turned.n > tile.n)):
+                yield Schedule(tile, multicast, buffers=buffers * is_plain, exchanged=True)
         if not _fits(problem, is_plain, tile):
             continue
         pairs = [name for name, fits in (("a", problem.n > tile.n), ("b", problem.m > tile.m)) if fits]
-        buffers = 128 // tile.warpgroup_m if given.n * given.dtype.itemsize % 16 == 0 else 0
         for multicast in ("", *(pairs if tile.consumers > 1 and not _is_exchanged(given) else ())):
             whole = Schedule(tile, multicast)
             for partials in partial_counts(
@@ -211,5 +237,5 @@ def serves(problem: MatmulProblem, gpu: DeviceProperties) -> bool:
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
     for schedule in schedules(problem, gpu, epilogue) if serves(problem, gpu) else ():
-        cost = _cost(_as_multiplied(problem), gpu, epilogue, schedule)
+        cost = _cost(_as_multiplied(problem, schedule.exchanged), gpu, epilogue, schedule)
         yield Candidate(cost, schedule.partials, partial(plan, problem, gpu, epilogue, schedule, cost))

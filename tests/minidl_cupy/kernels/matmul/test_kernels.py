@@ -57,6 +57,8 @@ CASES = [
     Case(r"fma8:128x128$", (136, 132, 72), "kt", float32, "sums", options=HIGHEST),
     Case(r"fma8:128x64-split", (70, 67, 600), "tk", float32, "bias", 16, HIGHEST),
     Case(r"^mma:64x64$", (67, 70, 131), "kt", options=UNALIGNED),
+    Case(r"128x160-exchanged-sharea-tma", (330, 136, 136), "kt", kind="bias"),
+    Case(r"192x96-exchanged$", (203, 264, 72), "kt", float16, "sums"),
     Case(r"fma:64x64$", (67, 9, 35), "tk", float64, "bias", options=BATCHED),
 ]
 
@@ -110,6 +112,7 @@ FILLING = [
     ((4100, 2312, 840), "kk", bfloat16, "high", "bias"),
     ((4100, 2312, 840), "kt", float16, "high", "sums"),
     ((776, 1544, 20001), "tt", bfloat16, "high", "plain"),
+    ((3136, 768, 3072), "kt", bfloat16, "high", "bias"),
     ((130, 1000, 4104), "kk", bfloat16, "high", "bias"),
     ((4100, 2312, 420), "kt", float32, "high", "sums"),
     ((776, 1544, 10001), "tt", float32, "high", "plain"),
