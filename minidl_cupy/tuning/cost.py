@@ -33,11 +33,6 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.profile, self.cycles + other.cycles, ((1, self), (1, other)))
 
-    def __radd__(self, us: float) -> "Cost":
-        """The cost of a plan that launches nothing is a plain number."""
-        cycles = us * self.profile.cycles_per_us
-        return Cost(self.profile, cycles + self.cycles, ((1, cycles), (1, self)))
-
     def __mul__(self, factor: Any) -> "Cost":
         return Cost(self.profile, self.cycles * factor, ((factor, self),))
 

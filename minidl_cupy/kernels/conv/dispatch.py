@@ -7,7 +7,7 @@ from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, stem
 from minidl_cupy.kernels.conv.padded import padded_plans
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
-from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan
+from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan, empty_plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
@@ -34,7 +34,7 @@ def candidate_plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue 
     """Every plan that serves the problem, the fastest by estimate first."""
     _check_limits(problem)
     if not problem.size_of(problem.result):
-        return (Plan("empty:nothing", (), 0.0),)
+        return (empty_plan(gpu),)
     ordinary = not problem.is_empty and problem.partial_order == "channels_last"
     families = (*GENERAL, *SPECIALIZED) if ordinary else GENERAL
     epilogue = epilogue or store_epilogue(problem)

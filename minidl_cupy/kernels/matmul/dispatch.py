@@ -8,7 +8,7 @@ from minidl_cupy.kernels.matmul import general, hopper
 from minidl_cupy.kernels.matmul.problem import MatmulProblem
 from minidl_cupy.kernels.matmul.work import Candidate, completed, total_cost
 from minidl_cupy.tuning.cost import Cost
-from minidl_cupy.tuning.plan import MAX_COUNT, Plan
+from minidl_cupy.tuning.plan import MAX_COUNT, Plan, empty_plan
 from minidl_cupy.tuning.problem import Epilogue
 
 
@@ -33,5 +33,5 @@ def matmul_plans(
 ) -> tuple[Plan, ...]:
     """The `count` fastest plans by estimate, or all of them."""
     if not problem.size:
-        return (Plan("empty:nothing", (), 0.0),)
+        return (empty_plan(gpu),)
     return tuple(completed(problem, gpu, epilogue, each) for each in _ranked(problem, gpu, epilogue)[:count])

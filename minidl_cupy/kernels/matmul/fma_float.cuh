@@ -25,7 +25,7 @@ template <int EXTENT, bool TRANSPOSED> struct FloatFragment {
   }
 };
 
-template <int M, int N, bool TRANSPOSED_A, bool TRANSPOSED_B, int UNROLL> struct FmaFloat {
+template <int M, int N, bool TRANSPOSED_A, bool TRANSPOSED_B> struct FmaFloat {
   using T = float;
   static constexpr int TILE_M = M, TILE_N = N, THREADS = M * N / 64, WARPS_N = N / 64;
   static constexpr bool CP_ASYNC = true;
@@ -42,7 +42,7 @@ template <int M, int N, bool TRANSPOSED_A, bool TRANSPOSED_B, int UNROLL> struct
   DEVICE void multiply(char* tile_a, char* tile_b, LoadA load_a, LoadB load_b) {
     load_a(), load_b();
     float part[8][8] = {};
-#pragma unroll(UNROLL)
+#pragma unroll 2
     for (int first_k = 0; first_k < TileA::TILE_K; first_k += 4) {
       float a[8][4], b[8][4];
       rows.load(a, tile_a, first_k), columns.load(b, tile_b, first_k);

@@ -15,7 +15,7 @@ from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 
 _HEADER, _MMA_SYNC = header("kernels/matmul/general.cuh"), header("kernels/matmul/mma_sync.cuh")
 _FMA, _FMA_FLOAT = header("kernels/matmul/fma.cuh"), header("kernels/matmul/fma_float.cuh")
-FLOAT_TILES, FLOAT_UNROLL = ((128, 128), (128, 64), (64, 64)), 2
+FLOAT_TILES = ((128, 64), (64, 64))
 MMA_TILES = ((128, 128), (128, 64), (64, 64), (128, 32))
 
 
@@ -39,10 +39,12 @@ def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple
                 yield "mma", _MMA_SYNC.MmaSync(dtype, m, n, True)
     elif has_cp_async and dtype is float32:
         for m, n in FLOAT_TILES:
-            yield "fma8", _FMA_FLOAT.FmaFloat(m, n, problem.a.transposed, problem.b.transposed, FLOAT_UNROLL)
+            yield "fma8", _FMA_FLOAT.FmaFloat(m, n, problem.a.transposed, problem.b.transposed)
 
 
-def _cost(problem: MatmulProblem, gpu: DeviceProperties, kind: str, mma: Scope, blocks: int, partials: int) -> Cost:
+def _cost(
+    problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, kind: str, mma: Scope, blocks: int, partials: int
+) -> Cost:
     """A K tile costs its MMAs and its loads. An SM with few warps cannot hide their latency."""
     cost, itemsize, area = CostModel("matmul_general", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
     a, b, result = (16 // itemsize // vector for vector in _vectors(problem))
@@ -51,9 +53,11 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, kind: str, mma: Scope, 
     k_tile += cost(short_vector=mma.TILE_M * (a - 1) + mma.TILE_N * (b - 1))
     k_tiles, on_an_sm = ceil_div(k_tile_count(problem), partials), ceil_div(blocks, gpu.sm_count)
     block = k_tile * k_tiles + cost(element=area, short_store=area * (result - 1))
+    block += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics) / partials
     alone = cost(lone_warp=block * (8 * mma.WARP / mma.THREADS), block=1, waiting_k_tile=k_tiles * (max(a, b) == 8))
     together = min(gpu.blocks_that_fit(_HEADER.SharedStorage(mma).size), 1 + 255 // mma.THREADS + (kind == "fma"))
     busy = longest(block * on_an_sm, alone * ceil_div(on_an_sm, together), sharpness=3)
+    busy += cost(doubled_up=block * max(0, min(together - on_an_sm, blocks / gpu.sm_count)))  # as in hopper.py
     return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
 
 
@@ -78,7 +82,7 @@ def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue
         name = f"{kind}:{mma.TILE_M}x{mma.TILE_N}"
         tiles = problem.matrices * ceil_div(problem.m, mma.TILE_M) * ceil_div(problem.n, mma.TILE_N)
         for partials in {
-            count for fill in (1, 2) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)
+            count for fill in (1, 2, 4) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)
         }:
-            cost = _cost(problem, gpu, kind, mma, tiles * partials, partials)
+            cost = _cost(problem, gpu, epilogue, kind, mma, tiles * partials, partials)
             yield Candidate(cost, partials, partial(_plan, problem, epilogue, name, mma, tiles, partials, cost))

@@ -118,6 +118,8 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     elif is_lone:
         each_round = cost(beside_another=each_round)
     busy = (ceil_div(block_tiles, gpu.sm_count) - 1) * each_round + main_loop + ending
+    # Blocks that start beside the last kernel's are not spread evenly, so two may share an SM while another is idle.
+    busy += cost(doubled_up=main_loop * (is_lone * min(1, block_tiles / gpu.sm_count)))
 
     fetched = a_rows / (1 + (schedule.multicast == "a")) + b_rows / (1 + (schedule.multicast == "b"))
     all_k_tiles = block_tiles * k_tiles / gpu.sm_count
@@ -125,7 +127,9 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     readers = max(map(ceil_div, (problem.m, problem.n), schedule.cluster_tile))
     crowded = cost(crowded_line=readers * max(1, ROW_BYTES / (problem.k * itemsize)))
     power = cost(power=area * all_k_tiles, power_row=fetched * all_k_tiles)
-    memory = cost(memory=cost.streaming(problem.moved_bytes))
+    is_ragged = problem.n * itemsize % 32 > 0 and problem.n > tile.n  # two tiles then write parts of one sector
+    memory = cost(memory=cost.streaming(problem.moved_bytes), memory_row=fetched * all_k_tiles)
+    memory += cost(ragged_store=cost.streaming(problem.size * itemsize * is_ragged))
     few_sms = cost(streamed_byte=problem.moved_bytes / min(block_tiles, gpu.sm_count))
     whole = longest(busy, cost(l2_row=fetched * all_k_tiles), crowded, power, memory, few_sms)
     return cost(launch=1, full_block=not is_lone, cluster_block=schedule.cluster - 1) + whole

@@ -54,7 +54,7 @@ CASES = [
     Case(r"128x128-pingpong-share.-tma", (260, 136, 72), "kk", float32),
     Case(r"128x128-pingpong$", (270, 136, 168), "kt", float32, "sums"),
     Case(r"256x128-tma\d$", (136, 264, 168), "tt", float32, "bias"),
-    Case(r"fma8:128x128$", (136, 132, 72), "kt", float32, "sums", options=HIGHEST),
+    Case(r"fma8:64x64$", (136, 132, 72), "kt", float32, "sums", options=HIGHEST),
     Case(r"fma8:128x64-split", (70, 67, 600), "tk", float32, "bias", 16, HIGHEST),
     Case(r"^mma:64x64$", (67, 70, 131), "kt", options=UNALIGNED),
     Case(r"128x160-exchanged-sharea-tma", (330, 136, 136), "kt", kind="bias"),
