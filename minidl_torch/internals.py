@@ -28,6 +28,19 @@ aot_autograd = internal("_dynamo.backends.common.aot_autograd")
 tracing_context = internal("_guards.TracingContext.get")
 _Overload = internal("_ops.OpOverload")
 
+# For converted layers.
+ConvNd = internal("nn.modules.conv._ConvNd")
+suggest_memory_format = internal("_prims_common.suggest_memory_format")
+has_storage = internal("_C._has_storage")
+dispatch_mode_count = internal("_C._len_torch_dispatch_stack")
+_in_func_transform = internal("_C._are_functorch_transforms_active")
+internal("autograd.forward_ad._current_level")
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return _in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+
 
 def raw_stream_getter() -> Callable[[int], int]:
     """The function from a card to the handle of its current stream. Only a PyTorch with CUDA has it."""

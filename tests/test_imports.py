@@ -43,6 +43,7 @@ LAYERS = {
         layer("minidl_torch", "internals options report"),
         layer("minidl_torch", "aten"),
         layer("minidl_torch", "execution"),
+        layer("minidl_torch", "conversion"),
         layer("minidl_torch", "pieces region"),
         layer("minidl_torch", "graph"),
         layer("minidl_torch", "backend"),
