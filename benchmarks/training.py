@@ -1,276 +1,242 @@
 """Times a whole training step beside PyTorch's best: bfloat16 autocast, SGD with momentum, the same weights.
 
-    python benchmarks/training.py [NETWORK ...] [--only-minidl] [--autotune] [--recorded] [--table]
-
-PyTorch gets channels-last, cudnn.benchmark, its fused optimizer, torch.compile and a CUDA graph of the whole step.
-Each network has a process of its own. They take turns to compile, with empty caches, and to run on the card.
+The sides are minidl alone, torch.compile with our backend and with Inductor, and `convert` beside eager PyTorch.
+PyTorch gets channels-last, cudnn.benchmark and its fused optimizer. Each side of each network has a process and
+empty caches of its own. They compile side by side, and are timed one at a time while the others are idle.
 """
 
 import argparse
-import math
-import multiprocessing
-import os
-import random
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from threading import BrokenBarrierError
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import networks
-import numpy as np
+from processes import Remote, RemoteError
+from training_report import Figures, report
+from training_sides import Backend, Convert, Inductor, Minidl
 
-import minidl
-
-CHECKED_STEPS = 3
-SETTLING_STEPS = 8  # until a step that cannot be replayed is no longer watched
+SIDES = {"minidl": Minidl, "backend": Backend, "inductor": Inductor, "convert": Convert}
+CONVERTED = ("mobilenet_v2", "convnext_tiny", "resnext50_32x4d")
+CACHES = ("MINIDL_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # Each side rounds every activation to bfloat16, whose steps are 2^-8 of a value. A loss is a mean over the batch, so it
 # gets one such step for the logits and one for the drift of the weights.
 LOSS_TOLERANCE = 2 * 2.0**-8
+DROPOUT_DEVIATIONS = 5
 ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 0.05, 3
 
-Step = Callable[[], Any]
+Who = tuple[str, str]  # a side and a network
 
 
-class Trainer:
-    """One network with its batch and optimizer, in either framework."""
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, folder: str) -> None:
+        self.options, self.folder, self.began = options, folder, time.perf_counter()
+        self.remotes: dict[Who, Remote] = {}
+        self.results: dict[str, Figures] = {name: {} for name in options.networks}
+        self.prepared: dict[Who, set[str]] = defaultdict(set)
+        self.expected: dict[Who, tuple[list[float], float]] = {}
+        self.failures: list[str] = []
+        self.device = "no device"
 
-    def __init__(self, framework: Any, name: str) -> None:
-        generator, shape = np.random.default_rng(0), networks.INPUT_SHAPES[name]
-        self.framework = framework
-        self.model = networks.build(name, framework.nn).to("cuda").to(memory_format=framework.channels_last)
-        images = framework.from_numpy(generator.standard_normal(shape, np.float32)).to("cuda")
-        self.images = images.to(memory_format=framework.channels_last)
-        self.labels = framework.from_numpy(generator.integers(10, size=shape[0])).to("cuda")
-        self.optimizer = framework.optim.SGD(self.model.parameters(), 1e-3, momentum=0.9, fused=True)
+    def say(self, text: str) -> None:
+        print(f"[{time.perf_counter() - self.began:5.1f} s] {text}", flush=True)
 
-    def loss(self, images: Any, labels: Any) -> Any:
-        with self.framework.autocast("cuda", self.framework.bfloat16, cache_enabled=False):
-            return self.framework.nn.functional.cross_entropy(self.model(images), labels)
+    def fail(self, who: Who, what: str, why: str) -> None:
+        self.failures.append(f"- {' '.join(who)}, {what}: {why.strip().splitlines()[-1]}")
+        self.say(f"{' '.join(who)}: {what} failed: {why}")
 
-    def step(self, images: Any, labels: Any) -> Any:
-        self.optimizer.zero_grad()
-        loss = self.loss(images, labels)
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
+    def having(self, label: str | None, *sides: str) -> list[Who]:
+        return [who for who in self.remotes if who[0] in sides and (label is None or label in self.prepared[who])]
 
-    def on_batch(self, step: Callable[[Any, Any], Any]) -> Step:
-        return lambda: step(self.images, self.labels)
+    def start(self, group: Iterable[Who], *call: Any) -> None:
+        for who in group:
+            self.remotes[who].start(*call)
 
-    def seconds(self, step: Step, count: int = 1) -> float:
-        self.framework.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            step()
-        self.framework.cuda.synchronize()
-        return time.perf_counter() - start
+    def gather(self, group: Iterable[Who], *call: Any) -> dict[Who, Any]:
+        """The answers of those that do not fail."""
+        answers = {}
+        for who in group:
+            try:
+                answers[who] = self.remotes[who].result()
+            except RemoteError as error:
+                self.fail(who, " ".join(map(str, call)), str(error))
+        return answers
 
-    def peak_mib(self, step: Step) -> float:
-        self.framework.cuda.reset_peak_memory_stats()
-        self.seconds(step)
-        return self.framework.cuda.max_memory_allocated() / 2**20
+    def together(self, group: list[Who], *call: Any) -> dict[Who, Any]:
+        self.start(group, *call)
+        return self.gather(group, *call)
 
-    def losses(self, step: Step, weights: dict[str, np.ndarray]) -> list[float]:
-        """The first losses from these weights. Dropout is off, since the two frameworks draw different masks."""
-        self.model.load_state_dict({key: self.framework.from_numpy(array) for key, array in weights.items()})
-        for state in self.optimizer.state.values():
-            state["momentum_buffer"].zero_()
-        for module in self.model.modules():
-            module.training = not isinstance(module, self.framework.nn.Dropout)
-        found = [step().item() for _ in range(CHECKED_STEPS)]
-        self.model.train()
-        return found
+    def prepare(self, *groups: tuple[list[Who], str]) -> dict[Who, float]:
+        """Each group makes the step with its label, all side by side. Returns the seconds of their first calls."""
+        seconds: dict[Who, float] = {}
+        for group, label in groups:
+            self.start(group, "prepare", label)
+        for group, label in groups:
+            for who, first in self.gather(group, "prepare", label).items():
+                self.prepared[who].add(label)
+                seconds[who] = first
+        if seconds:
+            self.say(f"prepared {', '.join(f'{len(group)} x {label}' for group, label in groups if group)}")
+        return seconds
 
+    def note(self, what: str, figures: dict[Who, float], unit: str) -> None:
+        for (side, name), value in figures.items():
+            self.results[name][f"{side} {what}"] = value
+            self.say(f"{name}: {side} {what} {value:.3f} {unit}")
 
-def median_ms(contenders: dict[str, tuple[Trainer, Step]]) -> dict[str, float]:
-    """The contenders take turns, so that a drifting clock or temperature meets them all."""
-    rounds: dict[str, list[float]] = {label: [] for label in contenders}
-    warm_ups = {
-        label: trainer.seconds(step, LEAST_STEPS) / LEAST_STEPS for label, (trainer, step) in contenders.items()
-    }
-    for _ in range(ROUNDS):
-        for label, (trainer, step) in contenders.items():
-            count = max(LEAST_STEPS, round(ROUND_SECONDS / warm_ups[label]))
-            rounds[label].append(trainer.seconds(step, count) / count * 1e3)
-    return {label: statistics.median(times) for label, times in rounds.items()}
+    def open(self) -> None:
+        options = self.options
+        for side in [*options.sides, *(["warm"] if "minidl" in options.sides else [])]:
+            own = "minidl" if side == "warm" else side  # a new process on the caches that minidl's has filled
+            for name in options.networks:
+                if name in (CONVERTED if side == "convert" else networks.INPUT_SHAPES):
+                    caches = {variable: f"{self.folder}/{own}/{name}/{variable.lower()}" for variable in CACHES}
+                    self.remotes[side, name] = Remote(
+                        SIDES[own], name, options, f"{self.folder}/turn", environment=caches, patience=options.patience
+                    )
+        devices = self.together(list(self.remotes), "open")
+        self.close([who for who in self.remotes if who not in devices])
+        self.device = next(iter(devices.values()), self.device)
+        self.say(f"{len(devices)} processes are ready on {self.device}")
 
+    def close(self, group: list[Who]) -> None:
+        remotes = [self.remotes.pop(who) for who in group]
+        for remote in remotes:
+            remote.stop()
+        for remote in remotes:
+            remote.join()
 
-def progress(name: str, text: str) -> None:
-    print(f"{name}: {text}", file=sys.stderr, flush=True)
+    def first_steps(self, side: str, label: str) -> None:
+        group = self.having(None, side)
+        for some in [[who] for who in group] if self.options.alone else [group]:
+            self.note("first", self.prepare((some, label)), "s")
 
+    def peaks(self, side: str, label: str, what: str = "peak") -> None:
+        if self.options.device == "cuda":
+            self.note(what, self.together(self.having(label, side), "peak_mib", label), "MiB")
+            self.together(self.having(label, side), "release")
 
-def graphed(trainer: Trainer) -> Step:
-    torch = trainer.framework
-    graph = torch.cuda.CUDAGraph()
-    trainer.optimizer.zero_grad()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        trainer.step(trainer.images, trainer.labels)
-    return graph.replay
+    def find_expected_losses(self, *sides: str) -> None:
+        """Those of the eager step of the first of these sides that is there."""
+        chosen = {who[1]: who for side in reversed(sides) for who in self.having(None, side)}
+        for (_, name), expected in self.together(list(chosen.values()), "expected_losses").items():
+            self.expected.update({(side, name): expected for side in sides})
+        self.together(list(chosen.values()), "release")
 
+    def is_right(self, who: Who, label: str) -> bool:
+        for losses in self.together([who], "losses", label).values():
+            self.say(f"{who[1]}: {who[0]} {label} has losses {', '.join(f'{loss:.4f}' for loss in losses)}")
+            if who not in self.expected:
+                self.fail(who, label, "there is no eager step to check it against")
+                return False
+            expected, deviation = self.expected[who]
+            bounds = [LOSS_TOLERANCE * loss + DROPOUT_DEVIATIONS * deviation for loss in expected]
+            if all(abs(got - loss) <= bound for got, loss, bound in zip(losses, expected, bounds, strict=True)):
+                return True
+            self.fail(who, label, f"its losses are {losses}, not {expected} within {bounds}")
+        return False
 
-def recorded_ms(ours: Trainer, weights: dict[str, np.ndarray], expected: list[float]) -> dict[str, float]:
-    """Steps whose Python must run, beside the eager step: one draws from `random`, and one also reads its loss."""
+    def race(self, name: str, steps: Iterable[tuple[str, str]]) -> None:
+        """Checks and times these sides' steps. They take turns, so that a drifting clock or heat meets them all."""
+        entries = [((side, name), label) for side, label in steps if (side, name) in self.having(label, side)]
+        rounds: dict[tuple[Who, str], list[float]] = {entry: [] for entry in entries if self.is_right(*entry)}
+        for _ in range(1 + ROUNDS):  # the first warms up
+            for (who, label), times in list(rounds.items()):
+                count = max(LEAST_STEPS, round(ROUND_SECONDS / times[0])) if times else LEAST_STEPS
+                if answer := self.together([who], "seconds", label, count):
+                    times.append(answer[who] / count)
+                else:
+                    del rounds[who, label]
+        for (who, label), times in rounds.items():
+            self.note(label, {who: statistics.median(times[1:]) * 1e3}, "ms")
 
-    def drawing(images: Any, labels: Any) -> Any:
-        random.random()
-        return ours.step(images, labels)
+    def compile_with_empty_caches(self) -> None:
+        self.first_steps("minidl", "compiled")
+        self.peaks("minidl", "compiled")
+        self.first_steps("warm", "compiled")
+        self.close(self.having(None, "warm"))
+        self.first_steps("backend", "default")
+        self.peaks("backend", "default")
+        # cuDNN times its kernels in the first eager steps, so those have the machine to themselves.
+        self.prepare((self.having(None, "inductor", "convert"), "eager"))
+        self.peaks("inductor", "eager", "eager peak")
+        self.find_expected_losses("convert")
+        self.find_expected_losses("inductor", "minidl", "backend")
+        self.first_steps("inductor", "default")
+        self.peaks("inductor", "default")
 
-    def reading(images: Any, labels: Any) -> Any:
-        loss = ours.step(images, labels)
-        loss.item()
-        return loss
+    def time_compiled_steps(self) -> None:
+        for name in self.options.networks:
+            ours = [who for who in self.having("compiled", "minidl") if who[1] == name]
+            compiled = [who for who in self.having("default", "backend", "inductor") if who[1] == name]
+            self.prepare((compiled if self.options.device == "cuda" else [], "graph"))
+            steps = [(side, label) for label in ("graph", "default") for side in ("backend", "inductor")]
+            self.race(name, [("minidl", "compiled"), *steps])
+            if ours and not self.together(ours, "require_replay"):
+                self.results[name].pop("minidl compiled", None)
+            for table in self.together(ours if self.options.table else [], "kernel_table").values():
+                print(f"\n{name}\n{table}\n", flush=True)
+            if self.options.autotune and self.prepare((ours, "tuned")):
+                self.race(name, [("minidl", "tuned")])
+            self.together(ours + compiled, "release", "graph", "compiled", "tuned")
 
-    steps = {"recorded": minidl.compile(drawing), "reading": minidl.compile(reading)}
-    contenders = {label: (ours, ours.on_batch(step)) for label, step in (steps | {"eager reading": reading}).items()}
-    for label in steps:
-        ours.seconds(contenders[label][1], SETTLING_STEPS)
-        if not np.allclose(values := ours.losses(contenders[label][1], weights), expected, rtol=LOSS_TOLERANCE, atol=0):
-            raise AssertionError(f"the {label} step's losses are {values}, not {expected}")
-        ours.seconds(contenders[label][1], SETTLING_STEPS)
-    return median_ms(contenders | {"eager": (ours, ours.on_batch(ours.step))})
-
-
-def measure(name: str, options: argparse.Namespace, barrier: Any, turn: Any) -> dict[str, Any]:
-    ours = Trainer(minidl, name)
-    compiled = minidl.compile(ours.step)
-    step, eager = ours.on_batch(compiled), ours.on_batch(ours.step)
-    barrier.wait()
-    with turn:
-        found: dict[str, Any] = {"cold": ours.seconds(step), "peak": ours.peak_mib(step)}
-    progress(name, f"minidl compiled in {found['cold']:.2f} s, and peaks at {found['peak']:.0f} MiB")
-    barrier.wait()
-    weights = {key: tensor.cpu().numpy() for key, tensor in networks.build(name, minidl.nn).state_dict().items()}
-    contenders = {"compiled": (ours, step), "eager": (ours, eager)}
-    losses = {"eager": ours.losses(eager, weights)}
-    barrier.wait()
-    if not options.only_minidl:
-        import torch
-
-        torch.backends.cudnn.benchmark = True
-        torch.cuda.set_stream(torch.cuda.Stream())
-        peer, compiled_peer = Trainer(torch, name), Trainer(torch, name)
-        with turn:  # cuDNN picks its kernels by timing them
-            losses["torch"] = peer.losses(peer.on_batch(peer.step), weights)
-            spare = sum(item.nbytes for item in (*compiled_peer.model.state_dict().values(), compiled_peer.images))
-            found["torch peak"] = peer.peak_mib(peer.on_batch(peer.step)) - spare / 2**20
-        progress(name, f"PyTorch's eager step peaks at {found['torch peak']:.0f} MiB")
-        compiled_peer.loss = torch.compile(compiled_peer.loss)  # type: ignore[method-assign]
-        barrier.wait()
-        with turn:
-            found["torch cold"] = compiled_peer.seconds(compiled_peer.on_batch(compiled_peer.step))
-            progress(name, f"torch.compile took {found['torch cold']:.2f} s")
-            compiled_peer.seconds(compiled_peer.on_batch(compiled_peer.step), 2)
-            contenders["torch eager"] = (peer, peer.on_batch(peer.step))
-            contenders["torch best"] = (compiled_peer, graphed(compiled_peer))
-        barrier.wait()
-    with turn:
-        losses["compiled"] = ours.losses(step, weights)
-        expected = losses.get("torch", losses["eager"])
-        for label, values in losses.items():
-            if not np.allclose(values, expected, rtol=LOSS_TOLERANCE, atol=0):
-                raise AssertionError(f"{name}: the {label} step's losses are {values}, not {expected}")
-        found.update(median_ms(contenders), losses=losses)
-        if "was replayed" not in (explanation := minidl.tracing.explain(compiled)):
-            raise AssertionError(f"{name}: {explanation}")
-        progress(name, ", ".join(f"{label} {found[label]:.3f} ms" for label in contenders))
-        if options.recorded:
-            found.update(recorded_ms(ours, weights, expected))
-        if options.table:
-            print(f"\n{name}\n{minidl.tracing.profile(compiled, ours.images, ours.labels)}", flush=True)
-        if options.autotune:
-            minidl.backends.cudnn.benchmark = True
-            if not np.allclose(values := ours.losses(step, weights), expected, rtol=LOSS_TOLERANCE, atol=0):
-                raise AssertionError(f"{name}: the autotuned step's losses are {values}, not {expected}")
-            found.update(median_ms({"tuned": (ours, step)}))
-    return found
-
-
-def measure_or_abort(name: str, options: argparse.Namespace, barrier: Any, turn: Any) -> dict[str, Any]:
-    try:
-        return measure(name, options, barrier, turn)
-    except BaseException:
-        barrier.abort()  # or the other processes would wait for ever
-        raise
-
-
-def warm_seconds(name: str) -> float:
-    trainer = Trainer(minidl, name)
-    return trainer.seconds(trainer.on_batch(minidl.compile(trainer.step)))
-
-
-def report(results: dict[str, dict[str, Any]]) -> None:
-    columns = {
-        "compiled": "Step, ms",
-        "tuned": "Autotuned",
-        "torch best": "PyTorch's best",
-        "speed": "Speed",
-        "eager": "Eager, ms",
-        "recorded": "Recorded",
-        "eager reading": "Eager with item()",
-        "reading": "Recorded with item()",
-        "torch eager": "PyTorch eager",
-        "cold": "Cold start, s",
-        "torch cold": "torch.compile",
-        "warm": "Warm start, s",
-        "peak": "Peak, MiB",
-        "torch peak": "PyTorch eager",
-    }
-    for found in results.values():
-        if "torch best" in found:
-            found["speed"] = found["torch best"] / found["compiled"]
-    shown = [key for key in columns if all(key in found for found in results.values())]
-    print(f"\n{minidl.cuda.get_device_name()}\n\n| Network | {' | '.join(columns[key] for key in shown)} |")
-    print("|---" * (len(shown) + 1) + "|")
-    for name, found in results.items():
-        cells = (f"{found[key]:.0f}" if key.endswith("peak") else f"{found[key]:.2f}" for key in shown)
-        print(f"| {name} | {' | '.join(cells)} |")
-    if "speed" in shown:
-        mean = math.prod(found["speed"] for found in results.values()) ** (1 / len(results))
-        print(f"\nGeometric mean of the speed against PyTorch's best: {mean:.2f}x")
-    print()
-    for name, found in results.items():
-        for label, values in found["losses"].items():
-            print(f"{name}, {label}: losses {', '.join(f'{value:.4f}' for value in values)}")
+    def time_other_steps(self) -> None:
+        """All that still needs compiling is compiled at once, on no clock."""
+        ours, extras = self.having(None, "minidl"), ["recorded", "reading", "eager reading"] * self.options.recorded
+        compiled = self.having("default", "backend", "inductor") if self.options.device == "cuda" else []
+        self.prepare((compiled, "reduce-overhead"), (self.having(None, "convert"), "converted"), (ours, "eager"))
+        for label in extras:
+            self.prepare((ours, label))
+        for name in self.options.networks:
+            self.race(name, [("backend", "reduce-overhead"), ("inductor", "reduce-overhead")])
+            self.race(name, [*(("minidl", label) for label in ("eager", *extras)), ("inductor", "eager")])
+            self.race(name, [("convert", "converted"), ("convert", "eager")])
+            self.together([who for who in self.remotes if who[1] == name], "release")
 
 
-def main() -> None:
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    known = list(dict.fromkeys([*networks.INPUT_SHAPES, *CONVERTED]))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("networks", nargs="*", help=f"any of {', '.join(networks.INPUT_SHAPES)}; all by default")
-    parser.add_argument("--only-minidl", action="store_true", help="leave PyTorch out")
-    parser.add_argument("--autotune", action="store_true", help="also time the step with autotuned convolutions")
-    parser.add_argument("--recorded", action="store_true", help="also time steps whose Python cannot be skipped")
-    parser.add_argument("--table", action="store_true", help="print each kernel's time")
-    options = parser.parse_args()
-    names = options.networks or list(networks.INPUT_SHAPES)
-    if unknown := set(names) - set(networks.INPUT_SHAPES):
-        parser.error(f"there is no network named {unknown.pop()!r}")
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as caches, context.Manager() as manager:
-        barrier, turn = manager.Barrier(len(names)), manager.Lock()
-
-        def in_new_processes(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-            with ProcessPoolExecutor(len(names), context, max_tasks_per_child=1) as pool:
-                futures = [pool.submit(with_caches, f"{caches}/{name}", function, name, *arguments) for name in names]
-            errors = [error for future in futures if (error := future.exception())]
-            if errors:
-                raise min(errors, key=lambda error: isinstance(error, BrokenBarrierError))
-            return [future.result() for future in futures]
-
-        results = dict(zip(names, in_new_processes(measure_or_abort, options, barrier, turn), strict=True))
-        for name, seconds in zip(names, in_new_processes(warm_seconds), strict=True):
-            results[name]["warm"] = seconds
-    report(results)
+    parser.add_argument("networks", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="all by default")
+    parser.add_argument("--only-minidl", action="store_const", const=["minidl"], dest="sides", help="--sides minidl")
+    parser.add_argument("--alone", action="store_true", help="time each first step with no other network compiling")
+    parser.add_argument("--autotune", action="store_true", help="also time minidl with autotuned convolutions")
+    parser.add_argument("--recorded", action="store_true", help="also time minidl steps whose Python must run")
+    parser.add_argument("--table", action="store_true", help="print the time of each of minidl's kernels")
+    parser.add_argument("--contiguous", action="store_true", help="give convert and its peer NCHW tensors")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="the CPU only tries the script")
+    parser.add_argument("--batch", type=int, help="in place of each network's own")
+    parser.add_argument("--patience", type=float, default=600, help="seconds before a silent process is given up")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.networks) - set(known):
+        parser.error(f"there is no network named {unknown.pop()!r}; there are {', '.join(known)}")
+    if options.batch is not None and options.batch < 2:
+        parser.error(f"--batch must be 2 or more, got {options.batch}")
+    options.networks, options.sides = list(dict.fromkeys(options.networks or known)), list(dict.fromkeys(options.sides))
+    return options
 
 
-def with_caches(folder: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    for variable in ("MINIDL_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        os.environ[variable] = os.path.join(folder, variable.lower())
-    return function(*arguments)
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        benchmark = Benchmark(options, folder)
+        try:
+            benchmark.open()
+            benchmark.compile_with_empty_caches()
+            benchmark.time_compiled_steps()
+            benchmark.time_other_steps()
+        finally:  # an interrupted run keeps its rows
+            cold = "one network at a time" if options.alone else "a side's networks all at once"
+            print(f"\n## On {benchmark.device}\n\n{report(benchmark.results, cold)}", flush=True)
+            if benchmark.failures:
+                print("\nFailures:", *benchmark.failures, sep="\n", flush=True)
+            benchmark.close(list(benchmark.remotes))
+    return bool(benchmark.failures)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
