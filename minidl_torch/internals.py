@@ -26,6 +26,8 @@ fp32_precision = internal("_C._get_fp32_precision_getter")
 empty_strided_cuda = internal("_C._dynamo.guards._empty_strided_cuda")  # half of torch.empty_strided's time
 aot_autograd = internal("_dynamo.backends.common.aot_autograd")
 tracing_context = internal("_guards.TracingContext.get")
+min_cut_partition = internal("_functorch.partitioners.min_cut_rematerialization_partition")
+get_decompositions = internal("_decomp.get_decompositions")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.

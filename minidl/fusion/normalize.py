@@ -46,6 +46,7 @@ class NormalProgram(NamedTuple):
     writes: tuple[Write, ...]
     replayed: bool
     guarded: frozenset[Value]  # the sources of the writes that a failed check must prevent
+    resident: frozenset[Value]
 
 
 def _live(steps: Sequence[Computed | Step], needed: set[Value]) -> tuple[Computed | Step, ...]:
@@ -254,4 +255,5 @@ def normalize(program: Program) -> NormalProgram:
     writes = tuple(Write(target, normalizer.copy(source)) for target, source in program.writes)
     steps = _live(simplify(normalizer.steps), {*(item.value for item in outputs), *(write.source for write in writes)})
     guarded = frozenset(source for target, source in writes if target in program.guarded)
-    return NormalProgram(program.inputs, tuple(mark_in_range(steps)), outputs, writes, program.replayed, guarded)
+    marked = tuple(mark_in_range(steps))
+    return NormalProgram(program.inputs, marked, outputs, writes, program.replayed, guarded, program.resident)

@@ -1,17 +1,22 @@
-"""Puts units in order, decides which writes can go in place, and gathers the last small groups into shared stages."""
+"""Puts units in order, decides which writes can go in place, and gathers small groups into shared stages."""
 
 import heapq
 from collections import defaultdict
+from collections.abc import Container
 
-from minidl.core.primitives import Collective, Concat, View
+from minidl.core.primitives import Collective, Concat, UnpackBits, View
 from minidl.core.program import Value, Write
 from minidl.fusion.drafts import Dependencies
 from minidl.fusion.ir import Access, Expression, FusedProgram, Group, Operand, Step, Unit
 from minidl.fusion.normalize import NormalProgram, copy_of
 
+# Casts of weights that are no outputs take memory for longer if they run first.
+MOST_EARLY_BYTES = 64 << 20
+
 
 def _is_view(unit: Unit) -> bool:
-    return isinstance(unit, Step) and isinstance(unit.primitive, View)
+    """Whether its result may lie in its operand's memory."""
+    return isinstance(unit, Step) and isinstance(unit.primitive, View | UnpackBits)
 
 
 def _precedes_guarded_writes(unit: Unit) -> bool:
@@ -19,13 +24,19 @@ def _precedes_guarded_writes(unit: Unit) -> bool:
     return unit.can_fail if isinstance(unit, Group) else isinstance(unit.primitive, Collective)
 
 
-def _topological(children: list[set[int]]) -> list[int]:
-    """As near to the order in which the units were made as their dependencies allow."""
+def _is_cast_of(unit: Unit, values: Container[Value]) -> bool:
+    if not isinstance(unit, Group) or unit.anchor or unit.reductions or len(unit.body.nodes) != 1:
+        return False
+    return unit.body.nodes[0].primitive.name == "cast" and any(value in values for value in unit.reads)
+
+
+def _topological(children: list[set[int]], done: Container[int] = ()) -> list[int]:
+    """The units not `done`, as near to the order in which they were made as their dependencies allow."""
     waiting = [0] * len(children)
-    for followers in children:
-        for child in followers:
+    for index, followers in enumerate(children):
+        for child in () if index in done else followers:
             waiting[child] += 1
-    ready = [index for index, count in enumerate(waiting) if not count]
+    ready = [index for index, count in enumerate(waiting) if not count and index not in done]
     order = []
     while ready:
         order.append(heapq.heappop(ready))
@@ -101,10 +112,28 @@ class _Schedule:
                 found.add(index)
         return found
 
-    def stages(self) -> list[tuple[Unit, ...]]:
-        order = _topological(self.graph.children)
+    def early(self, program: NormalProgram) -> list[int]:
+        """What needs only the inputs and should not hold up its users: casts of weights, and packed masks."""
+        outputs = {self.owner(operand.value) for operand in program.outputs}
+        found, room = [], MOST_EARLY_BYTES
+        for index, unit in enumerate(self.units):
+            if self.graph.ancestors[index] or not self.graph.children[index]:
+                continue
+            if isinstance(unit, Step) and isinstance(unit.primitive, UnpackBits):
+                found.append(index)
+            elif _is_cast_of(unit, program.resident):
+                extra = sum(value.spec.nbytes for value in unit.stores if value not in outputs)
+                if extra <= room:
+                    found.append(index)
+                    room -= extra
+        return found
+
+    def stages(self, program: NormalProgram) -> list[tuple[Unit, ...]]:
+        early = self.early(program)
+        order = _topological(self.graph.children, set(early))
         deferred = self.deferred(order)
-        stages: list[tuple[Unit, ...]] = [(self.units[index],) for index in order if index not in deferred]
+        stages: list[tuple[Unit, ...]] = [tuple(self.units[index] for index in early)]
+        stages += [(self.units[index],) for index in order if index not in deferred]
         levels = dict.fromkeys(deferred, 0)
         by_level: dict[int, list[Unit]] = defaultdict(list)
         for index in filter(deferred.__contains__, order):
@@ -128,5 +157,5 @@ def order_units(program: NormalProgram, units: list[Unit], in_place: bool) -> Fu
             late_copies.append(Group(write.source.spec.shape, body))
             write = Write(write.target, copy.result.value)
         writes.append(write)
-    stages = [*schedule.stages(), tuple(late_copies)]
+    stages = [*schedule.stages(program), tuple(late_copies)]
     return FusedProgram(program.inputs, tuple(filter(None, stages)), program.outputs, tuple(writes))

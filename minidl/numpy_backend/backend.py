@@ -32,6 +32,8 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.Slice: movement.sliced,
     primitives.Pad: movement.pad,
     primitives.Concat: movement.concat,
+    primitives.PackBits: movement.pack_bits,
+    primitives.UnpackBits: movement.unpack_bits,
     primitives.Gather: indexing.gather,
     primitives.Scatter: indexing.scatter,
     primitives.Sort: indexing.sort,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.core.primitives import Broadcast, Concat, Pad, Permute, Reshape, Slice
+from minidl.core.primitives import Broadcast, Concat, PackBits, Pad, Permute, Reshape, Slice, UnpackBits
 from minidl.numpy_backend.layout import common_order, empty_in_order, memory_order
 
 
@@ -42,3 +42,11 @@ def concat(primitive: Concat, *sources: np.ndarray) -> np.ndarray:
     shape[primitive.axis] = sum(source.shape[primitive.axis] for source in sources)
     result = empty_in_order(tuple(shape), sources[0].dtype, common_order(sources, len(shape)))
     return np.concatenate(sources, axis=primitive.axis, out=result)
+
+
+def pack_bits(primitive: PackBits, mask: np.ndarray) -> np.ndarray:
+    return np.packbits(mask, axis=-1, bitorder="little")
+
+
+def unpack_bits(primitive: UnpackBits, packed: np.ndarray) -> np.ndarray:
+    return np.unpackbits(packed, axis=-1, bitorder="little").view(np.bool_)

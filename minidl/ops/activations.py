@@ -44,6 +44,16 @@ def _shifted(input: Tensor, axis: int, dtype: DType) -> Tensor:
     return pointwise("sub", compute_dtype(dtype), input, reduced("max", input, (axis,)))
 
 
+def softmax_gradient(gradient: Tensor, output: Tensor, axis: int, dtype: DType) -> Tensor:
+    gradient = widened(gradient)
+    return cast((gradient - reduced("sum", gradient * output, (axis,))) * output, dtype)
+
+
+def log_softmax_gradient(gradient: Tensor, output: Tensor, axis: int, dtype: DType) -> Tensor:
+    total = reduced("sum", gradient, (axis,), compute_dtype(gradient.dtype))
+    return cast(gradient - widened(output).exp() * total, dtype)
+
+
 class Softmax(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, axis: int, dtype: DType) -> Tensor:
@@ -56,9 +66,7 @@ class Softmax(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (output,) = ctx.saved_tensors
-        gradient = widened(gradient)
-        centred = gradient - reduced("sum", gradient * output, (ctx.axis,))
-        return cast(centred * output, ctx.dtype), None, None
+        return softmax_gradient(gradient, output, ctx.axis, ctx.dtype), None, None
 
 
 class LogSoftmax(Function):
@@ -73,8 +81,7 @@ class LogSoftmax(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (output,) = ctx.saved_tensors
-        total = reduced("sum", gradient, (ctx.axis,), compute_dtype(gradient.dtype))
-        return cast(gradient - widened(output).exp() * total, ctx.dtype), None, None
+        return log_softmax_gradient(gradient, output, ctx.axis, ctx.dtype), None, None
 
 
 @composite

@@ -126,6 +126,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_devices_to_the_parent)
 
 
+def generator_on(state: Tensor) -> Generator:
+    """A generator that reads and advances this (seed, counter)."""
+    generator = Generator()
+    generator._states[state._backend] = state
+    return generator
+
+
 def draw(formula: Any, generator: Generator | None, backend: Backend, *arguments: Any) -> Tensor:
     """Runs `formula(state, *arguments)`, which reads the stream through `random_bits`."""
     if generator is not None and not isinstance(generator, Generator):

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch._decomp import get_decompositions
-
 from minidl_torch.aten.table import overloads
+from minidl_torch.internals import get_decompositions
 
 # Named one by one: PyTorch's own core table splits the CPU attention's forward and not its backward, which then gives
 # wrong gradients.
 _DECOMPOSED = """
-    cudnn_batch_norm cudnn_batch_norm_backward
+    cudnn_batch_norm cudnn_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward log_sigmoid_forward
+    log_sigmoid_backward
 """
 
 

@@ -22,15 +22,15 @@ class Source(NamedTuple):
     views: tuple[Node, ...]
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view(node.all_input_nodes[0])
     return getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default)
 
 
 def _source(node: Node) -> Source:
     views = []
-    while node.op == "call_function" and _is_view(node):
+    while node.op == "call_function" and is_view(node):
         if node.target is not aten.copy_.default:  # which gives its target
             views.append(node)
         node = node.all_input_nodes[0]

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
+
+from minidl_torch.aten import saving
+from minidl_torch.internals import min_cut_partition
 
 
 def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[GraphModule, GraphModule]:
-    """AOTAutograd's `partition_fn`."""
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    """AOTAutograd's `partition_fn`. PyTorch's own makes the cut, once the graph suits minidl's kernels."""
+    for apply_pass in saving.PASSES:
+        apply_pass(joint.graph)
+    return min_cut_partition(joint, inputs, **options)

@@ -10,8 +10,18 @@ from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.program import Value
 from minidl.core.spec import Spec
 from minidl_torch.aten.fakes import DTYPES, SYMBOLIC, Symbols, example, tensors_in
-from minidl_torch.aten.table import RULES, Precisions, Unsupported
+from minidl_torch.aten.table import RULES, Precisions, Unsupported, aten
 from minidl_torch.aten.tracing import NodeTracer
+
+_ATTENTION = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_LEFT_TO_PYTORCH = {
+    **{
+        getattr(aten, f"_scaled_dot_product_{kind}{suffix}"): "PyTorch's fused attention is faster than minidl's"
+        for kind in _ATTENTION
+        for suffix in ("", "_backward")
+    },
+    **dict.fromkeys((aten.as_strided, aten.as_strided_scatter), "it depends on how a tensor lies in memory"),
+}
 
 _TRIALS_KEPT = 8192
 _trials: dict[Any, str | None] = {}
@@ -27,7 +37,7 @@ def why_unsupported(node: Node) -> str | None:
     if node.target is operator.getitem:
         return why_unsupported(node.all_input_nodes[0])
     if node.target not in RULES:
-        return "minidl has no such operator"
+        return _LEFT_TO_PYTORCH.get(getattr(node.target, "overloadpacket", None), "minidl has no such operator")
     if any("val" not in each.meta for each in (node, *node.all_input_nodes)):
         return "PyTorch recorded no shapes for it"
     values = [each.meta["val"] for each in (node, *node.all_input_nodes)]
@@ -36,7 +46,7 @@ def why_unsupported(node: Node) -> str | None:
         return "it takes a number that depends on a tensor's values"
     if reason := _why_not_tensors(tensors):
         return reason
-    if node.target is torch.ops.aten.copy_.default and node.all_input_nodes[0].op != "placeholder":
+    if node.target is aten.copy_.default and node.all_input_nodes[0].op != "placeholder":
         return "it writes to a tensor that is not an input of the graph"
     device_type = tensors[0].device.type if tensors else "cpu"
     key = (node.target, device_type, *map(_signature, (node.args, tuple(node.kwargs.items()), values[0])))

@@ -8,8 +8,8 @@ import torch
 from minidl.core.backend import Backend
 from minidl.core.dtypes import DType
 from minidl.core.primitives import Precision
-from minidl.core.spec import Shape
-from minidl.tensor import Tensor
+from minidl.ops.generator import Generator
+from minidl_torch.internals import fp32_precision
 
 aten: Any = torch.ops.aten
 
@@ -25,8 +25,7 @@ class Precisions(NamedTuple):
 
 def precisions() -> Precisions:
     """What PyTorch's TF32 switches allow now."""
-    backends: Any = torch.backends
-    conv, matmul = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+    conv, matmul = fp32_precision("cuda", "conv"), fp32_precision("cuda", "matmul")
     return Precisions("high" if conv == "tf32" else "highest", "high" if matmul == "tf32" else "highest")
 
 
@@ -40,8 +39,8 @@ class Call(Protocol):
     def dtype(self, result: int = 0) -> DType:
         """The dtype that PyTorch gives one of the results."""
 
-    def random_bits(self, shape: Shape) -> Tensor:
-        """64 new random bits for each element."""
+    def generator(self) -> Generator:
+        """The stream of random bits that starts at the program's seed."""
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -1,6 +1,5 @@
 """Runs ATen nodes on minidl tensors that have shapes and no values, and collects the primitives that they apply."""
 
-import math
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,12 +13,12 @@ from torch.fx import Node
 from minidl.autograd.modes import ModeChange
 from minidl.core import dtypes
 from minidl.core.backend import Backend
-from minidl.core.dtypes import DType
-from minidl.core.primitives import RandomBits
+from minidl.core.dtypes import DType, Number
+from minidl.core.primitives import Permute, Primitive, Reshape
 from minidl.core.program import Value
-from minidl.core.spec import Shape, Spec
-from minidl.ops.elementary import iota
-from minidl.tensor import Tensor, apply
+from minidl.core.spec import Spec
+from minidl.ops.generator import Generator, generator_on
+from minidl.tensor import Tensor
 from minidl.tracing.composites.tracer import CompositeTracer
 from minidl_torch.aten import operators  # noqa: F401 - fills the table
 from minidl_torch.aten.fakes import DTYPES, Symbols
@@ -42,7 +41,7 @@ class _HostTables(Backend):
     def from_host(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise Unsupported("it needs a tensor's values on the host")
 
     to_host = run = write = _refuse
@@ -60,8 +59,9 @@ class NodeTracer(CompositeTracer):
         super().__init__([])
         self.backend, self.precisions, self.symbols = _backend(device_type), precisions, symbols
         self.promised: Any = None
-        self.seed: Value | None = None
-        self._drawn = 0
+        self.seed = Value(SEED)
+        self._generator: Generator | None = None
+        self._views: dict[Value, tuple[Primitive, Value]] = {}
 
     def active(self) -> AbstractContextManager[None]:
         return ModeChange(tracer=self, grad_enabled=False, autocast=())
@@ -75,13 +75,26 @@ class NodeTracer(CompositeTracer):
     def dtype(self, result: int = 0) -> DType:
         return DTYPES[(self.promised[result] if isinstance(self.promised, list | tuple) else self.promised).dtype]
 
-    def random_bits(self, shape: Shape) -> Tensor:
-        self.seed = self.seed or Value(SEED)
-        state = self.tensor(self.seed)
-        if self._drawn:
-            state = state + iota(2, self.backend) * self._drawn
-        self._drawn += math.prod(shape)
-        return apply(RandomBits(shape), state)[0]
+    def generator(self) -> Generator:
+        self._generator = self._generator or generator_on(self.tensor(self.seed))
+        return self._generator
+
+    def run(self, primitive: Primitive, *operands: Value | Number) -> tuple[Value, ...]:
+        """Joins successive views of one kind. ATen transposes a weight's gradient there and back."""
+        if not isinstance(primitive, Permute | Reshape):
+            return super().run(primitive, *operands)
+        source: Any = operands[0]
+        earlier, origin = self._views.get(source, (None, None))
+        if isinstance(earlier, Permute) and isinstance(primitive, Permute):
+            primitive, source = Permute(tuple([earlier.order[axis] for axis in primitive.order])), origin
+        elif isinstance(earlier, Reshape) and isinstance(primitive, Reshape):
+            source = origin
+        if isinstance(primitive, Permute) and list(primitive.order) == sorted(primitive.order):
+            return (source,)
+        (result,) = super().run(primitive, source)
+        if result is not source:
+            self._views[result] = primitive, source
+        return (result,)
 
     def run_node(self, node: Node, lookup: Callable[[Node], Any]) -> Any:
         """The node's results, with a `Value` for each tensor. `lookup` gives those of earlier nodes."""

@@ -87,7 +87,7 @@ def translate(
     used = {*results, *(value for write in writes for value in write)}.union(*(node.operands for node in nodes))
     arguments = {at: value for at, value in enumerate(on_entry.values()) if isinstance(value, Value) and value in used}
     constants = {value: tensor for value, tensor in constants.items() if value in used}
-    seed = [tracer.seed] if tracer.seed is not None and tracer.seed in used else []
+    seed = [tracer.seed] if tracer.seed in used else []
     program = Program(
         (*arguments.values(), *constants, *seed), nodes, tuple(results), tuple(writes), frozenset(constants)
     )

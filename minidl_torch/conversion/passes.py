@@ -13,7 +13,7 @@ from minidl.core.geometry import conv_geometry
 from minidl.core.primitives import Conv, ConvInputGrad, ConvWeightGrad, Pointwise, Precision, Primitive, Reduce, Reshape
 from minidl.core.program import Node, Program, Value, make_node
 from minidl.core.spec import Spec
-from minidl.nn.functional.convolution import _transposed_pass
+from minidl.nn.functional.convolution import transposed_pass
 from minidl_torch.aten import precisions
 from minidl_torch.conversion.results import Settings, empty_gradients, empty_output, memory_format
 from minidl_torch.execution import Executable, executable
@@ -48,7 +48,7 @@ class Passes:
         stride, padding, dilation, transposed, output_padding, groups = settings
         name, shapes = f"conv{'_transpose' * transposed}{input.ndim - 2}d", (tuple(input.shape), tuple(weight.shape))
         if transposed:
-            geometry = _transposed_pass(
+            geometry = transposed_pass(
                 name, *shapes, "high", groups, stride, padding, output_padding, dilation
             ).geometry
         else:

@@ -13,6 +13,7 @@ from minidl.core.primitives.base import Primitive, View
 from minidl.core.primitives.checking import Check
 from minidl.core.primitives.collectives import Collective
 from minidl.core.primitives.indexing import Gather, Nonzero, Scatter, Sort
+from minidl.core.primitives.masks import PackBits, UnpackBits
 from minidl.core.primitives.movement import Broadcast, Concat, Pad, Permute, Reshape, Slice
 from minidl.core.primitives.pooling import MaxPool, MaxPoolGrad
 from minidl.core.primitives.products import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul, Precision
@@ -35,6 +36,7 @@ __all__ = [
     "MaxPool",
     "MaxPoolGrad",
     "Nonzero",
+    "PackBits",
     "Pad",
     "Permute",
     "Pointwise",
@@ -46,5 +48,6 @@ __all__ = [
     "Scatter",
     "Slice",
     "Sort",
+    "UnpackBits",
     "View",
 ]

@@ -25,6 +25,10 @@ class Formula(NamedTuple):
     # The pullback is right when given the output for x. The next layer keeps that anyway.
     from_output: bool = False
 
+    def gradient(self, gradient: Tensor, kept: Tensor, *constants: float) -> Tensor:
+        """The pullback, rounded once."""
+        return self.pullback(widened(gradient), widened(kept), *constants).to(kept.dtype)
+
 
 class _Activate(Function):
     @staticmethod
@@ -37,7 +41,7 @@ class _Activate(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (kept,) = ctx.saved_tensors
-        return ctx.formula.pullback(widened(gradient), widened(kept), *ctx.constants).to(kept.dtype), None, None
+        return ctx.formula.gradient(gradient, kept, *ctx.constants), None, None
 
 
 def _normal_cdf(x: Tensor) -> Tensor:

@@ -23,13 +23,13 @@ def _require_weight_rank(name: str, weight: Shape, rank: int) -> None:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _forward_pass(name: str, input: Shape, weight: Shape, precision: Precision, *settings: Any) -> Conv:
+def forward_pass(name: str, input: Shape, weight: Shape, precision: Precision, *settings: Any) -> Conv:
     _require_weight_rank(name, weight, len(input) - 2)
     return Conv(conv_geometry(name, input, weight, *settings), precision)
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _transposed_pass(
+def transposed_pass(
     name: str, input: Shape, weight: Shape, precision: Precision, groups: int, *settings: Sizes
 ) -> ConvInputGrad:
     """The input gradient of the convolution that would take our output to our input."""
@@ -87,12 +87,12 @@ def _run(
 
 def convolution(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """The settings are stride, padding, dilation and groups."""
-    return _run(_forward_pass, f"conv{rank}d", rank, input, weight, bias, *settings)
+    return _run(forward_pass, f"conv{rank}d", rank, input, weight, bias, *settings)
 
 
 def transposed_convolution(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """The settings are groups, stride, padding, output padding and dilation."""
-    return _run(_transposed_pass, f"conv_transpose{rank}d", rank, input, weight, bias, *settings)
+    return _run(transposed_pass, f"conv_transpose{rank}d", rank, input, weight, bias, *settings)
 
 
 def _conv(rank: int) -> Callable[..., Tensor]:

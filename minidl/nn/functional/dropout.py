@@ -8,6 +8,7 @@ from minidl.core.errors import ShapeError
 from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import family, require_float
 from minidl.ops.calling import checks_tensors
+from minidl.ops.generator import Generator
 from minidl.tensor import Tensor
 from minidl.tracing import composite
 
@@ -17,11 +18,16 @@ def require_probability(p: float) -> None:
         raise ValueError(f"dropout: the probability p must be between 0 and 1, got {p}")
 
 
+def dropped(input: Tensor, mask_shape: Shape, p: float, generator: Generator | None = None) -> tuple[Tensor, Tensor]:
+    """The result, and the mask of what is kept."""
+    require_float("dropout", input)
+    kept = ops.rand(mask_shape, generator=generator, dtype=dtypes.float32, device=input.device) >= p
+    return input * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
 @composite
 def _masked(input: Tensor, mask_shape: Shape, p: float) -> Tensor:
-    require_float("dropout", input)
-    kept = ops.rand(mask_shape, dtype=dtypes.float32, device=input.device) >= p
-    return input * kept * (1 / (1 - p) if p < 1 else 0.0)
+    return dropped(input, mask_shape, p)[0]
 
 
 def _drop(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:

@@ -23,9 +23,9 @@ def wide_sum(values: Tensor, axes: Axes) -> Tensor:
     return apply(Reduce("sum", axes, compute_dtype(values.dtype)), values)[0] if axes else values
 
 
-def _sum_like(values: Tensor, parameter: Tensor) -> Tensor:
-    axes = tuple(axis for axis, size in enumerate(parameter.shape) if size != values.shape[axis])
-    return wide_sum(values, axes).to(parameter.dtype)
+def sum_like(values: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
+    """A parameter's gradient, from `values` of the same rank."""
+    return wide_sum(values, tuple(axis for axis, size in enumerate(shape) if size != values.shape[axis])).to(dtype)
 
 
 def times(values: Tensor, factor: Tensor | None) -> Tensor:
@@ -46,6 +46,50 @@ def _shared_axes(axes: Axes, weight: Tensor | None, bias: Tensor | None) -> Axes
     return tuple(axis for axis in axes if all(given is None or given.shape[axis] == 1 for given in (weight, bias)))
 
 
+def moments(input: Tensor, axes: Axes) -> tuple[Tensor, ...]:
+    """The mean and the biased variance."""
+    return apply(Reduce("moments", axes, compute_dtype(input.dtype)), input)
+
+
+def normalized(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse: Tensor, axes: Axes, dtype: DType
+) -> Tensor:
+    """`mean` and the `inverse` deviation are over `axes`. All operands have the input's rank."""
+    if _shared_axes(axes, weight, bias):
+        return scale_and_shift(input, mean, inverse, weight, bias, dtype)
+    output = times((input - mean) * inverse, weight)
+    return (output if bias is None else output + bias).to(dtype)
+
+
+def gradient_sums(gradient: Tensor, input: Tensor, mean: Tensor, inverse: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The sums over `axes` of the gradient times the normalized input, and of the gradient."""
+    total = widened(wide_sum(gradient, axes))
+    return wide_sum(gradient * (input - mean), axes) * inverse, total
+
+
+def input_gradient(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    inverse: Tensor,
+    axes: Axes,
+    sums: tuple[Tensor, Tensor],
+) -> Tensor:
+    """The whole of it, through the statistics too. `sums` are `gradient_sums` over some of `axes`."""
+    projection, total = sums
+    rest = tuple(axis for axis in axes if total.shape[axis] != 1)
+    share = inverse * (-1 / max(1, math.prod(input.shape[axis] for axis in axes)))
+    slope = wide_sum(times(projection, weight), rest) * inverse * share
+    offset = wide_sum(times(total, weight), rest) * share - mean * slope
+    return (gradient * times(inverse, weight) + (input * slope + offset)).to(input.dtype)
+
+
+def blended(running: Tensor, seen: Tensor, momentum: Any, factor: float = 1) -> Tensor:
+    """A running statistic after one more batch, not yet rounded."""
+    return widened(running) * (1 - momentum) + seen.reshape(running.shape) * (momentum * factor)
+
+
 class _Normalize(Function):
     """Normalizes by the input's own `mean` and `inverse` deviation over `axes`.
 
@@ -59,28 +103,17 @@ class _Normalize(Function):
     ) -> Tensor:
         ctx.save_for_backward(input, weight, bias, mean, inverse)
         ctx.axes = axes
-        if _shared_axes(axes, weight, bias):
-            return scale_and_shift(input, mean, inverse, weight, bias, dtype)
-        output = times((input - mean) * inverse, weight)
-        return (output if bias is None else output + bias).to(dtype)
+        return normalized(input, weight, bias, mean, inverse, axes, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, bias, mean, inverse = ctx.saved_tensors
-        shared = _shared_axes(ctx.axes, weight, bias)
-        total = widened(wide_sum(gradient, shared))
-        projection = wide_sum(gradient * (input - mean), shared) * inverse
-        input_gradient = None
-        if ctx.needs_input_grad[0]:
-            rest = tuple(axis for axis in ctx.axes if axis not in shared)
-            share = inverse * (-1 / max(1, math.prod(input.shape[axis] for axis in ctx.axes)))
-            slope = wide_sum(times(projection, weight), rest) * inverse * share
-            offset = wide_sum(times(total, weight), rest) * share - mean * slope
-            input_gradient = (gradient * times(inverse, weight) + (input * slope + offset)).to(input.dtype)
+        sums = gradient_sums(gradient, input, mean, inverse, _shared_axes(ctx.axes, weight, bias))
+        needed = ctx.needs_input_grad
         return (
-            input_gradient,
-            _sum_like(projection, weight) if ctx.needs_input_grad[1] else None,
-            _sum_like(total, bias) if ctx.needs_input_grad[2] else None,
+            input_gradient(gradient, input, weight, mean, inverse, ctx.axes, sums) if needed[0] else None,
+            sum_like(sums[0], weight.shape, weight.dtype) if needed[1] else None,
+            sum_like(sums[1], bias.shape, bias.dtype) if needed[2] else None,
             *(None,) * 4,
         )
 
@@ -89,7 +122,7 @@ def _normalize(
     input: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: DType
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The normalized input, its mean and its biased variance."""
-    mean, variance = apply(Reduce("moments", axes, compute_dtype(input.dtype)), input)
+    mean, variance = moments(input, axes)
     return _Normalize.apply(input, weight, bias, mean, (variance + eps).rsqrt(), axes, dtype), mean, variance
 
 
@@ -159,8 +192,7 @@ def _channel_norm(
             if momentum is None:
                 momentum = 0.0 if batches is None else 1 / batches.to(mean.dtype)
             for running, seen, factor in ((running_mean, mean, 1), (running_var, variance, count / (count - 1))):
-                seen = (seen if 0 in axes else seen.mean(0)).reshape(running.shape)
-                running.copy_(widened(running) * (1 - momentum) + seen * (momentum * factor))
+                running.copy_(blended(running, seen if 0 in axes else seen.mean(0), momentum, factor))
     return _laid_out(name, input, output)
 
 

@@ -28,7 +28,9 @@ def _sizes(name: str, rank: int, kernel_size: Any, stride: Any, padding: Any) ->
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _window(name: str, size: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Window:
+def pool_window(
+    name: str, size: Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Window:
     kernel, stride, padding = _sizes(name, len(size), kernel, stride, padding)
     dilation = per_axis(name, "dilation", dilation, len(size))
     if any(side > taps // 2 for side, taps in zip(padding, kernel, strict=True)):
@@ -85,7 +87,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """Each window's maximum and, if asked, its row-major position among the input's spatial cells."""
         input, unbatched = with_batch(name, input, rank)
-        window = _window(name, input.shape[2:], *map(frozen, (kernel_size, stride, padding, dilation)), ceil_mode)
+        window = pool_window(name, input.shape[2:], *map(frozen, (kernel_size, stride, padding, dilation)), ceil_mode)
         output, taps = apply(MaxPool(window), input)
         if not return_indices:
             return output.squeeze(0) if unbatched else output
@@ -184,7 +186,7 @@ def _avg_pool(rank: int) -> Callable[..., Tensor]:
             raise DTypeError(f"{name}: takes a float or int64 tensor, got {input.dtype.name}")
         if divisor_override == 0:
             raise ShapeError(f"{name}: divisor_override must not be 0")
-        window = _window(name, input.shape[2:], *map(frozen, (kernel_size, stride, padding)), 1, ceil_mode)
+        window = pool_window(name, input.shape[2:], *map(frozen, (kernel_size, stride, padding)), 1, ceil_mode)
         divisor: Any = divisor_override or window.taps
         padded = any(after for _, after in window.padding)
         if is_float and not padded and window.kernel == window.stride:

@@ -6,7 +6,20 @@ from typing import NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.errors import IndexRangeError
-from minidl.core.primitives import Concat, ConvPass, Gather, Matmul, MaxPoolGrad, Nonzero, Pad, Scatter, Sort, View
+from minidl.core.primitives import (
+    Concat,
+    ConvPass,
+    Gather,
+    Matmul,
+    MaxPoolGrad,
+    Nonzero,
+    PackBits,
+    Pad,
+    Scatter,
+    Sort,
+    UnpackBits,
+    View,
+)
 from minidl.core.program import Value
 from minidl.fusion import Access, FusedProgram, Group, Step
 from minidl.fusion.ir import Unit
@@ -54,14 +67,16 @@ def _wanted_orders(program: FusedProgram) -> dict[Value, Order]:
 
 
 def _private_masks(program: FusedProgram) -> set[Value]:
-    """The bool values that only the expressions of groups read."""
+    """The bool values that only the expressions of groups read, and `PackBits`."""
     masks: set[Value] = set()
     public = {*(operand.value for operand in program.outputs), *(write.source for write in program.writes)}
     for unit in program.units:
         if isinstance(unit, Group):
             masks.update(value for value in unit.stores if value.spec.dtype is dtypes.bool_)
             public.update(table.value for table in (*unit.body.tables, *unit.finale.tables))
-        else:
+        elif isinstance(unit.primitive, UnpackBits):
+            masks.update(unit.stores)
+        elif not isinstance(unit.primitive, PackBits):
             public.update(unit.reads)
     return masks - public
 
@@ -134,6 +149,10 @@ class _Lowering:
             products.lower_plain(builder, step, products.prepare_product(builder, step))
         elif isinstance(primitive, Pad):
             steps.lower_pad(builder, step, primitive)
+        elif isinstance(primitive, PackBits):
+            steps.lower_packing(builder, step)
+        elif isinstance(primitive, UnpackBits):
+            steps.lower_unpacking(builder, step, step.results[0] in self.packable)
         elif isinstance(primitive, Sort):
             steps.lower_sort(builder, step, primitive)
         elif isinstance(primitive, Nonzero):

@@ -1,8 +1,8 @@
-"""The primitives that join no group: views, Pad, Concat, Sort, Nonzero, and those that are not ours."""
+"""The primitives that join no group: views, Pad, Concat, packed masks, Sort, Nonzero, and those that are not ours."""
 
 from minidl.core.primitives import Concat, Nonzero, Pad, Slice, Sort, View
 from minidl.fusion import Step
-from minidl_cupy.compiler.layout import Array, row_major, view_layout
+from minidl_cupy.compiler.layout import Array, dense_layout, row_major, view_layout
 from minidl_cupy.compiler.lowering.tasks import Builder, Call, Job, Task
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
@@ -37,6 +37,28 @@ def concat_jobs(builder: Builder, step: Step, primitive: Concat) -> list[Job]:
         jobs.append(builder.copy_job(source, target.view(Slice(tuple(start), (1,) * len(start), source.shape))))
         start[primitive.axis] += source.shape[primitive.axis]
     return jobs
+
+
+def lower_packing(builder: Builder, step: Step) -> None:
+    """Free if the mask's maker has stored bits already, and in this order."""
+    (operand,), (result,) = step.operands, step.results
+    order = row_major(len(operand.shape))
+    mask = builder.locate(operand)._replace(is_packed=builder.arrays[operand.value].is_packed)
+    if mask.is_packed and mask.layout.is_dense(order) and mask.pointer.buffer >= builder.given_slots:
+        builder.arrays[result] = Array(mask.pointer, dense_layout(result.spec, order))
+        return
+    target = builder.arrays[result] = builder.new_array(result.spec, order)
+    builder.run([builder.copy_job(mask, Array(target.pointer, dense_layout(mask.layout.spec, order), is_packed=True))])
+
+
+def lower_unpacking(builder: Builder, step: Step, stays_packed: bool) -> None:
+    (result,) = step.results
+    order = row_major(len(result.spec.shape))
+    packed = builder.dense(builder.locate(step.operands[0]), order)
+    builder.arrays[result] = bits = Array(packed.pointer, dense_layout(result.spec, order), is_packed=True)
+    if not stays_packed:
+        builder.arrays[result] = builder.new_array(result.spec, order)
+        builder.run([builder.copy_job(bits, builder.arrays[result])])
 
 
 def lower_sort(builder: Builder, step: Step, primitive: Sort) -> None:

@@ -1,5 +1,22 @@
 """The rules, by kind of operator. Importing a module enters its rules in the table."""
 
-from minidl_torch.aten.operators import movement, numbers, pointwise, products, reductions
+from minidl_torch.aten.operators import (
+    activations,
+    creation,
+    indexing,
+    losses,
+    movement,
+    normalization,
+    numbers,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    sampling,
+)
 
-__all__ = ["movement", "numbers", "pointwise", "products", "reductions"]
+__all__ = [
+    "activations", "creation", "indexing", "losses", "movement", "normalization", "numbers", "pointwise", "pooling",
+    "products", "reductions", "resampling", "sampling",
+]  # fmt: skip
