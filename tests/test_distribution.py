@@ -62,3 +62,18 @@ print(loss.item(), minidl.__file__)
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     loss, place = output.split(maxsplit=1)
     assert float(loss) < 1e-3 and Path(place).is_relative_to(tmp_path)
+
+
+def test_torch_compile_finds_the_wheels_backend_outside_the_checkout(wheel, tmp_path):
+    pytest.importorskip("torch")
+    wheel.extractall(site := tmp_path / "site")
+    script = """
+import importlib.metadata, sys, torch
+print(torch.compile(lambda x: x * 2 + 1, backend="minidl", options={"strict": True})(torch.ones(1)).item())
+print(importlib.metadata.entry_points(group="torch_dynamo_backends")["minidl"].dist.locate_file(""))
+print(sys.modules["minidl_torch"].__file__)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    result, *places = output.splitlines()
+    assert result == "3.0" and [Path(place).is_relative_to(site) for place in places] == [True, True]
