@@ -180,17 +180,17 @@ void multicast_tensor(unsigned target, const void* map, unsigned barrier, int ra
 }
 
 // Shared memory is read by the wait, so a buffer that is filled again too early shows.
-void store_tensor(unsigned source, const void* encoded, const int* at) {
+void store_tensor(unsigned source, const void* encoded, int rank, const int* at) {
   const Map map = *static_cast<const Map*>(encoded);
-  const int column = at[0], top = at[1], matrix = at[2], size = map.element_bytes, pitch = map.box[0] * size;
-  if (map.rank != 3 || map.box[2] != 1 || source % 128 || pitch != map.swizzle) fail("wrong box or source for a TMA store");
-  if (column < 0 || top < 0 || matrix < 0 || column * size % 16) fail("illegal start of a TMA store");
+  const int column = at[0], top = at[1], matrix = at[2], stack = rank > 3 ? at[3] : 0, size = map.element_bytes, pitch = map.box[0] * size;
+  if (map.rank != rank || map.box[2] * map.box[3] != 1 || source % 128 || pitch != map.swizzle) fail("wrong box or source for a TMA store");
+  if (column < 0 || top < 0 || matrix < 0 || stack < 0 || column * size % 16) fail("illegal start of a TMA store");
   const Fiber* lanes = current - current->thread % 32;
   for (int l = 0; l < 32; ++l)
     if (last_write(source) > lanes[l].fenced_at) fail("TMA stores what was written, with no proxy fence between");
   current->stores.open.push_back([=] {
-    for (int row = 0; matrix < map.sizes[2] && row < std::min<int>(map.box[1], map.sizes[1] - top); ++row) {
-      char* target = const_cast<char*>(map.data) + matrix * map.strides[1] + (top + row) * map.strides[0];
+    for (int row = 0; matrix < map.sizes[2] && stack < map.sizes[3] && row < std::min<int>(map.box[1], map.sizes[1] - top); ++row) {
+      char* target = const_cast<char*>(map.data) + stack * map.strides[2] + matrix * map.strides[1] + (top + row) * map.strides[0];
       for (int i = 0; i < std::min<int>(map.box[0], map.sizes[0] - column); ++i)
         memcpy(target + int64_t(column + i) * size, shared_at(swizzled(source + row * pitch + i * size, pitch), size, size), size);
     }
@@ -210,7 +210,7 @@ float described(Element element, uint64_t descriptor, bool transposed, int index
   return element_at(element, shared_at(swizzled(start + address, span), size, size), 0);
 }
 
-void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b) {
+void wgmma(Element element, bool transpose_a, bool transpose_b, bool adds, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b) {
   if (element == TF32 && (transpose_a || transpose_b)) fail("TF32 operands cannot be transposed");
   struct Operands { float* sum; const unsigned* a; } own{sum, held_a};
   across_warp(own, [&](Operands** lanes) {
@@ -218,12 +218,14 @@ void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int 
     std::vector<unsigned> held;
     for (int i = 0; held_a && i < 128; ++i) held.push_back(lanes[i / 4]->a[i % 4]);
     for (int l = 0; l < 32; ++l) sums.push_back(lanes[l]->sum);
-    const int first_row = current->thread / 32 % 4 * 16, depth = element == TF32 ? 8 : 16;
+    const int first_row = current->thread / 32 % 4 * 16, per_word = element == TF32 ? 1 : 2, depth = 8 * per_word;
     own_warp().products.open.push_back([=] {
+      for (int l = 0; !adds && l < 32; ++l) std::fill_n(sums[l], width / 2, 0.0f);
       float left[16][16];
       for (int k = 0; k < depth; ++k)
         for (int row = 0; row < 16; ++row)
-          left[k][row] = held_a ? element_at(element, &held[(row % 8 * 4 + k % 4) * 4 + k / 4 * 2 + row / 8], 0) : described(element, a, transpose_a, first_row + row, k);
+          left[k][row] = held_a ? element_at(element, &held[(row % 8 * 4 + k / per_word % 4) * 4 + k / per_word / 4 * 2 + row / 8], k % per_word)
+                                : described(element, a, transpose_a, first_row + row, k);
       for (int column = 0; column < width; ++column) {
         float total[16] = {};
         for (int k = 0; k < depth; ++k) {

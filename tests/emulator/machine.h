@@ -41,10 +41,10 @@ void note_read(unsigned address);
 void fence_async_proxy();
 void load_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, const unsigned short* offset);
 void multicast_tensor(unsigned target, const void* map, unsigned barrier, int rank, const int* at, unsigned ranks);
-void store_tensor(unsigned source, const void* map, const int* at);
+void store_tensor(unsigned source, const void* map, int rank, const int* at);
 void tma_store_commit();
 void tma_store_wait(int pending);
-void wgmma(Element element, bool transpose_a, bool transpose_b, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b);
+void wgmma(Element element, bool transpose_a, bool transpose_b, bool adds, float* sum, int width, unsigned long long a, const unsigned* held_a, unsigned long long b);
 void wgmma_commit();
 void wgmma_wait(int pending);
 

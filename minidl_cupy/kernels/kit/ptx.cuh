@@ -225,6 +225,10 @@ DEVICE void tma_store(u32 source, const TensorMap& map, const int (&at)[3]) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2,%3,%4}], [%0];"
                ::"r"(source), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
 }
+DEVICE void tma_store(u32 source, const TensorMap& map, const int (&at)[4]) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5}], [%0];"
+               ::"r"(source), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]) : "memory");
+}
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups have yet to read their shared memory.
 template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
@@ -247,6 +251,7 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 // Hides a value's origin from the compiler, and keeps its uses from moving across wgmma_wait.
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // PTX names each accumulator, so the lists are spelled out, sixteen columns at a time. The accumulators are the first
 // operands, so the numbers of the inputs depend on N.
@@ -292,23 +297,29 @@ DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"
 #define WGMMA(width, shape, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width shape " {" NAMES_##width "}, " operands ";" : D_##width : __VA_ARGS__)
 
-// d (64 x N) += a (64 x 32 bytes) * b (32 bytes x N), where N = 2 COUNT. The operands are descriptors of shared memory,
-// K-major unless transposed, which TF32 cannot be.
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b) {
-#define INPUTS "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B))
-#define FROM_SHARED(width, A, B, TA, TB, unused) \
+// d (64 x N) += a (64 x 32 bytes) * b (32 bytes x N), where N = 2 COUNT; or d = a * b, unless it ADDS. The operands are
+// descriptors of shared memory, K-major unless transposed, which TF32 cannot be.
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, bool ADDS = true, int COUNT> DEVICE void wgmma(float (&d)[COUNT], u64 a, u64 b) {
+#define INPUTS "l"(a), "l"(b), "n"(int(ADDS)), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B))
+#define FROM_SHARED(width, A, B, ADD, TA, TB) \
   if constexpr (2 * COUNT == width) { \
-    if constexpr (same_type<T, float>) WGMMA(width, "k8.f32.tf32.tf32", "%" #A ", %" #B ", 1, 1, 1", INPUTS); \
-    else if constexpr (same_type<T, half>) WGMMA(width, "k16.f32.f16.f16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS); \
-    else WGMMA(width, "k16.f32.bf16.bf16", "%" #A ", %" #B ", 1, 1, 1, %" #TA ", %" #TB, INPUTS); \
+    if constexpr (same_type<T, float>) WGMMA(width, "k8.f32.tf32.tf32", "%" #A ", %" #B ", %" #ADD ", 1, 1", INPUTS); \
+    else if constexpr (same_type<T, half>) WGMMA(width, "k16.f32.f16.f16", "%" #A ", %" #B ", %" #ADD ", 1, 1, %" #TA ", %" #TB, INPUTS); \
+    else WGMMA(width, "k16.f32.bf16.bf16", "%" #A ", %" #B ", %" #ADD ", 1, 1, %" #TA ", %" #TB, INPUTS); \
   }
   EACH_WIDTH(FROM_SHARED)
 #undef INPUTS
 }
-// The same in TF32, with each warp's rows of `a` in registers as mma takes them. They stay untouched until the wait.
-template <int COUNT> DEVICE void wgmma_from_registers(float (&d)[COUNT], const u32 (&a)[4], u64 b) {
+// The same with each warp's rows of `a` in registers, as mma takes them. They stay untouched until the wait. `b` is
+// K-major in TF32, and transposed in a 16-bit type.
+template <class T = float, int COUNT> DEVICE void wgmma_from_registers(float (&d)[COUNT], const u32 (&a)[4], u64 b) {
+#define HELD(width, shape, A0, A1, A2, A3, B, transposed) \
+  WGMMA(width, shape, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", 1, 1, 1" transposed, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define FROM_REGISTERS(width, A0, A1, A2, A3, B) \
-  if constexpr (2 * COUNT == width) \
-    WGMMA(width, "k8.f32.tf32.tf32", "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  if constexpr (2 * COUNT == width) { \
+    if constexpr (same_type<T, float>) HELD(width, "k8.f32.tf32.tf32", A0, A1, A2, A3, B, ""); \
+    else if constexpr (same_type<T, half>) HELD(width, "k16.f32.f16.f16", A0, A1, A2, A3, B, ", 1"); \
+    else HELD(width, "k16.f32.bf16.bf16", A0, A1, A2, A3, B, ", 1"); \
+  }
   EACH_WIDTH(FROM_REGISTERS)
 }

@@ -28,6 +28,7 @@ extern "C" double fma(double, double, double) noexcept;
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline double rsqrt(double value) { return 1 / sqrt(value); }
 inline float __expf(float value) { return expf(value); }
+inline float __logf(float value) { return logf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
@@ -108,7 +109,7 @@ template <int RANK> void tma_load(u32 target, const TensorMap& map, u32 barrier,
 inline void tma_load_multicast(u32 target, const TensorMap& map, u32 barrier, const int (&at)[5], u16 ranks) {
   emulator::multicast_tensor(target, &map, barrier, 5, at, ranks);
 }
-inline void tma_store(u32 source, const TensorMap& map, const int (&at)[3]) { emulator::store_tensor(source, &map, at); }
+template <int RANK> void tma_store(u32 source, const TensorMap& map, const int (&at)[RANK]) { emulator::store_tensor(source, &map, RANK, at); }
 using emulator::tma_store_commit;
 template <int PENDING> void tma_store_wait() { emulator::tma_store_wait(PENDING); }
 using emulator::cluster_sync, emulator::mbarrier_arrive_in_cluster;
@@ -123,7 +124,10 @@ inline void load_words(u32& first, u32& second, u32 address) {
 inline void wgmma_fence() {}
 template <int PENDING> void wgmma_wait() { emulator::wgmma_wait(PENDING); }
 inline void pin_register(float&) {}
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
-  emulator::wgmma(ELEMENT<T>, TRANSPOSE_A, TRANSPOSE_B, sum, 2 * COUNT, a, nullptr, b);
+inline void pin_register(u32&) {}
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, bool ADDS = true, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
+  emulator::wgmma(ELEMENT<T>, TRANSPOSE_A, TRANSPOSE_B, ADDS, sum, 2 * COUNT, a, nullptr, b);
 }
-template <int COUNT> void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) { emulator::wgmma(emulator::TF32, false, false, sum, 2 * COUNT, 0, a, b); }
+template <class T = float, int COUNT> void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) {
+  emulator::wgmma(ELEMENT<T>, false, sizeof(T) == 2, true, sum, 2 * COUNT, 0, a, b);
+}

@@ -1,0 +1,214 @@
+// The three passes of attention. Each is a warpgroup's registers for one work tile, and what a Block calls at each step:
+// `multiply` issues the scores, `weigh` waits for them and works on them while PENDING later groups of wgmmas run,
+// `round` makes them weights, and `accumulate` issues their products.
+//
+//               Resident   Streamed   Scores                      Sums
+//   Forward     Q          K, V       S = Q K^T                   O += P V           P = exp(S - logsumexp)
+//   QueryGrad   Q, dO      K, V       S, and dP = dO V^T          dQ += dS K         dS = P (dP - delta)
+//   KeyGrad     K, V       Q, dO      S^T and dP^T                dV += P^T dO       delta = sum(dO O) along a row
+//                                                                 dK += dS^T Q
+#pragma once
+#include <kernels/attention/block.cuh>
+
+namespace attention {
+
+struct Nothing {};
+
+// The softmax is online: sums are kept relative to the largest score so far, and rescaled when that grows.
+template <class Tiles> struct Forward {
+  using Tile = Tiles;
+  using Shared = Nothing;
+  using Scores = typename Tile::Scores;
+  static constexpr int RESIDENT = 1, SUMS = 1, MOST_STAGES = 8, STATISTICS_BYTES = 0;
+  static constexpr bool READS_OUTPUT = false;
+  struct Params { Target<float> logsumexp; };
+
+  const Operands& p;
+  const Params& own;
+  u32 resident;
+  typename Tile::Sums output;
+  typename Tile::Weights weights;
+  float peak[2], total[2], rescale[2];
+
+  DEVICE void start(const Place&) { peak[0] = peak[1] = minus_infinity(); }
+  DEVICE void multiply(Scores& scores, u32 stage) const { Tile::multiply(scores, resident, stage); }
+  DEVICE float shift(int half) const { return peak[half] == minus_infinity() ? 0 : peak[half]; }
+
+  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+    const auto is_kept = Tile::dropout(p, at);
+    wgmma_wait<PENDING>(), pin_all(scores);
+    Tile::mask(scores, p, streamed.data(), at);
+    float most[4];
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) most[i % 4] = i < 4 ? scores[i] : fmaxf(most[i % 4], scores[i]);
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const float before = peak[half], largest = across_row(fmaxf(most[2 * half], most[2 * half + 1]), [](float a, float b) { return fmaxf(a, b); });
+      peak[half] = fmaxf(before, Tile::shift_of_score(largest, p));
+      total[half] *= rescale[half] = Tile::exp_of_shift(before - shift(half));
+    }
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) {
+      const float weight = Tile::exp_of_score(scores[i], shift(i / 2 % 2), p);
+      total[i / 2 % 2] += weight;
+      scores[i] = is_kept(i) ? weight : 0;
+    }
+    pin_all(scores);
+  }
+  DEVICE void round(Scores& scores) {
+    UNROLLED for (int i = 0; i < Tile::SUMS; ++i) output[i] *= rescale[i / 2 % 2];
+    pin_sums(), Tile::round(weights, scores);
+  }
+  DEVICE void accumulate(u32 stage) { Tile::accumulate(output, weights, stage + Tile::STREAMED_BYTES); }
+  DEVICE void pin_sums() { pin_all(output); }
+
+  DEVICE void finish(const Place& at) {
+    float factors[2];
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const float sum = row_sum(total[half]), divisor = sum == 0 ? 1 : sum;  // a row that is all masked gives zeros
+      const int row = Tile::own_row(at, half);
+      factors[half] = __fdividef(p.kept_scale, divisor);
+      if (row < p.rows && lane_index() % 4 == 0) *own.logsumexp.row(at.batch, at.head, row) = Tile::logarithm_of_shift(shift(half)) + __logf(divisor);
+    }
+    Tile::lay_out(output, factors, resident);
+  }
+};
+
+template <class Tile> struct ScoresAndGrads {
+  typename Tile::Scores values, grads;
+
+  DEVICE void multiply(u32 resident, u32 stage) {
+    Tile::multiply(values, resident, stage);
+    Tile::multiply(grads, resident + Tile::RESIDENT_BYTES, stage + Tile::STREAMED_BYTES);
+  }
+};
+
+// It also leaves each query's shift and delta for KeyGrad. The mask's gradient is dS, of type MaskGrad unless that is
+// Nothing. In float it is added up in `slots` partial sums over the batch, each of whose elements belongs to one thread.
+template <class Tiles, class MaskGrad> struct QueryGrad {
+  using Tile = Tiles;
+  using Shared = Nothing;
+  using Scores = ScoresAndGrads<Tile>;
+  static constexpr int RESIDENT = 2, SUMS = 1, MOST_STAGES = 8, STATISTICS_BYTES = 0;
+  static constexpr bool READS_OUTPUT = true;
+  struct Params {
+    Source output;
+    Target<float> logsumexp, shifts, deltas;
+    Target<MaskGrad> mask_grad;
+    FastDivmod slots;
+  };
+
+  const Operands& p;
+  const Params& own;
+  u32 resident;
+  typename Tile::Sums query_grad;
+  typename Tile::Weights weights;
+  float logsumexp[2], delta[2];
+
+  DEVICE void start(const Place& at) {
+    UNROLLED for (int half = 0; half < 2; ++half) logsumexp[half] = *own.logsumexp.row(at.batch, at.head, min(Tile::own_row(at, half), p.rows - 1));
+  }
+  DEVICE void read_output(u32 tile) {
+    UNROLLED for (int k = 0; k < Tile::K_STEPS; ++k) {
+      u32 output[4], grad[4];
+      ldmatrix<false>(output, tile + Tile::fragment_offset(k)), ldmatrix<false>(grad, resident + Tile::RESIDENT_BYTES + Tile::fragment_offset(k));
+      const Vector<float, 8> left = Tile::widened(output), right = Tile::widened(grad);
+      UNROLLED for (int i = 0; i < 8; ++i) delta[i / 2 % 2] = fmaf(left[i], right[i], delta[i / 2 % 2]);
+    }
+    UNROLLED for (float& value : delta) value = row_sum(value);
+  }
+  DEVICE void multiply(Scores& scores, u32 stage) const { scores.multiply(resident, stage); }
+
+  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+    auto& [values, grads] = scores;
+    const auto is_kept = Tile::dropout(p, at);
+    wgmma_wait<PENDING + 1>(), pin_all(values);
+    Tile::mask(values, p, streamed.data(), at);
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) values[i] = Tile::exp_of_score(values[i], Tile::shift_of_logarithm(logsumexp[i / 2 % 2]), p);
+    pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i)
+      grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : is_kept(i) ? grads[i] * p.kept_scale : 0) - delta[i / 2 % 2]);
+    if constexpr (!same_type<MaskGrad, Nothing>) store_mask_grad(grads, at);
+    pin_all(grads);
+  }
+  DEVICE void store_mask_grad(const typename Tile::Scores& grads, const Place& at) const {
+    int earlier = at.batch;
+    const int slot = own.slots.divmod(earlier), left = p.columns - Tile::own_column(at);
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const int row = Tile::own_row(at, half), end = row < p.rows ? left : 0;
+      MaskGrad* const first = own.mask_grad.row(slot, at.head, row) + Tile::own_column(at);
+      Vector<float, 2> sums[Tile::TILE_N / 8] = {};
+      if constexpr (same_type<MaskGrad, float>)
+        UNROLLED for (int n = 0; n < Tile::TILE_N / 8; ++n) if (earlier && 8 * n < end) sums[n] = load_vector<2>(first + 8 * n);
+      UNROLLED for (int n = 0; n < Tile::TILE_N / 8; ++n) {
+        const Vector<float, 2> pair = {sums[n][0] + grads[4 * n + 2 * half], sums[n][1] + grads[4 * n + 2 * half + 1]};
+        if (8 * n < end) store_vector(first + 8 * n, convert<MaskGrad>(pair));
+      }
+    }
+  }
+  DEVICE void round(Scores& scores) { Tile::round(weights, scores.grads); }
+  DEVICE void accumulate(u32 stage) { Tile::accumulate(query_grad, weights, stage); }
+  DEVICE void pin_sums() { pin_all(query_grad); }
+
+  DEVICE void finish(const Place& at) {
+    UNROLLED for (int half = 0; half < 2; ++half)
+      if (const int row = Tile::own_row(at, half); row < p.rows && lane_index() % 4 == 0) {
+        *own.shifts.row(at.batch, at.head, row) = Tile::shift_of_logarithm(logsumexp[half]);
+        *own.deltas.row(at.batch, at.head, row) = delta[half];
+      }
+    Tile::lay_out(query_grad, {p.scale, p.scale}, resident);
+  }
+};
+
+template <class Tiles> struct KeyGrad {
+  using Tile = Tiles;
+  using Scores = ScoresAndGrads<Tile>;
+  static constexpr int RESIDENT = 2, SUMS = 2, MOST_STAGES = 4, STATISTICS_BYTES = 2 * Tile::TILE_N * sizeof(float);
+  static constexpr bool READS_OUTPUT = false;
+  struct Shared { float statistics[MOST_STAGES][2][Tile::TILE_N]; };  // each stage's shifts and deltas
+  struct Params { TensorMap statistics; };
+
+  const Operands& p;
+  const Params& own;
+  u32 resident;
+  typename Tile::Sums key_grad, value_grad;
+  typename Tile::Weights weights, weight_grads;
+
+  static DEVICE void load_statistics(const Operands& p, const Params& own, const TmaPipeline& streamed, const Place& at) {
+    const int start[] = {at.column, 0, at.batch * p.query_heads + at.query_head};
+    tma_load(streamed.base + streamed.stage * STATISTICS_BYTES, own.statistics, streamed.full_barrier(), start);
+  }
+  DEVICE void start(const Place&) {}
+  DEVICE void multiply(Scores& scores, u32 stage) const { scores.multiply(resident, stage); }
+
+  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+    auto& [values, grads] = scores;
+    const auto& statistics = reinterpret_cast<const Shared*>(shared_memory())->statistics[streamed.stage];
+    const auto of_columns = [&](int which, int i) { return load_vector<2>(statistics[which] + accumulator_column(i, lane_index())); };
+    const auto is_kept = Tile::dropout(p, at);
+    wgmma_wait<PENDING + 1>(), pin_all(values);
+    Tile::mask(values, p, streamed.data(), at);
+    UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
+      const Vector<float, 2> shift = of_columns(0, first);
+      UNROLLED for (int i = first; i < first + 4; ++i) values[i] = Tile::exp_of_score(values[i], shift[i % 2], p);
+    }
+    pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
+    UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
+      const Vector<float, 2> delta = of_columns(1, first);
+      UNROLLED for (int i = first; i < first + 4; ++i) {
+        const bool kept = is_kept(i);
+        grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : kept ? grads[i] * p.kept_scale : 0) - delta[i % 2]);
+        if (!kept) values[i] = 0;
+      }
+    }
+    if (PENDING) pin_all(values), pin_all(grads);
+  }
+  DEVICE void round(Scores& scores) { Tile::round(weights, scores.values), Tile::round(weight_grads, scores.grads); }
+  DEVICE void accumulate(u32 stage) {
+    Tile::accumulate(value_grad, weights, stage + Tile::STREAMED_BYTES), Tile::accumulate(key_grad, weight_grads, stage);
+  }
+  DEVICE void pin_sums() { pin_all(key_grad), pin_all(value_grad); }
+
+  DEVICE void finish(const Place&) {
+    Tile::lay_out(key_grad, {p.scale, p.scale}, resident);
+    Tile::lay_out(value_grad, {p.kept_scale, p.kept_scale}, resident + Tile::RESIDENT_BYTES);
+  }
+};
+}  // namespace attention
