@@ -14,6 +14,7 @@ from minidl_cupy.compiler.codegen.body import locate
 from minidl_cupy.compiler.codegen.launches import launch_together
 from minidl_cupy.compiler.codegen.members import FAULT
 from minidl_cupy.compiler.codegen.sweeps import Sweep, group_sweeps
+from minidl_cupy.compiler.codegen.transposing import transposing_sweep
 from minidl_cupy.compiler.layout import Array, Order, dense_layout
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Launch, Pointer
@@ -86,6 +87,8 @@ class Builder:
         value = Value(source.layout.spec)
         copy = copy_of(Operand.of(value))
         group = Group(source.shape, Expression((Access.of(value),), (copy,), (copy.result,)))
+        if sweep := transposing_sweep(source, target):
+            return Job(group, [sweep])
         return self.job(group, {value: source, copy.result.value: target}, target.layout.order)
 
     def fill_job(self, target: Array, number: Number) -> Job:
