@@ -1,0 +1,130 @@
+"""Compares a model under `torch.compile(backend="minidl")` with eager PyTorch, each against float64."""
+
+import copy
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import minidl_torch
+from benchmarks.model_zoo import Model, torchvision
+
+MODES = ("train", "frozen", "inference")  # "frozen" is `eval()` with gradients
+
+# How much further from float64 than eager PyTorch a tensor may be. Equally good roundings differ by chance.
+LEEWAY = 3
+# A ReLU or a maximum that is within rounding of a tie falls either way, and so moves all the gradients before it by far
+# more than rounding does. That meets either side in some batches, whereas a fault shows in all. So a tensor that is out
+# of bounds is tried on further batches.
+MOST_BATCHES = 6
+
+# No classifier may leave these to PyTorch. Fused attention is not among them.
+_FORBIDDEN = re.compile(
+    r"conv|mm\.|matmul|linear|norm|pool|mean|softmax|relu|elu|silu|mish|sigmoid|tanh|hardswish|threshold|softplus|glu"
+)
+_RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torchvision.ops.StochasticDepth)
+
+
+class Verdict(NamedTuple):
+    tensors: int
+    batches: int
+    eager_error: float  # relative to float64, for the median tensor
+    worst: float  # the largest error, as a share of its bound
+    fallbacks: list[str]
+    failures: list[str]
+
+
+def _prepared(model: Model, mode: str) -> torch.nn.Module:
+    """Dropout is off, since the two draw different masks."""
+    net = model.build().train(mode == "train")
+    for module in net.modules():
+        if isinstance(module, _RANDOM_LAYERS):
+            module.eval()
+    with torch.no_grad():
+        for parameter in net.parameters():  # a scale that starts at 0 would hide all the gradients behind it
+            if parameter.min() == parameter.max():
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return net
+
+
+class _Side:
+    """One copy of the model. With `autocast`, its weights are float32."""
+
+    def __init__(self, net: torch.nn.Module, device: str, dtype: torch.dtype, channels_last: bool) -> None:
+        self.device, self.autocast = device, dtype if dtype.itemsize == 2 else None
+        self.dtype = torch.float32 if self.autocast else dtype
+        self.net = copy.deepcopy(net).to(device, self.dtype)
+        self.format = torch.channels_last if channels_last else torch.preserve_format
+        self.net.to(memory_format=self.format)
+        self.call: Callable[..., Any] = self.net
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        format = self.format if tensor.ndim == 4 else torch.preserve_format
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, memory_format=format)
+
+    def results(self, inputs: tuple[Any, ...], gradients: bool) -> dict[str, torch.Tensor]:
+        self.net.zero_grad()
+        with torch.set_grad_enabled(gradients), torch.autocast(self.device, self.autocast, bool(self.autocast)):
+            returned = self.call(*tree_map_only(torch.Tensor, self._placed, inputs))
+        outputs = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+        if gradients:
+            generator = torch.Generator().manual_seed(0)
+            slopes = [torch.randn(output.shape, generator=generator).bfloat16().to(output) for output in outputs]
+            torch.autograd.backward(outputs, slopes)
+        found = {f"output {at}": output for at, output in enumerate(outputs)}
+        found |= {f"{name}.grad": value.grad for name, value in self.net.named_parameters() if value.grad is not None}
+        return {name: tensor.detach() for name, tensor in (found | dict(self.net.named_buffers())).items()}
+
+
+def _distances(found: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -> dict[str, float]:
+    """Root mean squares. Equal infinities, as in an attention mask, are no distance apart."""
+    gaps = [
+        torch.where(found[name] == value, 0, found[name].double() - value.double()) for name, value in exact.items()
+    ]
+    norms = torch.stack([gap.norm() / max(gap.numel(), 1) ** 0.5 for gap in gaps])
+    return dict(zip(exact, norms.tolist(), strict=True))
+
+
+def _described(found: dict[str, torch.Tensor]) -> set[str]:
+    return {f"{name} as {tensor.dtype} {tuple(tensor.shape)}" for name, tensor in found.items()}
+
+
+def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, channels_last: bool = False) -> Verdict:
+    """Outputs, gradients and buffers must be within LEEWAY times eager's error, plus one rounding."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    net = _prepared(model, mode)
+    channels_last = channels_last and model.task != "video"
+    sides = [_Side(net, device, each, channels_last) for each in (torch.float64, dtype, dtype)]
+    sides[-1].call = torch.compile(sides[-1].net, backend="minidl")
+    shares: dict[str, float] = {}
+    eager_errors: dict[str, float] = {}
+    batches, failures = 0, []
+    while batches < MOST_BATCHES and not failures and max(shares.values(), default=math.inf) > 1:
+        batches, inputs = batches + 1, model.inputs(batch)
+        for side in sides:
+            side.net.load_state_dict(net.state_dict())
+        exact, eager, ours = (side.results(inputs, mode != "inference") for side in sides)
+        failures = [f"only one side has {each}" for each in sorted(_described(ours) ^ _described(eager))]
+        if failures:
+            break
+        sizes = _distances({name: value.masked_fill(value.isfinite(), 0) for name, value in exact.items()}, exact)
+        eager_gaps, our_gaps = _distances(eager, exact), _distances(ours, exact)
+        for name, size in sizes.items():
+            if not math.isfinite(eager_gaps[name]):
+                failures.append(f"eager PyTorch's {name} is not finite, so it gives no bound")
+            eager_errors[name] = max(eager_errors.get(name, 0.0), eager_gaps[name])
+            rounding = torch.finfo(dtype).eps * size if exact[name].is_floating_point() else 0.0
+            bound = LEEWAY * eager_errors[name] + rounding
+            share = our_gaps[name] / bound if bound else math.inf if our_gaps[name] else 0.0
+            shares[name] = min(shares.get(name, math.inf), math.inf if math.isnan(share) else share)
+    failures += [f"{name} is at {share:.3g} times its bound" for name, share in shares.items() if share > 1]
+    fallbacks = minidl_torch.fallbacks()
+    if model.task == "classifier":
+        failures += [f"must not fall back: {each}" for each in fallbacks if _FORBIDDEN.search(each.operator)]
+    errors = sorted(error / sizes[name] for name, error in eager_errors.items() if error and sizes[name]) or [0.0]
+    names = sorted({f"{each.operator}: {each.reason}" for each in fallbacks})
+    return Verdict(len(shares), batches, errors[len(errors) // 2], max(shares.values(), default=0.0), names, failures)
