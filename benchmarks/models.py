@@ -34,7 +34,7 @@ Case = tuple[str, str, str]  # a model, a dtype and a mode
 def work(cases: list[Case], device: str, results: Connection) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    torch.backends.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False
     for name, dtype, mode in cases:
         start = time.perf_counter()
         try:

@@ -1,0 +1,71 @@
+"""What forward graphs save, and that backward is right with it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import minidl_torch
+
+SHAPE = (3, 8, 6, 6)
+
+
+def saved_and_checked(net, call=None, shape=SHAPE, dynamic=False):
+    """The dtype and shape of each activation that the compiled net saves. It agrees with eager PyTorch in float64."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    call, twin = call or (lambda net, x: net(x)), copy.deepcopy(net.double())
+    x, saved = torch.randn(shape, dtype=torch.float64).mul(4).requires_grad_(), []
+    compiled = torch.compile(call, backend="minidl", dynamic=dynamic)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        found = compiled(net, x)
+    expected = call(twin, x)
+    slopes = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(y, [x, *m.parameters()], slopes) for y, m in ((found, net), (expected, twin))]
+    torch.testing.assert_close((found, gradients[0], net.state_dict()), (expected, gradients[1], twin.state_dict()))
+    assert not minidl_torch.fallbacks()
+    given = {tensor.data_ptr() for tensor in (x, *net.parameters())}
+    activations = {tensor.data_ptr(): tensor for tensor in saved if tensor.ndim > 2 and tensor.data_ptr() not in given}
+    return sorted((tensor.element_size(), tuple(tensor.shape)) for tensor in activations.values())
+
+
+def norm():
+    layer = nn.BatchNorm2d(8)
+    nn.init.uniform_(layer.weight, -5, 5)
+    nn.init.normal_(layer.bias)
+    return layer
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(inplace=True)], ids=str)
+def test_a_rectifier_before_a_convolution_saves_a_bit_for_each_element(activation):
+    net = nn.Sequential(norm(), activation, nn.Conv2d(8, 2, 1))
+    assert saved_and_checked(net) == [(1, (3, 6, 6, 1)), (8, SHAPE)]
+
+
+def test_a_max_pool_saves_its_taps_and_nothing_that_lies_behind_it():
+    net = nn.Sequential(norm(), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    assert saved_and_checked(net, shape=(3, 8, 7, 7), dynamic=True) == [(1, (3, 8, 4, 4))]
+
+
+def test_batch_norms_output_is_computed_again_for_a_smooth_activation():
+    assert saved_and_checked(nn.Sequential(norm(), nn.SiLU(), nn.Conv2d(8, 2, 1))) == [(8, SHAPE)]
+
+
+def test_a_checkpointed_block_saves_nothing():
+    net = nn.Sequential(norm(), nn.ReLU(), nn.Conv2d(8, 2, 1), nn.MaxPool2d(2))
+    net[0].track_running_stats = False
+    assert saved_and_checked(net, lambda net, x: checkpoint(net, x, use_reentrant=False)) == []
+
+
+def test_a_pool_whose_positions_are_used_keeps_them():
+    def call(net, x):
+        values, positions = net(x)
+        return values * positions
+
+    saved_and_checked(nn.MaxPool2d(2, return_indices=True), call)
+
+
+def test_a_global_pool_of_channels_last_images_stays_with_minidl():
+    saved_and_checked(nn.AdaptiveAvgPool2d(1), lambda net, x: net(x.contiguous(memory_format=torch.channels_last)))
