@@ -34,6 +34,6 @@ def executable(
     Outputs are new tensors with no history. Each has its `strides`, which must not overlap, or ours where those are
     None. With `replay`, a card's launches are recorded as CUDA graphs.
     """
-    wanted = [None] * len(program.outputs) if strides is None else list(strides)
+    wanted = [None if each is None else tuple(each) for each in strides or [None] * len(program.outputs)]
     card = card_of(device)
     return HostExecutable(program, wanted) if card is None else CardExecutable(card, program, wanted, replay)
