@@ -83,3 +83,9 @@ class AdamW(Adam):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Adam's state says that the decay is coupled, which AdamW's never is."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True

@@ -4,20 +4,20 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from minidl.core.errors import BackendUnavailableError
-from minidl.core.registry import EMBEDDED, current_backend, get_backend
+from minidl.core.registry import current_backend
 from minidl.core.spec import MAX_ELEMENTS, MAX_RANK
 from minidl.serialization import checksum
-from minidl.serialization.files import check_signature, is_special, write_atomically
+from minidl.serialization.files import format_of, is_special, write_atomically
+from minidl.serialization.placing import MapLocation, placed
+from minidl.serialization.shards import read_shards
 from minidl.serialization.structure import CheckpointError, Decoder, Encoder
 from minidl.serialization.writer import Writer
-from minidl.tensor import DeviceLike, Tensor, backend_for, device, from_host
+from minidl.tensor import Tensor, device
 
 FORMAT_VERSION = 1
 METADATA_KEY = "minidl"
@@ -25,7 +25,6 @@ TENSOR_TYPES = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "B
 ARRAY_TYPES = (*TENSOR_TYPES, "U16", "U32", "U64")
 
 File = str | os.PathLike[str] | IO[bytes]
-MapLocation = DeviceLike | Mapping[Any, DeviceLike] | Callable[[Tensor, str], Tensor | None] | None
 
 
 def _is_binary_stream(f: object, method: str) -> bool:
@@ -51,14 +50,14 @@ def save(obj: Any, f: File) -> None:
 def load(
     f: File, map_location: MapLocation = None, *, weights_only: bool | None = None, mmap: bool | None = None
 ) -> Any:
-    """Reads what `save` wrote, or any safetensors file as a dict of tensors.
+    """Reads what `save` or `torch.save` wrote. Any other safetensors file, or an index of shards, gives a dict.
 
-    Tensors go where they were saved from (the current backend, for other writers' files), or where `map_location`
+    Tensors go where they were saved from (the current backend, for other safetensors files), or where `map_location`
     says: a device, a dict from device to device, or a function of (host tensor, saved device). No file can run code,
     and tensors never stay mapped to one, so `weights_only` and `mmap` change nothing.
     """
     if isinstance(f, str | os.PathLike):
-        return _load_path(Path(f), repr(os.fspath(f)), map_location)
+        return _load_path(Path(f), repr(os.fspath(f)), map_location, in_its_folder=True)
     if not _is_binary_stream(f, "read"):
         raise TypeError(f"load: f must be a path or a binary stream, got a {type(f).__name__}")
     import shutil
@@ -68,20 +67,33 @@ def load(
         path = Path(folder, "stream")
         with open(path, "wb") as copy:
             shutil.copyfileobj(f, copy)
-        return _load_path(path, "the stream", map_location)
+        return _load_path(path, "the stream", map_location, in_its_folder=False)
 
 
-def _load_path(path: Path, label: str, map_location: MapLocation) -> Any:
+def _load_path(path: Path, label: str, map_location: MapLocation, in_its_folder: bool) -> Any:
+    try:
+        if in_its_folder and format_of(path) == "index":
+            return read_shards(path, lambda shard: _read_file(shard, map_location))
+        return _read_file(path, map_location)
+    except CheckpointError as error:
+        raise CheckpointError(f"load: cannot read {label}: {error}") from None
+
+
+def _read_file(path: Path, map_location: MapLocation) -> Any:
+    format = format_of(path)
+    if format == "index":
+        raise CheckpointError("it is JSON; for an index of shards, give load its own path")
+    if format != "safetensors":
+        from minidl.serialization.pytorch.containers import read_legacy, read_zip  # slow to import
+
+        return (read_zip if format == "zip" else read_legacy)(path, map_location)
     from safetensors import SafetensorError, safe_open
 
     try:
-        check_signature(path)
         with safe_open(path, framework="numpy") as file:
             return _Reader(file, map_location).contents(checksum.verify(path))
     except SafetensorError as error:
-        raise CheckpointError(f"load: cannot read {label}: it is damaged or cut short ({str(error)[:200]})") from None
-    except CheckpointError as error:
-        raise CheckpointError(f"load: cannot read {label}: {error}") from None
+        raise CheckpointError(f"it is damaged or cut short ({str(error)[:200]})") from None
 
 
 def _document(structure: str) -> Any:
@@ -121,7 +133,7 @@ class _Reader:
 
     def tensor(self, name: str, saved_on: str) -> Tensor:
         if name not in self.tensors:
-            self.tensors[name] = self._placed(self._read(name, TENSOR_TYPES), saved_on)
+            self.tensors[name] = placed(self._read(name, TENSOR_TYPES), saved_on, self.map_location)
         return self.tensors[name]
 
     def _read(self, name: str, allowed: tuple[str, ...]) -> np.ndarray:
@@ -136,21 +148,3 @@ class _Reader:
             raise CheckpointError(f"tensor {name[:80]!r} has more than {MAX_RANK} axes, or an impossible size")
         array = self.file.get_tensor(name)
         return np.asarray(array.view(np.uint8) != 0) if dtype == "BOOL" else array
-
-    def _placed(self, array: np.ndarray, saved_on: str) -> Tensor:
-        target = self.map_location
-        if callable(target):
-            moved = target(from_host(array, get_backend(EMBEDDED)), saved_on)
-            if moved is not None:
-                return moved
-            target = None
-        elif isinstance(target, Mapping):  # a process has one card, so "cuda:0" as a key means "cuda"
-            target = {str(key).partition(":")[0]: place for key, place in target.items()}.get(saved_on)
-        if target is not None:
-            return from_host(array, backend_for(target))
-        try:
-            return from_host(array, get_backend(saved_on[:80]))
-        except BackendUnavailableError as error:
-            raise CheckpointError(
-                f"it was saved from {saved_on[:80]!r}, which doesn't work here; pass map_location='cpu' ({error})"
-            ) from None

@@ -2,22 +2,25 @@
 
 import errno
 import io
+import json
 import os
+import re
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from minidl.serialization.structure import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 
-_PICKLE = (
-    "it is a pickle or zip file, as torch.save writes, and minidl never unpickles because that can run code. "
-    "Convert it where PyTorch is installed: safetensors.torch.save_file(torch.load(path, weights_only=True), new_path)"
-)
+Format = Literal["safetensors", "zip", "legacy", "index"]
+
+_PYTORCH: dict[tuple[bytes, ...], Format] = {
+    (b"PK\x03\x04",): "zip",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "legacy",
+}
 _IMPOSTORS: dict[tuple[bytes, ...], str] = {
-    (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
     (b"\x1f\x8b",): "it is gzipped; unpack it first",
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data; run `git lfs pull`",
     (b"<!DOCTYPE", b"<!doctype", b"<html", b"<HTML", b"<?xml"): "it is a web page, probably from a failed download",
@@ -63,18 +66,28 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], None]) -> None:
             temporary.unlink()
 
 
-def check_signature(path: Path) -> None:
-    """Raises unless the file starts as safetensors does: the length of a header that fits, then its opening brace."""
+def format_of(path: Path) -> Format:
+    """Safetensors comes first, since it starts with any bytes: the length of its header, and then an opening brace."""
     with open(path, "rb") as file:
-        start, size = file.read(64), os.fstat(file.fileno()).st_size
-    length, opens = int.from_bytes(start[:8], "little"), start[8:].lstrip()[:1] == b"{"
+        start, size = file.read(512), os.fstat(file.fileno()).st_size
+    length, opens = int.from_bytes(start[:8], "little"), start[8:64].lstrip()[:1] == b"{"
     if opens and length <= min(size - 8, MAX_HEADER_BYTES):
-        return
+        return "safetensors"
     if opens and length <= MAX_HEADER_BYTES:
         raise CheckpointError(f"it is cut short: its header alone claims {length:,} bytes, and the file has {size:,}")
+    for signatures, format in _PYTORCH.items():
+        if start.startswith(signatures):
+            return format
     for signatures, message in _IMPOSTORS.items():
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(signatures):
             raise CheckpointError(message)
+    if start[257:262] == b"ustar":
+        raise CheckpointError("it is a tar archive; unpack it or, if PyTorch 0.1 wrote it, save it again in PyTorch")
+    text = start.decode(json.detect_encoding(start), "replace")
+    if re.match(r'\s*\{\s*"', text) or (size and path.suffix.lower() == ".json"):
+        return "index"
     if opens:
         raise CheckpointError(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-    raise CheckpointError(f"it is not a safetensors file: it starts with {start[:16]!r}" if size else "it is empty")
+    raise CheckpointError(
+        f"it is neither safetensors nor from torch.save: it starts with {start[:16]!r}" if size else "it is empty"
+    )

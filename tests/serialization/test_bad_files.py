@@ -1,13 +1,11 @@
 import gzip
 import io
 import json
-import pickle
 import tracemalloc
 import zlib
 from collections import Counter
 
 import pytest
-import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -49,8 +47,6 @@ def load(content, **options):
 GOOD = written(minidl.save, {"w": minidl.ones(2, 3, device="cpu"), 1: (Counter([2]), float("inf"), b"x")})
 BAD = {
     "empty": (b"", "it is empty"),
-    "torch_save": (written(torch.save, {"w": torch.ones(2)}), "never unpickles.*save_file"),
-    "pickle": (pickle.dumps({"w": 1}), "never unpickles"),
     "web_page": (b"\n<!DOCTYPE html><title>404</title>", "web page"),
     "gzipped": (gzip.compress(GOOD), "gzipped"),
     "lfs_pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
