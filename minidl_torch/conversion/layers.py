@@ -1,7 +1,7 @@
 """`convert` gives each convolution layer a subclass of its own class, so the layer stays the object that it was."""
 
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,9 @@ class Converted:
 
     def __reduce_ex__(self: Any, protocol: object) -> tuple[Any, ...]:
         return blank_layer, (self.unconverted,), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("TorchScript cannot call minidl's kernels; script a model that was not converted")
 
 
 def blank_layer(unconverted: Any) -> ConvNd:

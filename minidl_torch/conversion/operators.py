@@ -1,11 +1,13 @@
 """The custom operators `minidl::convolution`, which takes the arguments of `torch.convolution`, and its backward."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from minidl.core.errors import DTypeError, ShapeError
 from minidl_torch.conversion.passes import Passes, passes_for
@@ -103,6 +105,22 @@ def _second_gradients(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor 
         terms.append(of_bias_grad.reshape(-1, *[1] * (grad.ndim - 2)).expand_as(grad))
     grad_grad = sum(terms[1:], terms[0]) if terms else None
     return grad_grad, input_grad, weight_grad, None, *[None] * len(ctx.settings)
+
+
+def _flops(input: Sequence[int], weight: Sequence[int], output: Sequence[int], settings: Sequence[Any]) -> int:
+    """Of one pass, from the shapes."""
+    batch, _, *sizes = input if Settings(*settings).transposed else output
+    return 2 * batch * math.prod(sizes) * math.prod(weight)
+
+
+@register_flop_formula(convolution.overloadpacket)
+def _forward_flops(input: Any, weight: Any, bias: Any, *settings: Any, out_shape: Any) -> int:
+    return _flops(input, weight, out_shape, settings)
+
+
+@register_flop_formula(convolution_backward.overloadpacket)
+def _backward_flops(grad: Any, input: Any, weight: Any, wanted: list[bool], *settings: Any, out_shape: Any) -> int:
+    return sum(wanted[:2]) * _flops(input, weight, grad, settings)
 
 
 def _autocast(device_type: str, *arguments: Any) -> Tensor:

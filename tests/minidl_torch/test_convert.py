@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from minidl_torch import convert
 from minidl_torch.conversion import operators
@@ -193,6 +194,17 @@ def test_a_dispatch_mode_sees_the_custom_operators():
     assert_close(got, results(theirs, x))
 
 
+@pytest.mark.parametrize("name", ["2d", "transposed 3d"])
+def test_the_flop_counter_counts_as_before(name):
+    *layers, x = twins(name)
+    counts = []
+    for layer in layers:
+        with FlopCounterMode(display=False) as counter:
+            layer(x).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_operators_pass_opcheck(transposed, place):
     make = partial(torch.randn, device=place, dtype=torch.float32, requires_grad=True)
@@ -217,7 +229,15 @@ def test_a_compiler_takes_the_operators_in_one_graph_at_any_batch_size(backend, 
         x = torch.randn(batch, 3, 6, 6, dtype=torch.float64, device=place, requires_grad=True)
         assert_close(results(ours, x), results(theirs, x))
     assert ran == 2 * (3 * ["forward"] + 3 * ["backward"])
-    torch._dynamo.reset()
+    torch.compiler.reset()
+
+
+def test_our_backend_takes_a_converted_model_with_nothing_left_to_pytorch(place, ran):
+    theirs, x = network(place), torch.randn(2, 3, 6, 6, dtype=torch.float64, device=place, requires_grad=True)
+    ours = torch.compile(convert(copy.deepcopy(theirs)), backend="minidl", fullgraph=True, options={"strict": True})
+    assert_close(results(ours, x), results(theirs, x))
+    assert not ran  # the convolutions are part of its programs
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -338,11 +358,13 @@ def test_a_bad_input_is_refused(x, message):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_only_an_eager_module_can_be_converted():
+def test_only_an_eager_module_is_converted_and_it_cannot_be_scripted():
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got OrderedDict"):
         convert(nn.Conv1d(1, 1, 1).state_dict())
     with pytest.raises(TypeError, match="TorchScript"):
         convert(nn.Sequential(torch.jit.trace(nn.Conv1d(1, 1, 1), torch.ones(1, 1, 1))))
+    with pytest.raises(TypeError, match="script a model that was not converted"):
+        torch.jit.script(convert(nn.Sequential(nn.Conv1d(1, 1, 1))))
 
 
 @pytest.mark.parametrize("place", [pytest.param("cuda", marks=ON_A_CARD)])
