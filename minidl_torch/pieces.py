@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from minidl_torch.aten import why_unsupported
 from minidl_torch.aten.fakes import tensors_in
-from minidl_torch.aten.outputs import is_view as is_view
+from minidl_torch.aten.outputs import is_view
 from minidl_torch.internals import writes_to_an_argument
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def machine(monkeypatch):
 
     Stream.null = Stream(0)
     state.cupy_streams = [Stream.null, Stream(5)]
-    device = SimpleNamespace(select=lambda: None, mark=lambda stream: stream.ptr)
+    device = Mock(mark=lambda stream: stream.ptr)
     monkeypatch.setattr(cupy_device, "device_at", lambda index: device)
     monkeypatch.setattr(cupy.cuda, "Stream", Stream)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda index=None: state.cupy_streams[state.card])
