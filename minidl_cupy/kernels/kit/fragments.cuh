@@ -39,6 +39,9 @@ template <int FRAGMENTS, int COUNT> DEVICE void pin(float (&accumulators)[FRAGME
 template <bool IS_A> DEVICE int matrix_row(int matrix) { return (IS_A ? matrix % 2 : matrix / 2) * 8; }
 template <bool IS_A> DEVICE int matrix_half(int matrix) { return IS_A ? matrix / 2 : matrix % 2; }
 
+// A word as the tensor cores should get it. They would truncate float32.
+template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
+
 // Loads rows `first` to `first + 15` of M or N, at one K step, from an OperandTile.
 template <class T, class Tile, bool IS_A>
 DEVICE void load_fragment(u32 (&to)[4], char* tile, int first, int k_step, const int& lane) {
@@ -54,7 +57,5 @@ DEVICE void load_fragment(u32 (&to)[4], char* tile, int first, int k_step, const
     UNROLLED for (int i = 0; i < 4; ++i)
       to[i] = reinterpret_cast<const u32*>(tile + Tile::offset(lane % 4, mn_of(i) + lane / 4))[k_of(i) * Tile::COLUMNS];
   }
-  if constexpr (same_type<T, float>) {
-    UNROLLED for (u32& word : to) word = round_to_tf32(word);
-  }
+  UNROLLED for (u32& word : to) word = as_operand<T>(word);
 }

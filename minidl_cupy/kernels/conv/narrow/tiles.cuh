@@ -97,11 +97,9 @@ template <class Loader> struct Operand {
   }
 };
 
-// Tensor cores would truncate float32, so what TMA has not rounded is rounded on its way to them.
+// TMA has rounded to TF32 already, and cp.async has not.
 template <class T, class Loader, int COUNT> DEVICE void round_fragments(u32 (&words)[COUNT]) {
-  if constexpr (same_type<T, float> && !Loader::USES_TMA) {
-    UNROLLED for (u32& word : words) word = round_to_tf32(word);
-  }
+  UNROLLED for (u32& word : words) word = Loader::USES_TMA ? word : as_operand<T>(word);
 }
 
 // Loads B fragments that lie `pitch` bytes apart, two at a time. The lanes point at B's matrices in fragments.cuh.

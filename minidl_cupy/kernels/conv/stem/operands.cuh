@@ -8,9 +8,6 @@ namespace conv::stem {
 // Rows that are an odd number of 16 bytes apart let ldmatrix meet no bank twice.
 template <int K_STEPS> constexpr int PADDED_ROW_BYTES = K_STEPS * K_STEP_BYTES + 16;
 
-// A word as the tensor cores should get it.
-template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
-
 // An element's bits, or zero without a read if it does not exist.
 template <class T> DEVICE u32 element_bits(const T* element, bool exists = true) {
   return exists ? *reinterpret_cast<const Choose<sizeof(T) == 2, u16, u32>*>(element) : 0;
