@@ -108,38 +108,31 @@ struct Fprop {
     }
   }
 
-  // An epilogue fragment for each of a lane's VECTORS of channels. They have no default constructor to make an array.
-  template <int INDEX, bool = (INDEX < VECTORS)> struct Fragments {
-    Fragment fragment;
-    bool valid;
-    Fragments<INDEX + 1> rest;
+  // An epilogue fragment for each of a lane's VECTORS of channels. The union spares them a default constructor.
+  struct Fragments {
+    union { Fragment all[VECTORS]; };
+    bool valid[VECTORS];
 
-    static DEVICE int channel(int first_channel) { return first_channel + channel_of(lane_index() % 4, INDEX * WIDTH); }
-    DEVICE Fragments(const Params& p, int first)
-        : fragment(p.epilogue, min(channel(first), p.out_channels - WIDTH)),
-          valid(channel(first) < p.out_channels), rest(p, first) {}
-
-    template <class Visit> DEVICE void each(Visit visit) {
-      visit(fragment, valid, INDEX);
-      if constexpr (INDEX + 1 < VECTORS) rest.each(visit);
+    DEVICE Fragments(const Params& p, int first_channel) {
+      UNROLLED for (int i = 0; i < VECTORS; ++i) {
+        const int channel = first_channel + channel_of(lane_index() % 4, i * WIDTH);
+        all[i] = Fragment(p.epilogue, min(channel, p.out_channels - WIDTH)), valid[i] = channel < p.out_channels;
+      }
     }
   };
-  template <int INDEX> struct Fragments<INDEX, false> {
-    DEVICE Fragments(const Params&, int) {}
-  };
 
-  static DEVICE void store(const Accumulators& accumulators, const Params& p, Fragments<0>& fragments, const Tile& tile,
+  static DEVICE void store(const Accumulators& accumulators, const Params& p, Fragments& fragments, const Tile& tile,
                            int first_pixel) {
-    fragments.each([&](Fragment& fragment, bool valid, int index) {
-      const int pixels = valid ? tile.pixels : 0;
+    UNROLLED for (int index = 0; index < VECTORS; ++index) {
+      const int pixels = fragments.valid[index] ? tile.pixels : 0;
       const auto pixel_of = [&](int i) { return first_pixel + 8 * i < pixels ? tile.first_pixel + first_pixel + 8 * i : -1; };
-      store_rows<2 * M_FRAGMENTS>(p.epilogue, fragment, pixel_of, [&](int i) {
+      store_rows<2 * M_FRAGMENTS>(p.epilogue, fragments.all[index], pixel_of, [&](int i) {
         Vector<float, WIDTH> values;
         UNROLLED for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held)
           values[j] = accumulators[i / 2][held / 2][accumulator_in_row(i % 2, held % 2)];
         return convert<T>(values);
       });
-    });
+    }
   }
 
   static DEVICE void run(const Params& p) {
@@ -149,7 +142,7 @@ struct Fprop {
     int block = blockIdx.x;
     const int first_channel = p.n_tiles.divmod(block) * TILE_N, blocks = p.n_tiles.divide(gridDim.x);
     const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
-    Fragments<0> fragments(p, first_channel);
+    Fragments fragments(p, first_channel);
 
     // The first trip only starts a copy, and loads the filters behind it.
     for (int index = block - blocks, stage = 1; index < patches.tiles; index += blocks, stage ^= 1) {
@@ -172,10 +165,10 @@ struct Fprop {
       __syncthreads();
     }
     if constexpr (Epilogue::GATHERS_STATISTICS) {
-      fragments.each([&](Fragment& fragment, bool valid, int) {
-        publish_statistics<4, THREADS>(p.epilogue, fragment, valid, block, threadIdx.x, shared_memory(), 0);
+      UNROLLED for (int i = 0; i < VECTORS; ++i) {
+        publish_statistics<4, THREADS>(p.epilogue, fragments.all[i], fragments.valid[i], block, threadIdx.x, shared_memory(), 0);
         __syncthreads();
-      });
+      }
     }
   }
 };
