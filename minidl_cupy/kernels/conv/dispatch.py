@@ -11,8 +11,7 @@ from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan, empty_plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
-GENERAL = (implicit_gemm.plans,)  # for every problem, empty ones and both orders of partials included
-SPECIALIZED = (depthwise.plans, hopper.plans, narrow.plans, pointwise.plans, stem.plans)
+SPECIALIZED = (depthwise, hopper, narrow, pointwise, stem)
 
 
 def _check_limits(problem: Problem) -> None:
@@ -35,11 +34,10 @@ def candidate_plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue 
     _check_limits(problem)
     if not problem.size_of(problem.result):
         return (empty_plan(gpu),)
-    ordinary = not problem.is_empty and problem.partial_order == "channels_last"
-    families = (*GENERAL, *SPECIALIZED) if ordinary else GENERAL
     epilogue = epilogue or store_epilogue(problem)
-    plans = [plan for family in families for plan in family(problem, gpu, epilogue)]
-    if ordinary:
+    plans = list(implicit_gemm.plans(problem, gpu, epilogue))  # these serve every problem
+    if not problem.is_empty and problem.partial_order == "channels_last":
+        plans += [plan for family in SPECIALIZED for plan in family.plans(problem, gpu, epilogue)]
         plans += padded_plans(problem, gpu, epilogue, candidate_plans)
     allowed = [plan for plan in plans if problem.splits or plan.workspace_bytes <= WORKSPACE_LIMIT]
     return tuple(sorted(allowed, key=lambda plan: plan.estimate_us))

@@ -8,6 +8,7 @@ from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div,
 from minidl_cupy.kernels.conv.fold import folded
 from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
+from minidl_cupy.kernels.matmul.problem import vector_length
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
@@ -20,10 +21,8 @@ _WGRAD_TILES = ((128, 128), (64, 128), (64, 64), (32, 128))
 
 
 def _vectors(problem: Problem, walk: Walk) -> list[int]:
-    """The alignment classes of source and result: how many elements make 16 or 4 aligned bytes, or else one."""
-    itemsize, channels = problem.dtype.itemsize, (walk.source_channels, walk.result_channels)
-    lengths = [size // itemsize for size in (16, 4) if size >= itemsize]
-    return [next((length for length in lengths if count % length == 0), 1) for count in channels]
+    """The alignment classes of source and result."""
+    return [vector_length(problem.dtype, channels) for channels in (walk.source_channels, walk.result_channels)]
 
 
 def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[tuple[str, Scope]]:

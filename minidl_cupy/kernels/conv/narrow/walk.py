@@ -4,9 +4,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from minidl.core.geometry import Axis, ConvGeometry
+from minidl.core.geometry import Axis
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import ceil_div
+from minidl_cupy.kernels.conv.sizing import as_images
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS, forward_walk, input_grad_walk
 from minidl_cupy.tuning.problem import Problem
 
@@ -53,12 +54,6 @@ class Walk(NamedTuple):
         return [tap for phase in self.phases for tap in phase.taps]
 
 
-def _four_axes(geometry: ConvGeometry) -> tuple[Axis, ...]:
-    """A stack needs rows, so the samples of a 1-D layer serve as those."""
-    axes, batch = geometry.window.axes[::-1], UNIT_AXIS._replace(input=geometry.batch)
-    return (*axes, batch, UNIT_AXIS, UNIT_AXIS) if len(axes) == 1 else (*(*axes, UNIT_AXIS)[:3], batch)
-
-
 def _reads(axis: Axis, transposed: bool) -> list[list[tuple[int, int]]]:
     """For each phase of an axis, its (source offset, tap) pairs by rising offset."""
     walk = input_grad_walk(axis) if transposed else forward_walk(axis)
@@ -67,8 +62,9 @@ def _reads(axis: Axis, transposed: bool) -> list[list[tuple[int, int]]]:
 
 def walk_of(problem: Problem) -> Walk | None:
     """None if the kernels' tables or coordinates cannot hold it."""
-    axes, transposed = _four_axes(problem.geometry), problem.conv_pass == "input_grad"
-    across, down = axes[:2]
+    batch, axes = as_images(problem.geometry)  # a stack needs rows, so the samples of a 1-D layer serve as those
+    axes = (*(*axes[::-1], UNIT_AXIS)[:3], UNIT_AXIS._replace(input=batch))
+    (across, down), transposed = axes[:2], problem.conv_pass == "input_grad"
     reuse = down.kernel if down.stride == down.dilation == 1 and down.kernel in _REUSED_HEIGHTS else 1
     strides, ones = tuple(axis.stride for axis in axes), (1, 1, 1, 1)
     phase_count = math.prod(strides) if transposed else 1

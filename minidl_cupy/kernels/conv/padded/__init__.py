@@ -6,7 +6,6 @@ The copies cost a pass over memory, but let the layer run on the kernels that lo
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from minidl.core.spec import Shape
 from minidl_cupy.device.headers import header
@@ -19,16 +18,10 @@ from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Problem
 
 _HEADER = header("kernels/conv/padded/resize.cuh")
 Planner = Callable[[Problem, DeviceProperties, Epilogue], tuple[Plan, ...]]
+Copy = tuple[Pointer, Shape, Pointer, Shape]  # from a source to a target
 
 _VECTOR_BYTES, _ALIGNMENT = 16, 256
 _OFFERED = 2
-
-
-class Copy(NamedTuple):
-    source: Pointer
-    source_shape: Shape
-    target: Pointer
-    target_shape: Shape
 
 
 def _resizing(problem: Problem, copies: list[Copy]) -> Launch:
@@ -50,9 +43,9 @@ def _around(plan: Plan, problem: Problem, gpu: DeviceProperties, shapes: dict[Po
         place = places[buffer.buffer] = Pointer(WORKSPACE.buffer, round_up(end, _ALIGNMENT))
         end = place.offset + math.prod(padded_shape) * problem.dtype.itemsize
         if buffer == problem.result:
-            crops.append(Copy(place, padded_shape, buffer, shape))
+            crops.append((place, padded_shape, buffer, shape))
         else:
-            pads.append(Copy(buffer, shape, place, padded_shape))
+            pads.append((buffer, shape, place, padded_shape))
     before, after = ([_resizing(problem, copies)] if copies else [] for copies in (pads, crops))
     moved_bytes = sum(math.prod(shape) for pair in shapes.values() for shape in pair) * problem.dtype.itemsize
     cost = CostModel("padded", gpu)
