@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from minidl.autograd.rules import EXACT_RULES, WIDENED_RULES, Formula, filled, sum_to, where
+from minidl.autograd.rules import EXACT_RULES, JOINT_RULES, WIDENED_RULES, Formula, filled, sum_to, where
 from minidl.autograd.tape import Edge, Gradients, Node, Saved
 from minidl.autograd.views import read_tensor, transpose
 from minidl.core.dtypes import compute_dtype
@@ -15,7 +15,7 @@ from minidl.core.spec import Spec
 from minidl.tensor.declaration import Tensor
 from minidl.tensor.steps import Steps
 
-_OPERANDS = {"a": 0, "b": 1, "c": 2}
+_OPERANDS = {"a": 0, "b": 1, "c": 2, "d": 3, "e": 4}
 _RESULTS = {"out": 0, "second": 1}
 
 
@@ -49,8 +49,13 @@ class PrimitiveNode(Node):
     ) -> None:
         super().__init__(edges)
         self.primitive, self.specs, self.result_count = primitive, specs, len(results)
-        self.saved = saved = {}
+        saved: dict[str, Saved] = {}
+        self.saved = saved
         name = primitive.name
+        if name in JOINT_RULES:
+            saved.update(zip(_OPERANDS, map(Saved, operands), strict=False))
+            saved.update(zip(_RESULTS, map(Saved, results), strict=False))
+            return
         for position, edge in enumerate(edges):
             if edge is not None:
                 formula = _formula(name, position)
@@ -74,6 +79,8 @@ class PrimitiveNode(Node):
 
     def backward(self, grads: Gradients, needed: Sequence[bool]) -> Gradients:
         name = self.primitive.name
+        if name in JOINT_RULES:
+            return self._joint_backward(grads[0], needed)
         prepare: Callable[[Any], Any] = self._widen if name in WIDENED_RULES else _unchanged
         grads = [prepare(grad) for grad in grads]
         known = {"grad": grads[0], "grads": grads, "primitive": self.primitive, "specs": self.specs}
@@ -87,6 +94,11 @@ class PrimitiveNode(Node):
                 grad, spec = formula.function(*[known[key] for key in formula.parameters]), self.specs[position]
                 results[position] = grad if grad._spec == spec else sum_to(grad, spec)
         return results
+
+    def _joint_backward(self, grad: Tensor | None, needed: Sequence[bool]) -> Gradients:
+        operands, results = list(map(self._unpack, list(_OPERANDS)[: len(needed)])), list(map(self._unpack, _RESULTS))
+        grads = JOINT_RULES[self.primitive.name](self.primitive, grad, operands, results, needed)
+        return [grads[position] if need else None for position, need in enumerate(needed)]
 
     def _widen(self, operand: Any) -> Any:
         primitive: Any = self.primitive

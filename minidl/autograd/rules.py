@@ -9,12 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from minidl.autograd.modes import modes
 from minidl.core import dtypes
 from minidl.core.dtypes import DType, Number
 from minidl.core.geometry import Window
 from minidl.core.primitives import (
+    Attention,
+    AttentionGrad,
     Broadcast,
     Conv,
     ConvInputGrad,
@@ -186,6 +190,19 @@ def _at_taps(grad: Tensor, taps: Tensor, window: Window) -> Tensor:
     source = reshape(grad, (*planes, math.prod(window.input_size)))
     return reshape(run(Gather(2, in_range=True), source, cells), taps.shape)
 
+
+def _attention(
+    primitive: Attention, grad: Tensor, operands: Sequence[Tensor], results: Sequence[Tensor], needed: Sequence[bool]
+) -> Sequence[Tensor]:
+    backward = AttentionGrad(primitive, operands[3]._spec.shape if primitive.masked and needed[3] else None)
+    given = [grad, *results, *operands]
+    if not modes.grad_enabled:
+        return dispatch.apply(backward, *given)
+    return backward.compose(partial(dispatch.apply, backend=grad._backend), [each._spec for each in given], given)
+
+
+# These need all operands and results, and give all gradients at once.
+JOINT_RULES: dict[str, Formula] = {"Attention": _attention}
 
 # These round at most once, so 16-bit operands can stay as they are.
 EXACT_RULES: dict[str, tuple[Formula | None, ...]] = {

@@ -21,6 +21,17 @@ from minidl.numpy_backend import (
     sequences,
 )
 
+
+def _run(primitive: Primitive, *operands: Any) -> tuple[np.ndarray, ...]:
+    results = RULES[type(primitive)](primitive, *operands)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _composed(primitive: primitives.Attention | primitives.AttentionGrad, *operands: Any) -> tuple[np.ndarray, ...]:
+    specs = [Spec(operand.shape, dtypes.from_numpy(operand.dtype)) for operand in operands]
+    return tuple(primitive.compose(_run, specs, operands))
+
+
 RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.Pointwise: pointwise.pointwise,
     primitives.Reduce: reductions.reduce,
@@ -42,6 +53,8 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.Conv: products.conv,
     primitives.ConvInputGrad: products.conv_input_grad,
     primitives.ConvWeightGrad: products.conv_weight_grad,
+    primitives.Attention: _composed,
+    primitives.AttentionGrad: _composed,
     primitives.MaxPool: pooling.max_pool,
     primitives.MaxPoolGrad: pooling.max_pool_grad,
     primitives.Collective: collectives.collective,
@@ -52,6 +65,7 @@ class NumpyBackend(Backend):
     """Convolutions and pools leave their results channels-last in memory, and other primitives keep that order."""
 
     name = "numpy"
+    runs_attention = True
 
     def __init__(self) -> None:
         # Freeing one large block teaches glibc's malloc to keep smaller ones, so steps reuse their pages.
@@ -65,8 +79,7 @@ class NumpyBackend(Backend):
 
     @np.errstate(all="ignore")  # inf and NaN are results, not accidents
     def run(self, primitive: Primitive, *operands: Any) -> tuple[np.ndarray, ...]:
-        results = RULES[type(primitive)](primitive, *operands)
-        return results if isinstance(results, tuple) else (results,)
+        return _run(primitive, *operands)
 
     def write(self, target: np.ndarray, source: np.ndarray, region: Slice | None = None) -> None:
         if region is not None:

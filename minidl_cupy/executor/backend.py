@@ -26,7 +26,7 @@ MAX_ROUTINES = 8192
 class CupyBackend(backend.Backend):
     name = "cupy"
     device_type = "cuda"
-    runs_checks = True
+    runs_checks = runs_attention = True
 
     def __init__(self, device: Device, engine: type[Engine] = Engine) -> None:
         self.engine = engine(device)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from minidl.core.primitives import Primitive
 from minidl.core.program import Program
 from minidl.fusion import fuse
+from minidl_cupy.compiler.attention import with_attention_prepared
 from minidl_cupy.compiler.layout import Layout
 from minidl_cupy.compiler.lowering.program import Lowered, lower
 from minidl_cupy.compiler.lowering.tasks import Call, Task
@@ -69,7 +70,8 @@ class Engine:
                 prepare(launch.kernel for launch in found.launches)  # the slowest kernels start first
                 return found
 
-            lowered = lower(fuse(program, in_place), layouts, self.device.properties, plan, numbers)
+            fused = fuse(with_attention_prepared(program, self.device.properties), in_place)
+            lowered = lower(fused, layouts, self.device.properties, plan, numbers)
             for work in (task.work for task in lowered.tasks):
                 if isinstance(work, Call) and type(work.primitive) not in self.handlers:
                     raise NotImplementedError(f"the cupy backend has no kernel or handler for {work.primitive.name}")

@@ -9,6 +9,7 @@ from minidl.core.primitives.arithmetic import (
     RandomBits,
     Reduce,
 )
+from minidl.core.primitives.attention import Attention, AttentionGrad
 from minidl.core.primitives.base import Primitive, View
 from minidl.core.primitives.checking import Check
 from minidl.core.primitives.collectives import Collective
@@ -22,6 +23,8 @@ __all__ = [
     "COMPARISONS",
     "POINTWISE_OPS",
     "REDUCE_OPS",
+    "Attention",
+    "AttentionGrad",
     "Broadcast",
     "Check",
     "Collective",

@@ -31,6 +31,7 @@ from minidl.nn.functional.adaptive_pooling import (
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
+from minidl.nn.functional.attention import scaled_dot_product_attention
 from minidl.nn.functional.borrowed_kernels import (
     as_one_row,
     laid_out,
@@ -101,8 +102,9 @@ __all__ = [
     "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "local_response_norm", "log_softmax", "logsigmoid",
     "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
     "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "pairwise_distance", "pixel_shuffle",
-    "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax",
-    "softplus", "softsign", "tanh", "threshold", "triplet_margin_loss", "unfold", "upsample",
+    "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "scaled_dot_product_attention", "selu", "sigmoid", "silu",
+    "smooth_l1_loss", "softmax", "softplus", "softsign", "tanh", "threshold", "triplet_margin_loss", "unfold",
+    "upsample",
 ]  # fmt: skip
 
 __getattr__ = missing_names(globals())

@@ -7,7 +7,7 @@ import numpy as np
 from minidl.core import dtypes, primitives
 from minidl.core.primitives import Primitive
 from minidl.core.spec import Spec
-from minidl.testing.references import arithmetic, movement, products
+from minidl.testing.references import arithmetic, attention, movement, products
 from minidl.testing.tolerances import Expected
 
 _RULES: dict[type[Primitive], Any] = {
@@ -29,6 +29,8 @@ _RULES: dict[type[Primitive], Any] = {
     primitives.Conv: products.conv,
     primitives.ConvInputGrad: products.conv_input_grad,
     primitives.ConvWeightGrad: products.conv_weight_grad,
+    primitives.Attention: attention.attention,
+    primitives.AttentionGrad: attention.attention_grad,
     primitives.MaxPool: products.max_pool,
     primitives.MaxPoolGrad: products.max_pool_grad,
 }

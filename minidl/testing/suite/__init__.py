@@ -3,6 +3,7 @@
 from minidl.testing.suite import *
 """
 
+from minidl.testing.suite.attention import *  # noqa: F403
 from minidl.testing.suite.checking import *  # noqa: F403
 from minidl.testing.suite.conv import *  # noqa: F403
 from minidl.testing.suite.indexing import *  # noqa: F403

@@ -1,12 +1,14 @@
 """Gives every value of a fused program a layout and a slot, and every unit its launches."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from minidl.core import dtypes
 from minidl.core.errors import IndexRangeError
 from minidl.core.primitives import (
+    Attention,
+    AttentionGrad,
     Concat,
     ConvPass,
     Gather,
@@ -26,7 +28,8 @@ from minidl.fusion.ir import Unit
 from minidl_cupy.compiler.codegen.indexed import in_domain
 from minidl_cupy.compiler.codegen.sweeps import can_pack_masks
 from minidl_cupy.compiler.layout import Array, Layout, Order, Strides, channels_last, order_of
-from minidl_cupy.compiler.lowering import products, steps
+from minidl_cupy.compiler.lowering import attention, products, steps
+from minidl_cupy.compiler.lowering.packing import Packing
 from minidl_cupy.compiler.lowering.tasks import Builder, Job, Planner, Task
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer
@@ -91,10 +94,14 @@ def _refuse_scatter_into_nothing(group: Group) -> None:
 
 class _Lowering:
     def __init__(self, program: FusedProgram, builder: Builder) -> None:
-        self.builder, self.arrays = builder, builder.arrays
+        self.program, self.builder, self.arrays = program, builder, builder.arrays
         self.packable = _private_masks(program)
         self.wanted = _wanted_orders(program)
         self.arrays.update({source: self.arrays[target] for target, source in program.writes})
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.program, self.builder)
 
     def memory_order(self, group: Group) -> Order:
         """Follows a store whose layout is settled, or else the load that spans the most of the domain."""
@@ -147,6 +154,10 @@ class _Lowering:
             steps.lower_view(builder, step, primitive)
         elif isinstance(primitive, ConvPass | Matmul):
             products.lower_plain(builder, step, products.prepare_product(builder, step))
+        elif isinstance(primitive, Attention):
+            attention.lower_attention(builder, step, primitive)
+        elif isinstance(primitive, AttentionGrad):
+            attention.lower_gradient(builder, step, primitive, self.packing.place_of)
         elif isinstance(primitive, Pad):
             steps.lower_pad(builder, step, primitive)
         elif isinstance(primitive, PackBits):

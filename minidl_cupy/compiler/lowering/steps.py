@@ -31,10 +31,12 @@ def lower_pad(builder: Builder, step: Step, primitive: Pad) -> None:
 def concat_jobs(builder: Builder, step: Step, primitive: Concat) -> list[Job]:
     sources, (result,) = [builder.locate(operand) for operand in step.operands], step.results
     largest = max(sources, key=lambda source: source.layout.spec.size)
-    target = builder.arrays[result] = builder.new_array(result.spec, largest.layout.order)
+    target = builder.arrays[result] = builder.arrays.get(result) or builder.new_array(result.spec, largest.layout.order)
     jobs, start = [], [0] * len(target.shape)
     for source in sources:
-        jobs.append(builder.copy_job(source, target.view(Slice(tuple(start), (1,) * len(start), source.shape))))
+        part = target.view(Slice(tuple(start), (1,) * len(start), source.shape))
+        if source != part:  # or its maker has put it there
+            jobs.append(builder.copy_job(source, part))
         start[primitive.axis] += source.shape[primitive.axis]
     return jobs
 

@@ -1,0 +1,60 @@
+"""Has attention write the gradients of query, key and value straight into the array that packs them."""
+
+from collections import Counter
+
+from minidl.core.primitives import Concat, Reshape, Slice
+from minidl.core.primitives.base import with_size
+from minidl.core.program import Value
+from minidl.fusion import FusedProgram, Operand, Step
+from minidl_cupy.compiler.codegen.body import locate
+from minidl_cupy.compiler.layout import Array, dense_layout, make_layout, order_of, view_layout
+from minidl_cupy.compiler.lowering.attention import HEADS_INSIDE_ROWS, suits_tma
+from minidl_cupy.compiler.lowering.tasks import Builder
+from minidl_cupy.device.kernel import Pointer
+
+
+def _as_value(operand: Operand, array: Array) -> Array:
+    """Where the operand's value lies, if the operand lies in `array`."""
+    strides = [0 if axis is None else array.layout.strides[axis] for axis in operand.access.axes]
+    return array._replace(layout=make_layout(operand.value.spec, strides, array.layout.misalignment))
+
+
+class Packing:
+    def __init__(self, program: FusedProgram, builder: Builder) -> None:
+        self.builder = builder
+        uses = Counter(value for unit in program.units for value in unit.reads)
+        uses.update(operand.value for operand in program.outputs)
+        steps = (unit for unit in program.units if isinstance(unit, Step))
+        self.only_uses = {
+            operand.value: (step, at)
+            for step in steps
+            if isinstance(step.primitive, Concat | Reshape)
+            for at, operand in enumerate(step.operands)
+            if uses[operand.value] == 1
+            and operand.value.spec.size == operand.value.spec._replace(shape=operand.shape).size
+        }
+
+    def place_of(self, grad: Value) -> Array | None:
+        """Its part of the concatenation that is its only use, if that can be written as attention writes."""
+        usual = Array(Pointer(None), dense_layout(grad.spec, HEADS_INSIDE_ROWS))
+        place = self._place(grad, usual, grad.spec.shape[1] * grad.spec.shape[3])
+        return place if place and suits_tma(place) else None
+
+    def _place(self, value: Value, usual: Array, row_size: int) -> Array | None:
+        if value not in self.only_uses:
+            return None
+        step, at = self.only_uses[value]
+        operand, primitive, (result,), arrays = step.operands[at], step.primitive, step.results, self.builder.arrays
+        seen = locate({value: usual}, operand)
+        if isinstance(primitive, Reshape):
+            place = self._place(result, seen.view(primitive), row_size) if view_layout(primitive, seen.layout) else None
+            back = Reshape(operand.shape)
+            return _as_value(operand, place.view(back)) if place and view_layout(back, place.layout) else None
+        assert isinstance(primitive, Concat)
+        axis, rank = primitive.axis, len(operand.shape)
+        if result not in arrays:  # a new axis goes between the rows and the heads, as a linear layer makes it
+            ranks = [2 * stride for stride in seen.layout.strides]
+            ranks[axis] = ranks[axis] or 2 * row_size - 1
+            arrays[result] = self.builder.new_array(result.spec, order_of(result.spec.shape, tuple(ranks)))
+        start = with_size((0,) * rank, axis, sum(earlier.shape[axis] for earlier in step.operands[:at]))
+        return _as_value(operand, arrays[result].view(Slice(start, (1,) * rank, operand.shape)))
