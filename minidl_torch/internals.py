@@ -28,6 +28,7 @@ aot_autograd = internal("_dynamo.backends.common.aot_autograd")
 tracing_context = internal("_guards.TracingContext.get")
 min_cut_partition = internal("_functorch.partitioners.min_cut_rematerialization_partition")
 get_decompositions = internal("_decomp.get_decompositions")
+FakeTensor = internal("_subclasses.FakeTensor")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.

@@ -1,27 +1,65 @@
 """The pass on Dynamo's graph, before AOTAutograd differentiates it."""
 
+import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 from torch.nn import functional as F
 
-_ADAPTIVE_POOLS = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
+from minidl_torch.aten.fakes import example
+from minidl_torch.aten.interpolation import interpolate
+from minidl_torch.aten.support import why_not_tensors
+from minidl_torch.internals import FakeTensor
+
+_RESIZED_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear")
 
 
-def _arguments(input: Node, output_size: Any) -> tuple[Node, Any]:
-    return input, output_size
+def _example_of(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def _global_pool_as_mean(node: Node, rank: int) -> None:
+def _is_plain(value: Any) -> bool:
+    """A float tensor that minidl could take: no subclass, and none that `torch.func` has wrapped."""
+    return type(value) is FakeTensor and value.is_floating_point() and why_not_tensors([value]) is None
+
+
+def _listed(given: Any) -> list[Any]:
+    """An argument that is None, a number or several, as it was in the trace."""
+    given = map_arg(given, _example_of)
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _global_pool_as_mean(rank: int, node: Node) -> None:
     """ATen takes the mean too, and then restrides a channels-last one with `as_strided`, which minidl leaves to it."""
-    input, size = _arguments(*node.args, **node.kwargs)
-    sizes = size if isinstance(size, list | tuple) else [size] * rank
-    example = input.meta.get("example_value")
-    if example is None or example.ndim != rank + 2 or not example.is_floating_point():
-        return
-    if len(sizes) == rank and all(isinstance(each, int) and each == 1 for each in sizes):
+    input, size = (lambda input, output_size: (input, output_size))(*node.args, **node.kwargs)
+    is_global = all(isinstance(length, int) and length == 1 for length in _listed(size) or [None])
+    if is_global and _is_plain(value := _example_of(input)) and value.ndim == rank + 2:
         node.target, node.args, node.kwargs = torch.mean, (input, tuple(range(2, rank + 2)), True), {}
+
+
+def _interpolation_as_one_operator(node: Node) -> None:
+    bound = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    input, size, factors, mode, *switches = bound.arguments.values()
+    values = _example_of(input), _example_of(node)
+    if mode not in _RESIZED_MODES or not all(
+        _is_plain(value) and 0 not in map(example, value.shape) for value in values
+    ):
+        return
+    has_tangents = any("_make_dual" in str(other.target) for other in node.graph.nodes)  # forward-mode derivatives
+    has_sizes = all(isinstance(length, int | torch.SymInt) for length in _listed(size))
+    if has_sizes and not has_tangents and all(isinstance(factor, int | float) for factor in _listed(factors)):
+        node.target, node.args, node.kwargs = interpolate, (input, values[1].dtype, size, factors, mode, *switches), {}
+
+
+_REWRITES: dict[Any, Callable[[Node], None]] = {
+    **{getattr(F, f"adaptive_avg_pool{rank}d"): partial(_global_pool_as_mean, rank) for rank in (1, 2, 3)},
+    F.interpolate: _interpolation_as_one_operator,
+}
 
 
 def rewrite(gm: GraphModule) -> None:
@@ -29,8 +67,8 @@ def rewrite(gm: GraphModule) -> None:
     for module in gm.modules():
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:
-                if node.op == "call_function" and node.target in _ADAPTIVE_POOLS:
-                    _global_pool_as_mean(node, _ADAPTIVE_POOLS[node.target])
+                if node.target in _REWRITES:
+                    _REWRITES[node.target](node)
                 elif str(node.target) == "minidl.convolution.default":  # a converted layer's, with ATen's arguments
                     node.target = torch.convolution
             module.recompile()

@@ -151,10 +151,10 @@ def recompute_batch_norms(graph: Graph) -> None:
 
 
 def trim_norm_gradients(graph: Graph) -> None:
-    """In training they need no running statistics. And they widen their input themselves, so autocast's copy can go."""
+    """They need the running statistics or the batch's. They widen their input themselves, so autocast's copy can go."""
     for node in _calls(graph, aten.native_batch_norm_backward.default):
-        if node.args[7]:
-            node.args = (*node.args[:3], None, None, *node.args[5:])
+        for at in (3, 4) if node.args[7] else (5, 6):
+            node.update_arg(at, None)
     for node in _calls(graph, *overloads("native_layer_norm_backward native_group_norm_backward")):
         input = _uncopied(node.args[1])
         if input.target is aten._to_copy.default and why_unsupported(input) is None and not _is_checkpointed(input):

@@ -33,7 +33,7 @@ def why_unsupported(node: Node) -> str | None:
         return None
     if node.op == "get_attr":
         constant = operator.attrgetter(str(node.target))(node.graph.owning_module)
-        return _why_not_tensors([constant]) if isinstance(constant, torch.Tensor) else "it is not a tensor"
+        return why_not_tensors([constant]) if isinstance(constant, torch.Tensor) else "it is not a tensor"
     if node.target is operator.getitem:
         return why_unsupported(node.all_input_nodes[0])
     if node.target not in RULES:
@@ -44,7 +44,7 @@ def why_unsupported(node: Node) -> str | None:
     tensors = [tensor for value in values for tensor in tensors_in(value)]
     if any(example(value) is None for value in values if isinstance(value, SYMBOLIC)):
         return "it takes a number that depends on a tensor's values"
-    if reason := _why_not_tensors(tensors):
+    if reason := why_not_tensors(tensors):
         return reason
     if node.target is aten.copy_.default and node.all_input_nodes[0].op != "placeholder":
         return "it writes to a tensor that is not an input of the graph"
@@ -57,7 +57,7 @@ def why_unsupported(node: Node) -> str | None:
     return _trials[key]
 
 
-def _why_not_tensors(tensors: list[torch.Tensor]) -> str | None:
+def why_not_tensors(tensors: list[torch.Tensor]) -> str | None:
     for tensor in tensors:
         if tensor.dtype not in DTYPES:
             return f"minidl has no {tensor.dtype}"
