@@ -2,15 +2,13 @@
 
 import argparse
 
-import numpy as np
-from huggingface_hub import hf_hub_download
 from PIL import Image
-from resnet import ResNet18
 from skimage.data import chelsea
 
 import minidl
+from minidl.vision import models, transforms
 
-MODEL = "timm/resnet18.a1_in1k"
+WEIGHTS = models.ResNet18_Weights.A1_IN1K
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LONGEST_SIDE = 512
 
@@ -19,18 +17,19 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", help="the default is scikit-image's cat, Chelsea")
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--weights", help=f"a safetensors file to use in place of {MODEL}")
+    parser.add_argument("--weights", help=f"a file to use in place of {WEIGHTS.value.repository}")
     options = parser.parse_args(arguments)
     minidl.set_backend(options.backend)
 
-    model = ResNet18().eval()
-    model.load_state_dict(minidl.load(options.weights or hf_hub_download(MODEL, "model.safetensors")))
+    model = models.resnet18(weights=None if options.weights else WEIGHTS).eval()
+    if options.weights:
+        model.load_state_dict(minidl.load(options.weights))
 
     photo = Image.open(options.photo).convert("RGB") if options.photo else Image.fromarray(chelsea())
     photo.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    pixels = (minidl.tensor(np.array(photo)) / 255 - minidl.tensor(MEAN)) / minidl.tensor(DEVIATION)
+    prepare = transforms.Compose([transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)])
     with minidl.inference_mode():
-        logits = model(pixels.permute(2, 0, 1)[None])[0]
+        logits = model(prepare(photo)[None])[0]
 
     probabilities = logits.softmax(0)
     for number in logits.topk(3).indices.tolist():

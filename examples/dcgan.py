@@ -3,11 +3,11 @@
 import argparse
 
 from fashion_data import load_images
-from PIL import Image
 from tqdm import trange
 
 import minidl
 from minidl import nn
+from minidl.vision.utils import save_image
 
 LATENT, PENALTY, CRITIC_STEPS, GRID = 64, 10, 2, 8
 
@@ -91,9 +91,7 @@ def main(arguments=None):
 
     generator.eval()
     with minidl.no_grad():
-        samples = (generate(GRID * GRID) + 1) * 127.5
-    grid = samples.reshape(GRID, GRID, 28, 28).transpose(1, 2).reshape(GRID * 28, GRID * 28)
-    Image.fromarray(grid.to("cpu", minidl.uint8).numpy()).save(options.output)
+        save_image((generate(GRID * GRID) + 1) / 2, options.output, nrow=GRID, padding=0)
     print(f"Saved {options.output}")
 
 

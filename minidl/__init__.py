@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from minidl import accelerator, backends, cuda, distributed, distributions, jit, linalg, nn, optim, random, utils
     from minidl import compiler as compiler
     from minidl import testing as testing  # not in __all__: it needs the test extra
+    from minidl import vision as vision
     from minidl.serialization import CheckpointError, load, save
 
 __version__ = "0.2.0"
@@ -73,7 +74,7 @@ register_backend(_EMBEDDED, _embedded_backend)
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (
     "accelerator", "backends", "compiler", "cuda", "distributed", "distributions", "jit", "linalg", "nn", "optim",
-    "random", "testing", "utils",
+    "random", "testing", "utils", "vision",
 )  # fmt: skip
 _SERIALIZATION = ("CheckpointError", "load", "save")
 
@@ -89,7 +90,7 @@ __all__ = [
     "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "optim", "pi", "preserve_format", "random",
     "register_backend", "save", "set_backend", "set_default_device", "set_default_dtype", "set_float32_conv_precision",
     "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "set_printoptions", "short", "strided",
-    "tracing", "uint8", "use_backend", "use_deterministic_algorithms", "utils",
+    "tracing", "uint8", "use_backend", "use_deterministic_algorithms", "utils", "vision",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -32,7 +32,7 @@ LAYERS = {
         layer("minidl", "optim serialization utils"),
         layer("minidl", "amp"),
         layer("minidl", "cuda"),
-        layer("minidl", "accelerator"),
+        layer("minidl", "accelerator vision"),
         {"minidl", "minidl.__main__"},
     ],
     "minidl_cupy": [

@@ -1,6 +1,9 @@
 """Fills parameters in place, outside autograd."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,17 @@ __all__ = [
 
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
+_drawing = ContextVar("minidl_drawing_weights", default=True)
+
+
+@contextmanager
+def without_draws() -> Iterator[None]:
+    """Uniform and normal fills do nothing. For layers whose weights are about to be loaded, since drawing is slow."""
+    token = _drawing.set(False)
+    try:
+        yield
+    finally:
+        _drawing.reset(token)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -44,13 +58,13 @@ def _fill_from_host(tensor: Tensor, values: np.ndarray) -> Tensor:
 @checks_tensors
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
     with no_grad():
-        return tensor.uniform_(a, b, generator=generator)
+        return tensor.uniform_(a, b, generator=generator) if _drawing.get() else tensor
 
 
 @checks_tensors
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
     with no_grad():
-        return tensor.normal_(mean, std, generator=generator)
+        return tensor.normal_(mean, std, generator=generator) if _drawing.get() else tensor
 
 
 @checks_tensors
@@ -62,6 +76,8 @@ def trunc_normal_(
 
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: needs a < b and std > 0, got a={a}, b={b} and std={std}")
+    if not _drawing.get():
+        return tensor
     uniform = ops.rand(tensor.shape, dtype=dtypes.float64, device=tensor.device, generator=generator)._to_host()
     side = -1 if a > mean else 1  # the lower tail is the one that floats resolve well
     low, high = ndtr(side * (a - mean) / std), ndtr(side * (b - mean) / std)

@@ -68,7 +68,8 @@ def test_the_resnet_reads_the_users_data(digits, tmp_path, layout):
     test = np.arange(40) % 5 == 0
     if layout == "cifar":
         rows = np.column_stack([labels.astype(np.uint8), images.reshape(40, -1)])
-        rows[~test].tofile(tmp_path / "data_batch_1.bin")
+        for number, part in enumerate(np.array_split(rows[~test], 5), 1):
+            part.tofile(tmp_path / f"data_batch_{number}.bin")
         rows[test].tofile(tmp_path / "test_batch.bin")
     for number, (image, label) in enumerate(zip(images, labels, strict=True) if layout == "pictures" else ()):
         (tmp_path / str(label)).mkdir(exist_ok=True)
@@ -83,7 +84,7 @@ def test_the_pretrained_resnet_sees_the_cat_as_pytorch_does(run, backend):
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download(importlib.import_module("classify_photo").MODEL, "model.safetensors")
+        hf_hub_download(importlib.import_module("classify_photo").WEIGHTS.value.repository, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
     printed = run("classify_photo")
@@ -94,7 +95,7 @@ def test_the_pretrained_resnet_sees_the_cat_as_pytorch_does(run, backend):
 
 def test_the_gan_learns_where_the_ink_goes(run, digits):
     run("dcgan", "--steps 80 --width 8 --batch-size 16")
-    samples = np.array(Image.open("dcgan.png")).reshape(8, 28, 8, 28)
+    samples = np.array(Image.open("dcgan.png").convert("L")).reshape(8, 28, 8, 28)
     assert np.corrcoef(samples.mean((0, 2)).ravel(), digits.train_images.mean(0).ravel())[0, 1] > 0.7
 
 
