@@ -10,7 +10,14 @@ from torch.fx import GraphModule, Node
 from minidl_torch.aten import decompositions, partition, rewrite
 from minidl_torch.aten.fakes import example, is_dense
 from minidl_torch.graph import CompiledGraph, inputs_of, outputs_of
-from minidl_torch.internals import aot_autograd, boxed, decline_donated_buffers, static_input_positions
+from minidl_torch.internals import (
+    aot_autograd,
+    autograd_is_compiled,
+    boxed,
+    decline_donated_buffers,
+    min_cut_partition,
+    static_input_positions,
+)
 from minidl_torch.options import Options, read_options
 from minidl_torch.pieces import unsupported_nodes, with_promised_strides
 from minidl_torch.report import Fallback, counted, describe, forget, note
@@ -40,6 +47,8 @@ class _Compilation:
         return found
 
     def partition(self, joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+        if autograd_is_compiled():  # so backward needs PyTorch's own operators and strides
+            return min_cut_partition(joint, inputs, **settings)
         forward, backward = partition(joint, inputs, **settings)
         seen = with_promised_strides(backward, self.unsupported(backward, "backward"), ())
         returned = [node for node in outputs_of(forward)[: settings["num_fwd_outputs"]] if isinstance(node, Node)]

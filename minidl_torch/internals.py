@@ -9,6 +9,7 @@ import torch
 
 with suppress(ImportError):  # `internal` says what is missing
     import torch._dynamo.backends.common
+    import torch._dynamo.compiled_autograd
 
 
 def internal(name: str) -> Any:
@@ -68,6 +69,13 @@ def static_input_positions() -> list[int]:
 def decline_donated_buffers() -> None:
     """Or AOTAutograd assumes that backward overwrites what was saved, and refuses a later `retain_graph=True`."""
     tracing_context().fw_metadata.bw_donated_idxs = []
+
+
+def autograd_is_compiled() -> bool:
+    """Whether Dynamo will trace through backward graphs, in place of calling what we make of them."""
+    return internal("_dynamo.config.compiled_autograd") or internal(
+        "_dynamo.compiled_autograd.compiled_autograd_enabled"
+    )
 
 
 def writes_to_an_argument(target: Any) -> bool:

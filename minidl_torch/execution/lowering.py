@@ -65,10 +65,11 @@ def _new_slot(lowered: Lowered, nbytes: int) -> Pointer:
 
 
 def _in_layouts(gpu: DeviceProperties, lowered: Lowered, wanted: Mapping[int, Layout]) -> Lowered:
-    """Ends with copies of the outputs that came out otherwise."""
+    """Ends with copies of the outputs that came out otherwise. One that may have any layout must still be dense."""
     outputs, pairs = list(lowered.outputs), []
-    for at, layout in wanted.items():
-        if layout.spec.size and outputs[at].layout.strides != layout.strides:
+    for at, (pointer, found, _) in enumerate(lowered.outputs):
+        layout = wanted.get(at) or dense_layout(found.spec, found.order)
+        if layout.spec.size and (pointer.offset or found.strides != layout.strides):
             outputs[at] = Array(_new_slot(lowered, layout.extent[1]), layout)
             pairs.append((lowered.outputs[at], outputs[at]))
     return lowered._replace(tasks=[*lowered.tasks, *_copies(gpu, pairs)], outputs=tuple(outputs))

@@ -150,6 +150,15 @@ def test_a_users_function_keeps_its_own_backward(place):
     assert_same_step(strictly(ours), ours, theirs, images(place))
 
 
+def test_compiled_autograd_can_run_what_was_saved_for_it(place):
+    ours, theirs = twins(Network(nn.MaxPool2d(3, 1, 1)), place)
+    x = images(place)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda: ours(x).square().sum().backward())()
+    theirs(x).square().sum().backward()
+    assert_same_state(ours, theirs)
+
+
 def test_hooks_on_modules_and_on_saved_tensors_run(place):
     ours, theirs = twins(Network(), place)
     features = []
