@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 
 from minidl_torch.aten import decompositions, partition, rewrite
 from minidl_torch.aten.fakes import example, is_dense
-from minidl_torch.graph import CompiledGraph, inputs_of, outputs_of
+from minidl_torch.execution import Rehearsal
+from minidl_torch.graph import CompiledGraph, has_fixed_sizes, inputs_of, outputs_of, stand_in_for
 from minidl_torch.internals import (
     aot_autograd,
     autograd_is_compiled,
@@ -39,6 +40,8 @@ class _Compilation:
         self.resident: set[str] = set()
         self.primals: list[Any] = []  # the forward graph's inputs, as fake tensors
         self.fallbacks: list[Fallback] = []
+        self.backward_module: GraphModule | None = None  # known before AOTAutograd asks for it, at the first backward
+        self.backward_graphs: dict[str, CompiledGraph] = {}  # by source code
 
     def unsupported(self, gm: GraphModule, graph: str) -> dict[Node, str]:
         found = unsupported_nodes(gm)
@@ -53,6 +56,7 @@ class _Compilation:
         seen = with_promised_strides(backward, self.unsupported(backward, "backward"), ())
         returned = [node for node in outputs_of(forward)[: settings["num_fwd_outputs"]] if isinstance(node, Node)]
         self.private = {node.name for node in inputs_of(backward)} - {node.name for node in (*seen, *returned)}
+        self.backward_module = backward
         return forward, backward
 
     def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -66,17 +70,41 @@ class _Compilation:
         self.resident = {node.name for at, node in enumerate(inputs) if at in static}
         self.primals = [node.meta.get("val") for node in inputs]
         visible = [node for node in outputs_of(gm) if isinstance(node, Node) and node.name not in self.private]
-        return boxed(CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs))
+        graph = CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs)
+        must_rehearse = has_fixed_sizes(gm)
+
+        def run(inputs: list[Any]) -> list[Any]:
+            nonlocal must_rehearse
+            if must_rehearse:
+                self.rehearse(gm, graph, inputs)
+                must_rehearse = False
+            return graph(inputs)
+
+        return boxed(run)
 
     def backward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        """Autograd takes a gradient in any strides, but copies one that lacks its parameter's."""
-        like = {
-            gradient: primal
-            for gradient, primal in zip(outputs_of(gm), self.primals, strict=False)
-            if isinstance(gradient, Node) and _has_shape_of(gradient.meta.get("val"), primal)
-        }
-        graph = CompiledGraph(gm, unsupported_nodes(gm), (), self.resident, like, self.options.cudagraphs)
-        return boxed(graph)
+        return boxed(self.backward_graph(gm))
+
+    def backward_graph(self, gm: GraphModule) -> CompiledGraph:
+        if gm.code not in self.backward_graphs:
+            # Autograd takes a gradient in any strides, but copies one that lacks its parameter's.
+            like = {
+                gradient: primal
+                for gradient, primal in zip(outputs_of(gm), self.primals, strict=False)
+                if isinstance(gradient, Node) and _has_shape_of(gradient.meta.get("val"), primal)
+            }
+            graph = CompiledGraph(gm, unsupported_nodes(gm), (), self.resident, like, self.options.cudagraphs)
+            self.backward_graphs[gm.code] = graph
+        return self.backward_graphs[gm.code]
+
+    def rehearse(self, gm: GraphModule, graph: CompiledGraph, inputs: list[Any]) -> None:
+        """Has the kernels of all regions, forward and backward, compile side by side."""
+        with Rehearsal() as rehearsal:
+            pairs = zip(outputs_of(gm), graph.rehearse(inputs, rehearsal), strict=True)
+            saved = {node.name: value for node, value in pairs if isinstance(node, Node)}
+            if (backward := self.backward_module) and has_fixed_sizes(backward):
+                taken = [saved[node.name] if node.name in saved else stand_in_for(node) for node in inputs_of(backward)]
+                self.backward_graph(backward).rehearse(taken, rehearsal)
 
 
 def compile_graph(

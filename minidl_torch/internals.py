@@ -73,9 +73,8 @@ def decline_donated_buffers() -> None:
 
 def autograd_is_compiled() -> bool:
     """Whether Dynamo will trace through backward graphs, in place of calling what we make of them."""
-    return internal("_dynamo.config.compiled_autograd") or internal(
-        "_dynamo.compiled_autograd.compiled_autograd_enabled"
-    )
+    is_entered = internal("_dynamo.compiled_autograd.compiled_autograd_enabled")
+    return is_entered or internal("_dynamo.config.compiled_autograd")
 
 
 def writes_to_an_argument(target: Any) -> bool:

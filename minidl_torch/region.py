@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from minidl_torch.aten import Precisions, Translation, precisions, translate
 from minidl_torch.aten.fakes import SYMBOLIC, Symbols
-from minidl_torch.execution import Executable, executable
+from minidl_torch.execution import Executable, Rehearsal, executable, stand_in
 
 MAX_TRANSLATIONS = 64
 
@@ -44,17 +44,26 @@ class Region:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties the list."""
-        precision = precisions()
-        key = (precision, *[repr(inputs[at]) for at in self.numbers], *[inputs[at].shape for at in self.resizable])
-        known = self.variants.pop(key, None)
-        variant = self.variants[key] = known or self._translate(inputs, precision)
-        translation, run, constants, viewed = variant
+        translation, run, constants, viewed = self._variant(inputs)
         arguments = [inputs[at] for at in translation.arguments] + constants
         bases: Any = {at: inputs[at] for at in viewed}
         inputs.clear()
         if translation.takes_seed:  # from PyTorch's generator, which `manual_seed`, checkpoints and CUDA graphs know
             arguments.append(torch.empty(2, dtype=torch.int64, device=self.device).random_())
         return translation.assemble(bases, run(arguments) if run else [])
+
+    def rehearse(self, inputs: list[Any], rehearsal: Rehearsal) -> list[Any]:
+        translation, run, constants, _ = self._variant(inputs)
+        seed = [stand_in((2,), (1,), torch.int64)] * translation.takes_seed
+        arguments = [inputs[at] for at in translation.arguments] + constants + seed
+        return translation.assemble(inputs, run.rehearse(arguments, rehearsal) if run else [])
+
+    def _variant(self, inputs: list[Any]) -> _Variant:
+        precision = precisions()
+        key = (precision, *[repr(inputs[at]) for at in self.numbers], *[inputs[at].shape for at in self.resizable])
+        known = self.variants.pop(key, None)
+        variant = self.variants[key] = known or self._translate(inputs, precision)
+        return variant
 
     def _translate(self, inputs: list[Any], precision: Precisions) -> _Variant:
         if len(self.variants) >= MAX_TRANSLATIONS:

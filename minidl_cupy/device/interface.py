@@ -15,6 +15,7 @@ from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
 # Where each buffer that a launch's pointers name begins: by name, or by position.
 Addresses = Mapping[Any, int] | Sequence[int]
 Launcher = Callable[[Addresses], None]
+Prepare = Callable[[Iterable[Kernel]], None]
 
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _LAUNCHERS_KEPT = 1024
@@ -125,7 +126,7 @@ class Device(ABC):
         return np.empty(count, np.int64)
 
     @contextmanager
-    def preparing(self) -> Iterator[Callable[[Iterable[Kernel]], None]]:
+    def preparing(self) -> Iterator[Prepare]:
         """Gives a function that starts to compile kernels and returns at once. They are loaded when the block ends."""
         with self.compiler() as compile_kernel, closing(Batch(compile_kernel)) as batch:
             yield lambda kernels: batch.add(kernel for kernel in kernels if kernel not in self.functions)

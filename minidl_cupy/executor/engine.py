@@ -15,7 +15,7 @@ from minidl_cupy.compiler.attention import with_attention_prepared
 from minidl_cupy.compiler.layout import Layout
 from minidl_cupy.compiler.lowering.program import Lowered, lower
 from minidl_cupy.compiler.lowering.tasks import Call, Task
-from minidl_cupy.device.interface import Addresses, Device, Launcher
+from minidl_cupy.device.interface import Addresses, Device, Launcher, Prepare
 from minidl_cupy.device.kernel import Launch
 from minidl_cupy.executor.arena import Branch
 from minidl_cupy.executor.buffer import Block, Buffer, Memory
@@ -55,28 +55,34 @@ class Engine:
         self.faults = Faults(device)
         self.order = StreamOrder(device)
 
+    def start_lowering(
+        self, prepare: Prepare, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0
+    ) -> Lowered:
+        """The program's tasks, whose kernels have been given to `prepare`."""
+
+        def plan(problem: Problem | MatmulProblem, epilogue: Epilogue) -> Plan:
+            if isinstance(problem, MatmulProblem):
+                (found,) = matmul_plans(problem, self.device.properties, epilogue, 1)
+            else:
+                found = best_plan(problem, self.device, epilogue)
+            prepare(launch.kernel for launch in found.launches)  # the slowest kernels start first
+            return found
+
+        fused = fuse(with_attention_prepared(program, self.device.properties), in_place)
+        lowered = lower(fused, layouts, self.device.properties, plan, numbers)
+        for work in (task.work for task in lowered.tasks):
+            if isinstance(work, Call) and type(work.primitive) not in self.handlers:
+                raise NotImplementedError(f"the cupy backend has no kernel or handler for {work.primitive.name}")
+        prepare(task.work.kernel for task in lowered.tasks if isinstance(task.work, Launch))
+        return lowered
+
     @contextmanager
     def lowering(
         self, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0
     ) -> Iterator[Lowered]:
         """The program's tasks. Their kernels compile while the block runs."""
         with self.device.preparing() as prepare:
-
-            def plan(problem: Problem | MatmulProblem, epilogue: Epilogue) -> Plan:
-                if isinstance(problem, MatmulProblem):
-                    (found,) = matmul_plans(problem, self.device.properties, epilogue, 1)
-                else:
-                    found = best_plan(problem, self.device, epilogue)
-                prepare(launch.kernel for launch in found.launches)  # the slowest kernels start first
-                return found
-
-            fused = fuse(with_attention_prepared(program, self.device.properties), in_place)
-            lowered = lower(fused, layouts, self.device.properties, plan, numbers)
-            for work in (task.work for task in lowered.tasks):
-                if isinstance(work, Call) and type(work.primitive) not in self.handlers:
-                    raise NotImplementedError(f"the cupy backend has no kernel or handler for {work.primitive.name}")
-            prepare(task.work.kernel for task in lowered.tasks if isinstance(task.work, Launch))
-            yield lowered
+            yield self.start_lowering(prepare, program, layouts, in_place, numbers)
 
     def lower(self, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0) -> Lowered:
         """The program's tasks, with their kernels compiled."""

@@ -1,19 +1,25 @@
 """Runs minidl's programs on PyTorch's tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
 from minidl.core.program import Program
-from minidl_torch.execution.card import Card
+from minidl_torch.execution.card import Card, Rehearsal
 from minidl_torch.execution.host import HostExecutable
 from minidl_torch.execution.routine import CardExecutable
-from minidl_torch.execution.tensors import Strides
+from minidl_torch.execution.tensors import Strides, stand_in
 
-__all__ = ["Executable", "Strides", "executable"]
+__all__ = ["Executable", "Rehearsal", "Strides", "executable", "stand_in"]
 
-# It empties the list of inputs as it goes, so that one which nobody else holds is freed after its last use.
-Executable = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+class Executable(Protocol):
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """May empty the list as it goes, so that an input which nobody else holds is freed after its last use."""
+
+    def rehearse(self, inputs: list[torch.Tensor], rehearsal: Rehearsal) -> list[torch.Tensor]:
+        """Gets ready for inputs in these strides, and returns meta tensors in the outputs'. It runs nothing."""
 
 
 def card_of(device: torch.device) -> Card | None:

@@ -1,7 +1,8 @@
 """A real card. CuPy lends its driver calls and allocates nothing: memory, stream and device are PyTorch's."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from minidl_cupy.compiler.lowering.tasks import Task
 from minidl_cupy.device.availability import require_card
+from minidl_cupy.device.interface import Prepare
 from minidl_cupy.executor.arena import Branch
 from minidl_torch.execution.card import Card, Result
 from minidl_torch.internals import empty_strided_cuda, raw_stream_getter
@@ -53,6 +55,11 @@ class CudaCard(Card):
             return function(*arguments)
         finally:
             previous.use()
+
+    @contextmanager
+    def preparing(self) -> Iterator[Prepare]:
+        with torch.cuda.device(self.index), super().preparing() as prepare:  # loading a kernel changes the current card
+            yield prepare
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

@@ -8,7 +8,8 @@ import torch
 from minidl.core.program import Program
 from minidl.core.registry import get_backend
 from minidl.numpy_backend import dlpack
-from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, strides_like
+from minidl_torch.execution.card import Rehearsal
+from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, stand_in, strides_like
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
@@ -19,6 +20,14 @@ class HostExecutable:
     def __init__(self, program: Program, strides: Sequence[Strides | None]) -> None:
         self.run = get_backend("numpy").compile(program)
         self.outputs = list(zip(program.outputs, strides, strict=True))
+
+    def rehearse(self, inputs: list[torch.Tensor], rehearsal: Rehearsal) -> list[torch.Tensor]:
+        """NumPy has nothing to compile, and tells its strides only by running."""
+        return [
+            stand_in(shape, strides or strides_like(shape, [0] * len(shape)), TORCH_DTYPES[dtype])
+            for value, strides in self.outputs
+            for shape, dtype in [value.spec]
+        ]
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         results = list(self.run(*map(_array, inputs)))[::-1]

@@ -1,20 +1,19 @@
 """A program as launches whose outputs have the strides that PyTorch expects."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from minidl.core.dtypes import uint8
-from minidl.core.primitives import Concat, ConvPass, Matmul, Pad, Permute, View
+from minidl.core.primitives import Gather, MaxPool, MaxPoolGrad, Permute, Pointwise, Reduce, Scatter
 from minidl.core.program import Program, Value, Write
 from minidl.core.spec import Spec
 from minidl_cupy.compiler.layout import Array, Layout, default_order, dense_layout, make_layout
 from minidl_cupy.compiler.lowering.products import estimated_plan
 from minidl_cupy.compiler.lowering.program import Lowered
 from minidl_cupy.compiler.lowering.tasks import Builder, Task
-from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.interface import DeviceProperties, Prepare
 from minidl_cupy.device.kernel import Launch, Pointer, rebind
 from minidl_cupy.executor.engine import Engine
 from minidl_cupy.executor.executable import written_positions
@@ -23,6 +22,8 @@ from minidl_torch.execution.tensors import Strides
 # PyTorch keeps allocations of up to this size in a pool apart. Any tensor that a user keeps, such as each step's loss,
 # moves all the later ones there, while the addresses in the pool of larger ones soon repeat.
 SMALL_BYTES = 1 << 20
+
+_GENERATED = (Pointwise, Reduce, Gather, Scatter, MaxPool, MaxPoolGrad)  # whose kernels store in any strides
 
 
 class Launches(NamedTuple):
@@ -45,7 +46,7 @@ def _stored_as_wanted(program: Program, wanted: Mapping[int, Layout]) -> list[in
         maker = makers.get(value)
         while maker and isinstance(maker.primitive, Permute):
             maker = makers.get(maker.operands[0])  # type: ignore[arg-type]
-        is_generated = not (maker and isinstance(maker.primitive, ConvPass | Matmul | View | Concat | Pad))
+        is_generated = maker is None or isinstance(maker.primitive, _GENERATED)
         is_likely = layout.is_dense(default_order(rank)) and (value in read or rank - value.spec.shape.count(1) < 2)
         if is_generated and not is_likely:
             chosen.append(at)
@@ -105,16 +106,16 @@ def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout
     return Launches(lowered, range(len(before), len(before) + len(body)))
 
 
-@contextmanager
-def lowering(
+def start_lowering(
     engine: Engine,
+    prepare: Prepare,
     program: Program,
     layouts: Sequence[Layout],
     strides: Sequence[Strides | None],
     in_place: bool,
     staged: bool,
-) -> Iterator[Launches]:
-    """The kernels compile while the block runs."""
+) -> Launches:
+    """Their kernels have been given to `prepare`."""
     pairs = enumerate(zip(program.outputs, strides, strict=True))
     wanted = {at: make_layout(value.spec, given) for at, (value, given) in pairs if given is not None}
     targets = {at: Value(wanted[at].spec) for at in _stored_as_wanted(program, wanted)}
@@ -125,20 +126,15 @@ def lowering(
         writes=(*program.writes, *(Write(target, program.outputs[at]) for at, target in targets.items())),
     )
     gpu = engine.device.properties
-    with (
-        engine.device.preparing() as prepare,
-        engine.lowering(writing, [*layouts, *(wanted[at] for at in targets)], in_place) as lowered,
-    ):
-        others = iter(lowered.outputs)
-        outputs = [lowered.arrays[targets[at]] if at in targets else next(others) for at in range(len(strides))]
-        sizes = {outputs[at].pointer.buffer: wanted[at].extent[1] for at in targets} | lowered.sizes
-        whole = _in_layouts(gpu, lowered._replace(inputs=program.inputs, sizes=sizes, outputs=tuple(outputs)), wanted)
-        launches = Launches(whole, range(len(whole.tasks)))
-        if staged:
-            used, written = set().union(*(task.slots for task in whole.tasks)), written_positions(program)
-            moving = [at for at, value in enumerate(program.inputs) if value not in program.resident]
-            launches = _staged(gpu, whole, {at: layouts[at] for at in moving if at in used and at not in written})
-        tasks, first = launches.lowered.tasks, launches.body.start
-        copies = [*tasks[:first], *tasks[first + len(lowered.tasks) :]]
-        prepare(task.work.kernel for task in copies if isinstance(task.work, Launch))
-        yield launches
+    lowered = engine.start_lowering(prepare, writing, [*layouts, *(wanted[at] for at in targets)], in_place)
+    others = iter(lowered.outputs)
+    outputs = [lowered.arrays[targets[at]] if at in targets else next(others) for at in range(len(strides))]
+    sizes = {outputs[at].pointer.buffer: wanted[at].extent[1] for at in targets} | lowered.sizes
+    whole = _in_layouts(gpu, lowered._replace(inputs=program.inputs, sizes=sizes, outputs=tuple(outputs)), wanted)
+    launches = Launches(whole, range(len(whole.tasks)))
+    if staged:
+        used, written = set().union(*(task.slots for task in whole.tasks)), written_positions(program)
+        moving = [at for at, value in enumerate(program.inputs) if value not in program.resident]
+        launches = _staged(gpu, whole, {at: layouts[at] for at in moving if at in used and at not in written})
+    prepare(task.work.kernel for task in launches.lowered.tasks if isinstance(task.work, Launch))
+    return launches

@@ -5,7 +5,7 @@ when the allocator has handed out the very addresses that it was recorded on, wh
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import itemgetter, or_
 from typing import Any
 
@@ -14,16 +14,19 @@ import torch
 from minidl.core.primitives import Check
 from minidl.core.program import Program
 from minidl_cupy.compiler.layout import VECTOR_BYTES, Layout, make_layout
+from minidl_cupy.device.interface import Launcher, Prepare
 from minidl_cupy.executor.buffer import Buffer, any_overlaps
 from minidl_cupy.executor.executable import MAX_VARIANTS, remember, written_positions
-from minidl_torch.execution.card import Card
-from minidl_torch.execution.lowering import lowering
+from minidl_torch.execution.card import Card, Rehearsal
+from minidl_torch.execution.lowering import Launches, start_lowering
 from minidl_torch.execution.segments import Segment, plan_segments
-from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, strides_like
+from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, stand_in, strides_like
 from minidl_torch.internals import assert_async
 
 MAX_GRAPHS = 32  # of one segment
 _LONGEST_MESSAGE = 250  # that PyTorch's assertion takes
+
+_Key = tuple[tuple[Strides, ...], tuple[int, ...], bool]  # the inputs' strides and misalignments, and `in_place`
 
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 
@@ -33,10 +36,13 @@ class _Runner:
 
     def __init__(self, card: Card, segment: Segment) -> None:
         self.card, self.segment = card, segment
-        self.launchers = list(map(card.engine.launcher, segment.tasks))
         self.key = itemgetter(*segment.owners) if segment.recordable and segment.owners else None
         self.seen: dict[Hashable, None] = {}
         self.graphs: dict[Hashable, Callable[[], None]] = {}
+
+    @cached_property
+    def launchers(self) -> list[Launcher]:
+        return list(map(self.card.engine.launcher, self.segment.tasks))
 
     def __call__(self, addresses: list[int], capturing: bool) -> None:
         key = None if capturing or self.key is None else self.key(addresses)
@@ -67,27 +73,19 @@ class Routine:
     """A program, lowered for one set of input layouts."""
 
     def __init__(
-        self,
-        card: Card,
-        program: Program,
-        layouts: Sequence[Layout],
-        strides: Sequence[Strides | None],
-        in_place: bool,
-        replay: bool,
+        self, card: Card, program: Program, launches: Launches, strides: Sequence[Strides | None], replay: bool
     ) -> None:
         resident = {at for at, value in enumerate(program.inputs) if value in program.resident}
-        with lowering(card.engine, program, layouts, strides, in_place, replay) as launches:
-            segments = plan_segments(launches, resident, replay)
+        segments = plan_segments(launches, resident, replay)
         self.card, self.lowered = card, launches.lowered
-        tensors = {
+        self.outputs = {  # by slot
             slot: (shape, strides_like(shape, layout.strides) if wanted is None else wanted, TORCH_DTYPES[dtype])
             for ((slot, _), layout, _), wanted in zip(self.lowered.outputs, strides, strict=True)
             for shape, dtype in [layout.spec]
         }
-        self.outputs = list(tensors)
         self.steps = [
             (
-                [(slot, *tensors.get(slot, ((size,), (1,), torch.uint8))) for slot, size in segment.births.items()],
+                [(slot, *self.outputs.get(slot, ((n,), (1,), torch.uint8))) for slot, n in segment.births.items()],
                 _Runner(card, segment),
                 segment.deaths,
             )
@@ -116,29 +114,42 @@ class Routine:
         return [held[slot] for slot in self.outputs]
 
 
+def _misalignments(addresses: list[int]) -> tuple[int, ...]:
+    return tuple([address % VECTOR_BYTES for address in addresses]) if reduce(or_, addresses, 0) % VECTOR_BYTES else ()
+
+
 class CardExecutable:
     def __init__(self, card: Card, program: Program, strides: Sequence[Strides | None], replay: bool) -> None:
         self.card, self.program, self.strides, self.replay = card, program, strides, replay
         self.written = written_positions(program)
-        self.routines: dict[Hashable, Routine] = {}
+        self.routines: dict[_Key, Routine] = {}
         self.apart: dict[Hashable, None] = {}  # addresses at which no written input overlaps another
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return self.card.in_stream(self._run, inputs)
 
+    def rehearse(self, inputs: list[torch.Tensor], rehearsal: Rehearsal) -> list[torch.Tensor]:
+        key = (tuple(map(_strides, inputs)), _misalignments(list(map(_address, inputs))), True)
+        routine = self.routines.get(key) or self._lower(key, rehearsal.preparer(self.card))
+        return [stand_in(*output) for output in routine.outputs.values()]
+
     def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         addresses, strides = list(map(_address, inputs)), tuple(map(_strides, inputs))
-        misaligned = reduce(or_, addresses, 0) % VECTOR_BYTES and tuple([at % VECTOR_BYTES for at in addresses])
-        in_place = not self.written or self._are_apart(addresses, strides)
-        key = (strides, misaligned, in_place)
+        key = (strides, _misalignments(addresses), not self.written or self._are_apart(addresses, strides))
         routine = self.routines.get(key)
         if routine is None:
-            layouts = self._layouts(addresses, strides)
-            routine = Routine(self.card, self.program, layouts, self.strides, in_place, self.replay)
-            remember(self.routines, key, routine, MAX_VARIANTS)
+            with self.card.preparing() as prepare:
+                routine = self._lower(key, prepare)
         return routine.run(inputs, addresses)
 
-    def _layouts(self, addresses: list[int], strides: Sequence[Strides]) -> list[Layout]:
+    def _lower(self, key: _Key, prepare: Prepare) -> Routine:
+        strides, misalignments, in_place = key
+        layouts = self._layouts(misalignments or [0] * len(strides), strides)
+        launches = start_lowering(self.card.engine, prepare, self.program, layouts, self.strides, in_place, self.replay)
+        routine = Routine(self.card, self.program, launches, self.strides, self.replay)
+        return remember(self.routines, key, routine, MAX_VARIANTS)
+
+    def _layouts(self, addresses: Sequence[int], strides: Sequence[Strides]) -> list[Layout]:
         return list(map(make_layout, [value.spec for value in self.program.inputs], strides, addresses))
 
     def _are_apart(self, addresses: list[int], strides: tuple[Strides, ...]) -> bool:

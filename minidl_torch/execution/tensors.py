@@ -21,3 +21,7 @@ def strides_like(shape: Shape, strides: Sequence[int]) -> Strides:
         if shape[axis] == 1:
             dense[axis] = 1 if axis == len(shape) - 1 else dense[axis + 1] * max(shape[axis + 1], 1)
     return tuple(dense)
+
+
+def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")

@@ -1,5 +1,7 @@
 """The emulator as a card for CPU tensors, with an allocator that hands out freed memory again, as PyTorch's does."""
 
+from functools import partial
+
 import torch
 
 from minidl_cupy.executor.engine import Engine
@@ -11,11 +13,11 @@ def is_in_use(storage):
 
 
 class EmulatedCard(Card):
-    """Freed memory is filled with NaN at the next allocation. `replays` counts the runs of recorded segments."""
+    """Freed memory is filled with NaN at the next allocation."""
 
     def __init__(self, device):
         super().__init__(Engine(device), torch.device("cpu"))
-        self.blocks, self.peak, self.replays = [], 0, 0
+        self.blocks = []
         self.engine.record = self.record
 
     def empty(self, shape, strides, dtype):
@@ -27,13 +29,12 @@ class EmulatedCard(Card):
             self.blocks.append(block := torch.UntypedStorage(nbytes))
         for each in (*free, block):
             each.fill_(0xFF)
-        tensor = torch.empty(0, dtype=dtype).set_(block, 0, shape, strides)
-        self.peak = max(self.peak, sum(block.nbytes() for block in self.blocks if is_in_use(block)))
-        return tensor
+        return torch.empty(0, dtype=dtype).set_(block, 0, shape, strides)
+
+    def run_branched(self, tasks, branches, addresses):
+        """Each branch runs as late as it may."""
+        joins = {at: branch.join - 0.5 for branch in branches for at in range(branch.first, branch.end)}
+        self.engine.run([tasks[at] for at in sorted(range(len(tasks)), key=lambda at: joins.get(at, at))], addresses)
 
     def record(self, tasks, branches, addresses):
-        def replay():
-            self.replays += 1
-            self.engine.run(tasks, addresses)
-
-        return replay
+        return partial(self.run_branched, tasks, branches, addresses)

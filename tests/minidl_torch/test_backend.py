@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import minidl_torch
-from minidl_torch import internals, region
+from minidl_torch import execution, internals, region
+from minidl_torch.execution import lowering, segments
 from tests.minidl_torch.twins import (
     Network,
     assert_agree,
@@ -36,10 +37,13 @@ def test_a_step_agrees_and_autograd_takes_its_gradients_with_no_copy(place, memo
         assert parameter.grad.data_ptr() == addresses[parameter] and parameter.grad.stride() == parameter.stride()
 
 
-def test_results_that_are_still_held_survive_later_replays(card):
+def test_results_that_are_still_held_survive_later_replays(card, monkeypatch):
+    for module in (lowering, segments):  # so that this small model has large tensors too, and many segments
+        monkeypatch.setattr(module, "SMALL_BYTES", 1024)
+    monkeypatch.setattr(segments, "LEAST_SLACK_BYTES", 0)
     ours, theirs = twins(Network(), card)
     run, kept = compiled(ours, mode="reduce-overhead"), []
-    for _ in range(3):
+    for _ in range(4):
         first, second = images(card), images(card)
         for model in (run, theirs):
             model.zero_grad()
@@ -51,6 +55,15 @@ def test_results_that_are_still_held_survive_later_replays(card):
     for pair in zip(kept[::2], kept[1::2], strict=True):
         assert_agree(*pair)
     assert_same_state(ours, theirs)
+
+
+def test_the_kernels_of_forward_and_backward_compile_in_one_batch(card, monkeypatch):
+    runner, batches = execution.card_of(card), []
+    preparing = runner.preparing
+    monkeypatch.setattr(runner, "preparing", lambda: batches.append(0) or preparing())
+    ours, theirs = twins(Network(), card)
+    assert_same_step(strictly(ours), ours, theirs, images(card))
+    assert len(batches) == 1
 
 
 def test_batches_may_change_in_size_and_few_translations_are_kept(place, monkeypatch):
