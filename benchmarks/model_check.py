@@ -10,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import minidl_torch
-from benchmarks.model_zoo import Model, torchvision
+from benchmarks.model_zoo import Model
+from benchmarks.vision import timm, torchvision
 
 MODES = ("train", "frozen", "inference")  # "frozen" is `eval()` with gradients
 
@@ -20,12 +21,14 @@ LEEWAY = 3
 # more than rounding does. That meets either side in some batches, whereas a fault shows in all. So a tensor that is out
 # of bounds is tried on further batches.
 MOST_BATCHES = 6
+# In square roots of the dtype's epsilon, which is how such ties add up. Past it, something is random.
+MOST_EAGER_ERROR = 100
 
 # No classifier may leave these to PyTorch. Fused attention is not among them.
 _FORBIDDEN = re.compile(
     r"conv|mm\.|matmul|linear|norm|pool|mean|softmax|relu|elu|silu|mish|sigmoid|tanh|hardswish|threshold|softplus|glu"
 )
-_RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torchvision.ops.StochasticDepth)
+_RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torchvision.ops.StochasticDepth, timm.layers.DropPath)
 
 
 class Verdict(NamedTuple):
@@ -126,5 +129,7 @@ def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, 
     if model.task == "classifier":
         failures += [f"must not fall back: {each}" for each in fallbacks if _FORBIDDEN.search(each.operator)]
     errors = sorted(error / sizes[name] for name, error in eager_errors.items() if error and sizes[name]) or [0.0]
+    if (median := errors[len(errors) // 2]) > MOST_EAGER_ERROR * torch.finfo(dtype).eps ** 0.5:
+        failures.append(f"eager PyTorch's own error is {median:.2g}, which is more than rounding explains")
     names = sorted({f"{each.operator}: {each.reason}" for each in fallbacks})
-    return Verdict(len(shares), batches, errors[len(errors) // 2], max(shares.values(), default=0.0), names, failures)
+    return Verdict(len(shares), batches, median, max(shares.values(), default=0.0), names, failures)

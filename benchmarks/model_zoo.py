@@ -10,6 +10,7 @@ from benchmarks.vision import timm, torchvision
 
 CLASSES = 16
 VIDEO_FRAMES = 4
+SHALLOW = (1, 1, 1, 1)  # blocks in each stage, for models that take long to trace and only repeat themselves
 
 
 class Model(NamedTuple):
@@ -68,7 +69,7 @@ MODELS: dict[str, Model] = {
     **_timm("resnext26ts"),
     **_timm("resnest14d"),
     **_timm("skresnet18"),
-    **_timm("res2net50_48w_2s", layers=(1, 1, 1, 1)),
+    **_timm("res2net50_48w_2s", layers=SHALLOW),
     **_timm("ecaresnet26t"),
     **_timm("resnetblur18"),
     **_timm("resnetv2_18"),
@@ -78,17 +79,17 @@ MODELS: dict[str, Model] = {
     **_timm("ese_vovnet19b_dw"),
     **_timm("cs3darknet_focus_s"),
     **_timm("dla46_c"),
-    **_timm("xception41", 64),
-    **_timm("convnextv2_atto"),
-    **_timm("inception_next_atto"),
-    **_timm("poolformer_s12"),
+    **_timm("xception41"),
+    **_timm("convnextv2_atto", depths=SHALLOW),
+    **_timm("inception_next_atto", depths=SHALLOW),
+    **_timm("poolformer_s12", depths=SHALLOW),
     **_timm("edgenext_xx_small"),
     **_timm("mobilevit_xxs"),
-    **_timm("pvt_v2_b0"),
-    **_sized("levit_128s"),
-    **_sized("mixer_s32_224"),
+    **_timm("pvt_v2_b0", depths=SHALLOW),
+    **_sized("levit_128s", depth=(1, 1, 1)),
+    **_sized("mixer_s32_224", num_blocks=2),
     **_sized("eva02_tiny_patch14_224", 56, depth=3),
-    **_sized("maxvit_pico_rw_256"),
+    **_sized("maxvit_pico_rw_256", depths=SHALLOW),
     **_torchvision("deeplabv3_mobilenet_v3_large", 64, "segmentation"),
     **_torchvision("fcn_resnet50", 32, "segmentation"),
     **_torchvision("fcos_resnet50_fpn", 128, "detection", min_size=128, max_size=128),

@@ -48,7 +48,23 @@ def test_the_check_finds_a_planted_fault(monkeypatch, operator, result, dtype, f
     assert [failure.split()[0] for failure in verdict_of(SMALL, dtype).failures] == [name]
 
 
+def test_the_check_refuses_a_model_that_gives_no_bound():
+    noisy = Model(lambda: nn.Sequential(nn.Conv2d(3, 2, 1), nn.RReLU(0, 1)), 4, "segmentation")
+    assert "more than rounding explains" in verdict_of(noisy).failures[-1]
+
+
 def test_the_check_refuses_a_pool_that_falls_back(monkeypatch):
     monkeypatch.delitem(RULES, aten.avg_pool2d.default)
     (failure,) = verdict_of(SMALL).failures
     assert failure.startswith("must not fall back: aten.avg_pool2d")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.gpu)], ids=str)
+def test_our_kernels_agree_on_what_the_two_graphs_pass_between_them(card, dtype):
+    """Packed masks, a pool's taps and a batch norm's statistics."""
+
+    def build():
+        first = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Sequential(*first, nn.Conv2d(8, 8, 1, groups=8), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2))
+
+    assert not check(Model(build, 6), card.type, dtype, "train", 4).failures
