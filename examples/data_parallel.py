@@ -1,6 +1,7 @@
 """Trains one CNN on several processes: mpiexec -n 2 python examples/data_parallel.py
 
-It runs the same under srun, or with no launcher. Each process takes its own GPU if there is one.
+It runs the same under srun, on GPUs under torchrun, or with no launcher.
+Each process takes its own GPU if there is one.
 """
 
 import argparse

@@ -53,6 +53,7 @@ from minidl.tracing import compile
 if TYPE_CHECKING:
     from minidl import accelerator, backends, cuda, distributed, distributions, jit, linalg, nn, optim, random, utils
     from minidl import compiler as compiler
+    from minidl import multiprocessing as multiprocessing
     from minidl import onnx as onnx
     from minidl import testing as testing  # not in __all__: it needs the test extra
     from minidl import vision as vision
@@ -74,8 +75,8 @@ register_backend(_EMBEDDED, _embedded_backend)
 
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (
-    "accelerator", "backends", "compiler", "cuda", "distributed", "distributions", "jit", "linalg", "nn", "onnx",
-    "optim", "random", "testing", "utils", "vision",
+    "accelerator", "backends", "compiler", "cuda", "distributed", "distributions", "jit", "linalg",
+    "multiprocessing", "nn", "onnx", "optim", "random", "testing", "utils", "vision",
 )  # fmt: skip
 _SERIALIZATION = ("CheckpointError", "load", "save")
 
@@ -87,8 +88,8 @@ __all__ = [
     "float64", "from_dlpack", "get_autocast_dtype", "get_default_device", "get_default_dtype",
     "get_float32_conv_precision", "get_float32_matmul_precision", "get_num_threads", "half", "inf", "inference_mode",
     "int", "int8", "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled",
-    "is_tensor", "jit", "layout", "linalg", "load", "long", "memory_format", "nan", "nn", "no_grad", "onnx", "optim",
-    "pi", "preserve_format", "random", "register_backend", "save", "set_backend", "set_default_device",
+    "is_tensor", "jit", "layout", "linalg", "load", "long", "memory_format", "multiprocessing", "nan", "nn", "no_grad",
+    "onnx", "optim", "pi", "preserve_format", "random", "register_backend", "save", "set_backend", "set_default_device",
     "set_default_dtype", "set_float32_conv_precision", "set_float32_matmul_precision", "set_grad_enabled",
     "set_num_threads", "set_printoptions", "short", "strided", "tracing", "uint8", "use_backend",
     "use_deterministic_algorithms", "utils", "vision",

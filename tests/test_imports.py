@@ -24,7 +24,7 @@ LAYERS = {
     "minidl": [
         layer("minidl", "core namespaces threads"),
         layer("minidl", "fusion"),
-        layer("minidl", "backends jit numpy_backend testing"),
+        layer("minidl", "backends jit multiprocessing numpy_backend testing"),
         TENSOR,
         layer("minidl", "tracing"),
         layer("minidl", "compiler distributed distributions linalg random"),

@@ -3,12 +3,15 @@
 import os
 from typing import NamedTuple
 
+SPAWNED_RANK = "MINIDL_SPAWNED_RANK"  # set by minidl.multiprocessing
+
 
 class Launch(NamedTuple):
     launched: bool = False
     rank: int = 0
     size: int | None = 1  # None where only MPI knows
     local_rank: int = 0  # among the processes on this machine
+    by_mpi: bool = False
 
 
 # The variables for the rank and the size. Slurm comes late, because mpiexec passes its variables on. Its size is that
@@ -26,11 +29,25 @@ def _number(name: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def find_launch() -> Launch:
+def _by_mpi() -> Launch | None:
     local_rank = next((number for number in map(_number, _LOCAL_RANKS) if number is not None), 0)
     for names in _LAUNCHERS:
         rank, size = map(_number, names)
         if rank is not None and size is not None:
-            return Launch(True, rank, size, local_rank)
+            return Launch(True, rank, size, local_rank, True)
     rank = _number("PMIX_RANK")
-    return Launch() if rank is None else Launch(True, rank, None, local_rank)
+    return None if rank is None else Launch(True, rank, None, local_rank, True)
+
+
+def _by_torchrun() -> Launch | None:
+    """Or by whatever sets the same variables."""
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    return None if rank is None or size is None else Launch(True, rank, size, _number("LOCAL_RANK") or 0)
+
+
+def find_launch() -> Launch:
+    """The innermost launcher counts: srun may start torchrun on each machine, or a script that spawns."""
+    if (index := _number(SPAWNED_RANK)) is not None:
+        return (_by_torchrun() or Launch())._replace(local_rank=index)
+    mpi = None if "TORCHELASTIC_RUN_ID" in os.environ else _by_mpi()
+    return mpi or _by_torchrun() or Launch()

@@ -1,4 +1,4 @@
-"""One script on several processes: MPI starts them and carries host tensors, and a backend may bring its own way."""
+"""One script on several processes: they meet by MPI or at a rendezvous, and a backend may bring its own transport."""
 
 from minidl.core.errors import DistError
 from minidl.distributed.collectives import (

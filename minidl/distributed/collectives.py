@@ -125,7 +125,7 @@ def _host_world(name: str, group: object) -> World:
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: object = None) -> None:
-    """Fills `object_list` with each rank's object. They travel as pickles, between the job's own processes."""
+    """Fills `object_list` with each rank's object. By MPI they travel as pickles; else they must be plain values."""
     ranks = _host_world("all_gather_object", group).ranks
     if len(object_list) != ranks.size:
         raise ValueError(f"all_gather_object: object_list needs {ranks.size} places, got {len(object_list)}")

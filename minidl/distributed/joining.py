@@ -1,16 +1,40 @@
-"""Starts MPI, and ends the job if a rank never gets that far."""
+"""Joins the other ranks, by MPI or at a rendezvous, and ends an MPI job if a rank never gets that far."""
 
 import atexit
 import faulthandler
+import ipaddress
 import os
 import signal
 import sys
 import threading
 from functools import cache
 
-from minidl.core.errors import DistError
+from minidl.core.errors import BackendUnavailableError, DistError
 from minidl.core.launch import find_launch
+from minidl.core.registry import get_backend
 from minidl.distributed.mpi import MpiRanks, announce_end
+from minidl.distributed.rendezvous.meeting import meet
+from minidl.distributed.rendezvous.places import place_of
+from minidl.distributed.rendezvous.ranks import USE_MPI, SocketRanks
+
+
+def join_rendezvous(
+    init_method: str | None, rank: int, size: int, transport: str | None, timeout: float
+) -> SocketRanks:
+    refusal = "init_process_group: with no MPI launcher, a job of several processes runs on GPUs alone, by 'nccl'"
+    if transport == "mpi":
+        raise DistError(f"{refusal}. For 'gloo' or 'mpi', and for the CPU, MPI is needed: {USE_MPI}")
+    try:
+        get_backend("cuda")
+    except BackendUnavailableError as error:
+        raise DistError(f"{refusal}, and there is none here. On the CPU, MPI is needed: {USE_MPI}") from error
+    peers = meet(place_of(init_method), rank, size, timeout)
+    ranks = SocketRanks(rank, size, timeout, peers)
+    # NCCL opens sockets of its own. A job that met on the loopback address must not be reachable from outside.
+    is_local = all(ipaddress.ip_address(peer.getsockname()[0]).is_loopback for peer in peers.values())
+    if all(ranks.gather("init_process_group", is_local)):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return ranks
 
 
 def join_job(timeout: float) -> MpiRanks:
@@ -50,5 +74,5 @@ def _start_mpi() -> MpiRanks:
     return MpiRanks(MPI)
 
 
-if find_launch().size != 1:
+if find_launch().by_mpi and find_launch().size != 1:
     atexit.register(_end_job_after_early_error, os.getpid())

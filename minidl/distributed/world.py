@@ -1,6 +1,8 @@
 """The one process group: who is in it, and which backends are connected to it."""
 
+import atexit
 import os
+import sys
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -9,10 +11,11 @@ from minidl import ops
 from minidl.core.backend import Backend
 from minidl.core.capabilities import Communicates, SelectsDevice
 from minidl.core.errors import DistError
-from minidl.core.launch import find_launch
+from minidl.core.launch import Launch, find_launch
 from minidl.core.primitives.collectives import TOKEN, Ranks
-from minidl.distributed.joining import join_job
+from minidl.distributed.joining import join_job, join_rendezvous
 from minidl.distributed.mpi import Alone
+from minidl.distributed.rendezvous.ranks import SocketRanks
 from minidl.tensor import Tensor, device
 from minidl.tensor.devices import card_with
 from minidl.tracing import guard, watch
@@ -68,6 +71,28 @@ def current_world(name: str, group: object = None) -> World:
     return world or _ALONE
 
 
+def _place_in_job(launch: Launch, rank: int, size: int) -> tuple[int, int]:
+    """The rank and the size of a job with no MPI: as given, or else from torchrun's variables."""
+    if size == -1:
+        text = os.environ.get("WORLD_SIZE", "1")
+        size = int(text) if text.isdecimal() else 0
+    if rank == -1 and (launch.launched or size == 1):
+        rank = launch.rank
+    if not 0 <= rank < size:
+        raise ValueError(
+            f"init_process_group: needs 0 <= rank < world_size, as arguments or as torchrun's RANK and WORLD_SIZE, "
+            f"got rank={rank} and world_size={size}"
+        )
+    return rank, size
+
+
+def _finish_collectives(backends: dict[Backend, str], pid: int) -> None:
+    """With no MPI to hold it at exit, a rank must not go while its card still owes the others its part."""
+    if os.getpid() == pid and not hasattr(sys, "last_value"):
+        for backend in backends:
+            backend.synchronize()
+
+
 def init_process_group(
     backend: str | None = None,
     init_method: str | None = None,
@@ -77,10 +102,11 @@ def init_process_group(
     *,
     device_id: device | int | None = None,
 ) -> None:
-    """Joins the processes that mpiexec or srun started. With no launcher it is a world of one, and loads no MPI.
+    """Joins the other processes of the job. With no launcher and no `world_size` it is a world of one.
 
-    Host tensors go through MPI. `backend` chooses for those on a card: "nccl", or "mpi" ("gloo" means the same). By
-    default it is NCCL, or MPI if ranks share a card. Ranks find each other through MPI, whatever `init_method` says.
+    Under mpiexec or srun, ranks find each other through MPI, whatever `init_method` says, and host tensors go by it.
+    `backend` chooses for those on a card: "nccl", or "mpi" ("gloo" means the same). By default it is NCCL, or MPI if
+    ranks share a card. Under torchrun or `spawn`, ranks meet where `init_method` says, and have NCCL alone.
     """
     global _joined
     name, launch = "init_process_group", find_launch()
@@ -92,22 +118,23 @@ def init_process_group(
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
         raise ValueError(f"{name}: timeout must be a positive datetime.timedelta, got {timeout!r}")
-    if not launch.launched and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise DistError(
-            f"{name}: WORLD_SIZE is {os.environ['WORLD_SIZE']}, as under torchrun, but no MPI launcher started this "
-            "process; use mpiexec -n N or srun"
-        )
-    ranks = _ALONE.ranks if launch.size == 1 else join_job(timeout.total_seconds())
-    for label, given, found in (("world_size", world_size, ranks.size), ("rank", rank, ranks.rank)):
-        if given not in (-1, found):
-            raise ValueError(f"{name}: got {label}={given}, but it is {found}; mpiexec -n N or srun decides it")
+    transport, seconds, ranks = _TRANSPORTS[key], timeout.total_seconds(), _ALONE.ranks
+    if launch.by_mpi:
+        ranks = ranks if launch.size == 1 else join_job(seconds)
+        for label, given, found in (("world_size", world_size, ranks.size), ("rank", rank, ranks.rank)):
+            if given not in (-1, found):
+                raise ValueError(f"{name}: got {label}={given}, but it is {found}; mpiexec -n N or srun decides it")
+    elif (own := _place_in_job(launch, rank, world_size))[1] > 1:
+        ranks, transport = join_rendezvous(init_method, *own, transport, seconds), "nccl"
     if device_id is not None and (place := device(device_id)).type == "cuda":
         card = card_with(SelectsDevice)
         card.set_device(card.current_device() if place.index is None else place.index)
-    ranks.timeout = timeout.total_seconds()
+    ranks.timeout = seconds
     if ranks.size > 1:  # scripts written for torchrun read these
         os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size), LOCAL_RANK=str(launch.local_rank))
-    _joined = World(ranks, _TRANSPORTS[key])
+    _joined = World(ranks, transport)
+    if isinstance(ranks, SocketRanks):
+        atexit.register(_finish_collectives, _joined.connected, os.getpid())
 
 
 def destroy_process_group(group: object = None) -> None:
@@ -115,6 +142,8 @@ def destroy_process_group(group: object = None) -> None:
     global _joined
     if world := joined_world("destroy_process_group", group):
         _abandoned.extend(world.unfinished)
+        if isinstance(world.ranks, SocketRanks):
+            world.ranks.close()
     _joined = None
 
 

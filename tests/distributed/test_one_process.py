@@ -25,7 +25,7 @@ from tests.tracing.twins import program_of
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("PMI", "OMPI_", "SLURM_", "PALS_", "MPI_LOCAL")) or name == "WORLD_SIZE":
+        if name.startswith(("PMI", "OMPI_", "SLURM_", "PALS_", "MPI_LOCAL")) or name in ("RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     yield
     dist.destroy_process_group()
@@ -40,15 +40,19 @@ def set_environment(monkeypatch, text):
     ("environment", "expected"),
     [
         ("", Launch()),
-        ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1", Launch(True, 5, 8, 1)),
-        ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1", Launch(True, 5, 8, 1)),
-        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1", Launch(True, 5, 8, 1)),
+        ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1", Launch(True, 5, 8, 1, True)),
+        ("OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1", Launch(True, 5, 8, 1, True)),
+        ("SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1", Launch(True, 5, 8, 1, True)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", Launch()),  # a batch script itself
         (
             "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1",
-            (True, 5, 8, 1),
+            (True, 5, 8, 1, True),
         ),
-        ("PMIX_RANK=5 PALS_LOCAL_RANKID=1", Launch(True, 5, None, 1)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", Launch(True, 5, 8, 1)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 TORCHELASTIC_RUN_ID=a PMI_RANK=1 PMI_SIZE=2", Launch(True, 5, 8, 1)),
+        ("RANK=5 WORLD_SIZE=8 PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1", Launch(True, 5, 8, 1, True)),
+        ("MINIDL_SPAWNED_RANK=3 PMI_RANK=1 PMI_SIZE=2", Launch(local_rank=3)),
+        ("PMIX_RANK=5 PALS_LOCAL_RANKID=1", Launch(True, 5, None, 1, True)),
     ],
 )
 def test_each_launchers_variables_are_understood(monkeypatch, environment, expected):
@@ -95,7 +99,9 @@ def test_with_no_launcher_it_is_a_world_of_one_without_mpi(monkeypatch, initiali
         ("", lambda: dist.init_process_group("ucc"), "backend must be .* got 'ucc'"),
         ("", lambda: dist.init_process_group(timeout=5), "timedelta, got 5"),
         ("", lambda: dist.init_process_group(timeout=timedelta(0)), "positive"),
-        ("", lambda: dist.init_process_group(world_size=2, rank=0), "world_size=2, but it is 1"),
+        ("PMI_RANK=0 PMI_SIZE=1", lambda: dist.init_process_group(world_size=2, rank=0), "world_size=2, but it is 1"),
+        ("", lambda: dist.init_process_group(world_size=2, rank=2), "got rank=2 and world_size=2"),
+        ("RANK=0 WORLD_SIZE=2", lambda: dist.init_process_group("gloo"), r"MPI is needed: .*minidl\[mpi\].* mpiexec"),
         ("", lambda: [dist.init_process_group(), dist.init_process_group()], "exists already"),
         ("WORLD_SIZE=4", dist.init_process_group, "torchrun"),
         ("PMI_RANK=0 PMI_SIZE=2", dist.init_process_group, r"pip install \"minidl\[mpi\]"),

@@ -18,14 +18,14 @@ def connect(engine: Engine, ranks: Ranks, transport: str | None) -> str:
             if not all(usable):
                 raise DistError(
                     f"rank {usable.index(False)} cannot load NCCL; run pip install nvidia-nccl-cu13 (or -cu12), or "
-                    "call init_process_group('mpi') for the slower way through the host"
+                    "under mpiexec call init_process_group('mpi') for the slower way through the host"
                 )
             engine.handlers[Collective] = Handler(nccl.joined(ranks).run, recordable=True)
             return "nccl"
         if transport == "nccl":
             raise DistError(
                 f"NCCL needs a card for each rank, but {cards.count(shared)} ranks share {shared}; "
-                "start fewer, or call init_process_group('mpi')"
+                "start fewer, give each its own with cuda.set_device, or under mpiexec call init_process_group('mpi')"
             )
     engine.handlers[Collective] = Handler(Staged(engine.device).run)
     return "mpi"
