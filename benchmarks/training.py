@@ -145,7 +145,7 @@ class Benchmark:
         rounds: dict[tuple[Who, str], list[float]] = {entry: [] for entry in entries if self.is_right(*entry)}
         for _ in range(1 + ROUNDS):  # the first warms up
             for (who, label), times in list(rounds.items()):
-                count = max(LEAST_STEPS, round(ROUND_SECONDS / times[0])) if times else LEAST_STEPS
+                count = max(LEAST_STEPS, round(ROUND_SECONDS / min(times))) if times else LEAST_STEPS
                 if answer := self.together([who], "seconds", label, count):
                     times.append(answer[who] / count)
                 else:
