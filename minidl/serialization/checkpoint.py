@@ -4,6 +4,8 @@ import io
 import json
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +21,7 @@ from minidl.serialization.structure import CheckpointError, Decoder, Encoder
 from minidl.serialization.writer import Writer
 from minidl.tensor import Tensor, device
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added whole modules. A file without one has version 1, for older releases to read.
 METADATA_KEY = "minidl"
 TENSOR_TYPES = ("F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL")
 ARRAY_TYPES = (*TENSOR_TYPES, "U16", "U32", "U64")
@@ -36,7 +38,8 @@ def save(obj: Any, f: File) -> None:
     if not isinstance(f, str | os.PathLike) and not _is_binary_stream(f, "write"):
         raise TypeError(f"save: takes (obj, f), where f is a path or a binary stream, got a {type(f).__name__} as f")
     encoder = Encoder()
-    document = {"version": FORMAT_VERSION, "has_checksum": True, **encoder.document(obj)}
+    contents = encoder.document(obj)
+    document = {"version": FORMAT_VERSION if encoder.modules else 1, "has_checksum": True, **contents}
     writer = Writer(encoder.arrays, {METADATA_KEY: json.dumps(document, separators=(",", ":"))})
     if not isinstance(f, str | os.PathLike):
         writer.to_stream(f)
@@ -53,11 +56,13 @@ def load(
     """Reads what `save` or `torch.save` wrote. Any other safetensors file, or an index of shards, gives a dict.
 
     Tensors go where they were saved from (the current backend, for other safetensors files), or where `map_location`
-    says: a device, a dict from device to device, or a function of (host tensor, saved device). No file can run code,
-    and tensors never stay mapped to one, so `weights_only` and `mmap` change nothing.
+    says: a device, a dict from device to device, or a function of (host tensor, saved device). No file can run code.
+    With `weights_only=False`, a whole module from `save` may be of any class that is defined. Tensors never stay mapped
+    to a file, so `mmap` changes nothing.
     """
+    read = partial(_read_file, map_location=map_location, trusted=weights_only is False)
     if isinstance(f, str | os.PathLike):
-        return _load_path(Path(f), repr(os.fspath(f)), map_location, in_its_folder=True)
+        return _load_path(Path(f), repr(os.fspath(f)), read, in_its_folder=True)
     if not _is_binary_stream(f, "read"):
         raise TypeError(f"load: f must be a path or a binary stream, got a {type(f).__name__}")
     import shutil
@@ -67,19 +72,19 @@ def load(
         path = Path(folder, "stream")
         with open(path, "wb") as copy:
             shutil.copyfileobj(f, copy)
-        return _load_path(path, "the stream", map_location, in_its_folder=False)
+        return _load_path(path, "the stream", read, in_its_folder=False)
 
 
-def _load_path(path: Path, label: str, map_location: MapLocation, in_its_folder: bool) -> Any:
+def _load_path(path: Path, label: str, read: Callable[[Path], Any], in_its_folder: bool) -> Any:
     try:
         if in_its_folder and format_of(path) == "index":
-            return read_shards(path, lambda shard: _read_file(shard, map_location))
-        return _read_file(path, map_location)
+            return read_shards(path, read)
+        return read(path)
     except CheckpointError as error:
         raise CheckpointError(f"load: cannot read {label}: {error}") from None
 
 
-def _read_file(path: Path, map_location: MapLocation) -> Any:
+def _read_file(path: Path, map_location: MapLocation, trusted: bool) -> Any:
     format = format_of(path)
     if format == "index":
         raise CheckpointError("it is JSON; for an index of shards, give load its own path")
@@ -91,7 +96,7 @@ def _read_file(path: Path, map_location: MapLocation) -> Any:
 
     try:
         with safe_open(path, framework="numpy") as file:
-            return _Reader(file, map_location).contents(checksum.verify(path))
+            return _Reader(file, map_location).contents(checksum.verify(path), trusted)
     except SafetensorError as error:
         raise CheckpointError(f"it is damaged or cut short ({str(error)[:200]})") from None
 
@@ -106,7 +111,7 @@ def _document(structure: str) -> Any:
         raise CheckpointError(
             f"it has format version {version}, and this minidl reads {FORMAT_VERSION}; upgrade minidl"
         )
-    if version != FORMAT_VERSION or "root" not in document:
+    if version not in (1, FORMAT_VERSION) or "root" not in document:
         raise CheckpointError("its structure has no valid format version, or no root")
     return document
 
@@ -118,7 +123,7 @@ class _Reader:
         self.file, self.map_location, self.names = file, map_location, set(file.keys())
         self.tensors: dict[str, Tensor] = {}
 
-    def contents(self, verified: bool) -> Any:
+    def contents(self, verified: bool, trusted: bool) -> Any:
         structure = (self.file.metadata() or {}).get(METADATA_KEY)
         if structure is None:
             here = str(device(current_backend().name))
@@ -126,7 +131,7 @@ class _Reader:
         document = _document(structure)
         if document.get("has_checksum") and not verified:  # or damage to the checksum's name would switch it off
             raise CheckpointError("it is damaged, or was edited after it was saved: its checksum is gone or has moved")
-        return Decoder(self.tensor, self.array).document(document)
+        return Decoder(self.tensor, self.array, trusted).document(document)
 
     def array(self, name: str) -> np.ndarray:
         return self._read(name, ARRAY_TYPES)

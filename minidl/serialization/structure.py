@@ -12,7 +12,8 @@ import numpy as np
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.spec import MAX_RANK
-from minidl.nn.parameter import Parameter
+from minidl.nn import Module, Parameter
+from minidl.serialization.classes import allowed_classes, class_name
 from minidl.tensor import Size, Tensor, device
 
 MAX_DEPTH = 64
@@ -62,6 +63,7 @@ class Encoder:
         self.arrays: dict[str, Array] = {}
         self._tensors: dict[Any, dict[str, Any]] = {}
         self._ordered_dicts: list[tuple[Any, KeyPath]] = []
+        self.modules: dict[int, int] = {}  # the number of each, by its id
         self._count = 0
 
     def document(self, value: Any) -> dict[str, Any]:
@@ -95,7 +97,18 @@ class Encoder:
             if kind is OrderedDict:
                 self._ordered_dicts.append((value, path))
             return {_TAGS.get(kind, "Namespace"): entries}
-        return self._leaf(value, path)
+        return {"Module": self._module(value, path)} if isinstance(value, Module) else self._leaf(value, path)
+
+    def _module(self, module: Module, path: KeyPath) -> Any:
+        module = getattr(module, "_orig_mod", module)
+        if id(module) in self.modules:
+            return self.modules[id(module)]
+        self.modules[id(module)] = len(self.modules)
+        attributes = {name: value for name, value in vars(module).items() if name != "_compiled_call"}
+        try:
+            return [class_name(type(module)), self.encode(attributes, path)]
+        except TypeError as error:
+            raise TypeError(f"{str(error).rpartition('; ')[0]}; save the module's state_dict()") from None
 
     def _leaf(self, value: Any, path: KeyPath) -> dict[str, Any]:
         if isinstance(value, Tensor):
@@ -145,8 +158,12 @@ def _expect(kind: type, value: Any, label: str) -> Any:
 class Decoder:
     """The inverse of Encoder. `read_tensor(name, device)` must give one object for one name."""
 
-    def __init__(self, read_tensor: Callable[[str, str], Tensor], read_array: Callable[[str], np.ndarray]) -> None:
+    def __init__(
+        self, read_tensor: Callable[[str, str], Tensor], read_array: Callable[[str], np.ndarray], trusted: bool
+    ) -> None:
         self.read_tensor, self.read_array = read_tensor, read_array
+        self._classes = allowed_classes(trusted)
+        self._modules: list[Module] = []
         self._tensors: dict[tuple[str, str, bool], Tensor] = {}
         self._ordered_dicts: list[OrderedDict[Any, Any]] = []
         self._big_endian: set[str] = set()
@@ -178,6 +195,8 @@ class Decoder:
         ((tag, content),) = node.items()
         if tag == "tensor":
             return self._tensor(_expect(dict, content, "a tensor's entry"))
+        if tag == "Module":
+            return self._module(content, depth)
         if tag == "ndarray":
             return self._array(_expect(str, content, "an array's name"))
         if tag in TEXTS:
@@ -196,6 +215,29 @@ class Decoder:
         namespace = Namespace()
         vars(namespace).update((_expect(str, key, "a Namespace's key"), item) for key, item in entries.items())
         return namespace
+
+    def _module(self, content: Any, depth: int) -> Module:
+        """Runs none of its class's code."""
+        match content:
+            case int(number) if 0 <= number < len(self._modules):
+                return self._modules[number]
+            case [str(name), {"dict": _} as entries] if name in self._classes:
+                module: Module = object.__new__(self._classes[name])
+                self._modules.append(module)
+                Module.__init__(module)  # so that it has the attributes of this release too
+                attributes = self.decode(entries, depth)
+                for table, kind in (("_parameters", Tensor), ("_buffers", Tensor), ("_modules", Module)):
+                    members = attributes.get(table)
+                    if not isinstance(members, dict) or not all(isinstance(x, kind | None) for x in members.values()):
+                        raise CheckpointError(f"it holds a {name} with malformed {table}")
+                vars(module).update((_expect(str, key, "an attribute's name"), x) for key, x in attributes.items())
+                return module
+            case [str(name), {"dict": _}]:
+                raise CheckpointError(
+                    f"it holds a whole module of the class {name[:200]!r}; import or define that, and load inside "
+                    "`with minidl.serialization.safe_globals([the class])` or with weights_only=False"
+                )
+        raise CheckpointError("it holds a malformed module")
 
     def _pair(self, entry: Any, depth: int) -> tuple[Any, Any]:
         if len(_expect(list, entry, "an entry")) != 2:

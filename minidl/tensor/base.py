@@ -87,6 +87,10 @@ class Tensor(Differentiable, TensorMethods):
         return self._storage.backend.device_type == "cpu"
 
     @property
+    def is_xpu(self) -> bool:
+        return self._storage.backend.device_type == "xpu"
+
+    @property
     def layout(self) -> formats.layout:
         return formats.strided
 

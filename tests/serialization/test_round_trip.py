@@ -156,8 +156,8 @@ def test_nesting_up_to_the_limit_comes_back_and_more_is_refused(wrap):
 
 
 def test_what_cannot_be_saved_is_named_with_its_place():
-    with pytest.raises(TypeError, match=r"obj\['parts'\]\[1\] is a Linear; save its state_dict"):
-        round_trip({"parts": [0, nn.Linear(1, 1)]})
+    with pytest.raises(TypeError, match=r"obj\['parts'\]\[1\] is a SGD; save its state_dict"):
+        round_trip({"parts": [0, minidl.optim.SGD([minidl.ones(1)])]})
     with pytest.raises(TypeError, match="an array of object"):
         round_trip(np.array([None]))
     loop = []

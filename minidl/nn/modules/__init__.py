@@ -1,6 +1,7 @@
 """Module and the layers, under PyTorch's file names, which scripts import private bases such as `_BatchNorm` from."""
 
 from minidl.namespaces import missing_names
+from minidl.nn.modules import reshaping as pixelshuffle  # noqa: F401 - PyTorch has PixelShuffle there
 from minidl.nn.modules.activation import (
     CELU,
     ELU,
