@@ -1,7 +1,8 @@
-"""Runs the ResNet, photo, GAN, U-Net and backend-swapping examples, small, on scikit-learn's digits."""
+"""Runs the ResNet, photo, tuning, GAN, U-Net and backend-swapping examples, small, on scikit-learn's digits."""
 
 import importlib
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 import minidl
 from minidl.core import registry
 from minidl.numpy_backend import NumpyBackend
+from minidl.vision import models
 from tests.tracing.twins import is_replayed
 
 SIZES = {"train_images": 768, "train_labels": 768, "test_images": 128, "test_labels": 128}
@@ -91,6 +93,20 @@ def test_the_pretrained_resnet_sees_the_cat_as_pytorch_does(run, backend):
     assert numbers(r"class (\d+)", printed) == [285, 281, 282]
     error = 1e-4 if backend.device_type == "cpu" else 20 * 2.0**-11  # the last printed digit, or TF32 in 20 layers
     np.testing.assert_allclose(numbers(r"logit (\S+),", printed), [-1.3830, -3.0252, -3.2648], atol=error)
+
+
+def test_fine_tuning_learns_from_a_pth_file_and_onnx_runtime_agrees(run, backend, monkeypatch):
+    import torch
+
+    narrow = partial(models.ResNet, models.resnet.Bottleneck, [1] * 4, width=8)
+    monkeypatch.setattr(models, "resnet50", narrow)
+    minidl.manual_seed(0)
+    torch.save({key: torch.tensor(value.cpu().numpy()) for key, value in narrow().state_dict().items()}, "start.pth")
+    printed = run("fine_tune", "--weights start.pth --size 32 --epochs 10")
+    losses = numbers(r"loss (\S+)", printed)
+    assert losses[-1] < losses[0] / 2 and numbers(r"([\d.]+)% of 4", printed) == [100, 100]
+    rounding = np.sqrt(576) * 2.0**-24 if backend.device_type == "cpu" else 2.0**-11  # the longest sum, or TF32
+    assert numbers(r"at most (\S+),", printed)[0] <= 14 * rounding * numbers(r"reach (\S+)", printed)[0]  # 14 layers
 
 
 def test_the_gan_learns_where_the_ink_goes(run, digits):

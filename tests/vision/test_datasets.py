@@ -135,7 +135,7 @@ def write_cifar(root, kind, dump=as_python_2):
     for at, name in enumerate([*kind._train_files, kind._test_file]):
         rows = np.asfortranarray(ROWS + at) if at % 2 else ROWS + at
         (folder / name).write_bytes(dump({"data": rows, kind._labels_key: [at, 9], "filenames": ["a", "b"]}))
-    (folder / kind._names_file).write_bytes(dump({kind._names_key: list("abcdefghij")}))
+    (folder / kind._names_file).write_bytes(dump({kind._names_key: [f"class {at}" for at in range(kind._class_count)]}))
     return folder
 
 
@@ -158,6 +158,9 @@ def test_cifars_binary_version_is_read_too(kind, name, labels, tmp_path):
     (tmp_path / f"{name}.bin").write_bytes(content)
     data = kind(tmp_path, train=False)
     assert data.targets == [3, 9] and np.array_equal(data.data.transpose(0, 3, 1, 2).reshape(2, -1), ROWS)
+    (tmp_path / kind._binary_names_file).write_text("")
+    with pytest.raises(DataError, match="must list the names"):
+        kind(tmp_path, train=False)
     (tmp_path / f"{name}.bin").write_bytes(content[:-1])
     with pytest.raises(DataError, match=rf"{name}\.bin: .* not whole records"):
         kind(tmp_path, train=False)

@@ -81,15 +81,19 @@ class CIFAR10(VisionDataset):
 
     def _class_names(self, folder: Path) -> list[str]:
         """Their numbers, if the file of names is absent."""
-        if (path := folder / self._names_file).is_file():
-            with reading(path):
-                names = read_pickled(path.read_bytes()).get(self._names_key)
-                if type(names) is not list:
-                    raise DataError(f"it needs a list of {self._names_key!r}")
-            return names
-        if (path := folder / self._binary_names_file).is_file():
-            return path.read_text("utf-8-sig").split()
-        return list(map(str, range(self._class_count)))
+        path = next(filter(Path.is_file, (folder / self._names_file, folder / self._binary_names_file)), None)
+        if path is None:
+            return list(map(str, range(self._class_count)))
+        with reading(path):
+            is_text, content = path.suffix == ".txt", path.read_bytes()
+            names = (
+                content.decode("utf-8-sig", "replace").split()
+                if is_text
+                else read_pickled(content).get(self._names_key)
+            )
+            if type(names) is not list or len(names) != self._class_count:
+                raise DataError(f"it must list the names of {self._class_count} classes")
+        return names
 
     def download(self) -> None:
         names = [self._names_file, *self._train_files, self._test_file]

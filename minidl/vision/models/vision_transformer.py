@@ -1,6 +1,5 @@
 """The Vision Transformer, which classifies by a class token."""
 
-import math
 from functools import partial
 
 from minidl import nn, ops
@@ -48,8 +47,7 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         packed = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.num_heads, -1))
         query, key, value = packed.permute(2, 0, 3, 1, 4).unbind()
-        shares = (query @ key.mT / math.sqrt(query.shape[-1])).softmax(-1)
-        mixed = F.dropout(shares, self.dropout, self.training) @ value
+        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout if self.training else 0.0)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
 
