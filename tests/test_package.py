@@ -38,6 +38,18 @@ def test_a_missing_name_says_that_minidl_lacks_it(owner):
         owner.fft  # noqa: B018
 
 
+def test_a_missing_name_points_to_the_pytorch_backend_and_to_no_lookalike():
+    program = (
+        "import minidl, sys\n"
+        "for name in 'fx', 'nn.LSTM', 'linalg.svd', 'ones(1).conj_physical', 'nn.Conv2D', 'cuda.nvtx_range':\n"
+        "    try: eval(f'minidl.{name}')\n"
+        "    except AttributeError: sys.stderr = sys.stdout; sys.excepthook(*sys.exc_info())"
+    )
+    errors = [line for line in python("-c", program).splitlines() if line.startswith("AttributeError")]
+    assert [error.endswith("backend='minidl')") for error in errors] == [True] * 4 + [False] * 2
+    assert errors[4].endswith("try Conv2d") and errors[5].endswith("does not implement it")
+
+
 def test_pytorchs_flags_are_our_switches(monkeypatch):
     cudnn = minidl.backends.cudnn
     monkeypatch.setattr(cudnn, "benchmark", True)

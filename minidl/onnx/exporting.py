@@ -12,9 +12,10 @@ from minidl.autograd.modes import modes, no_grad
 from minidl.core.errors import type_name
 from minidl.core.spec import Spec
 from minidl.nn import Module
+from minidl.nn.parameter import is_lazy
 from minidl.onnx import arguments
 from minidl.onnx.batches import for_every_batch
-from minidl.onnx.trace import ModelTracer, Trace
+from minidl.onnx.trace import ModelTracer, Trace, refusal
 from minidl.onnx.translation import translate
 
 DEFAULT_OPSET = 18
@@ -101,6 +102,9 @@ def export(
         raise TypeError(f"onnx.export: model must be a module or a function, got a {type_name(model)}")
     if not isinstance(training, TrainingMode):
         raise TypeError(f"onnx.export: training must be a TrainingMode, got {training!r}")
+    members = [*model.named_buffers(), *model.named_parameters()] if isinstance(model, Module) else []
+    if lazy := [name for name, tensor in members if is_lazy(tensor)]:
+        raise refusal(f"{lazy[0]} belongs to a lazy layer, and has no values yet; run the model on a batch first")
     if not export_params:
         raise NotImplementedError("onnx.export: minidl always writes the weights, so export_params must be True")
     if f is not None:
@@ -127,7 +131,6 @@ def export(
 
     if sizes := [tensor.shape[axis] for tensor, own in pairs for axis in own]:
         trace = for_every_batch(trace_at, trace, sizes[0])
-    members = [*model.named_buffers(), *model.named_parameters()] if isinstance(model, Module) else []
     graph = translate(trace, opset, inputs, outputs, {tensor._storage: name for name, tensor in members})
     weight_bytes = sum(values.nbytes for values in graph.initializers.values())
     program = ONNXProgram(model_of(graph, batch_name, bool(keep_initializers_as_inputs)), weight_bytes)

@@ -21,6 +21,7 @@ from minidl.ops.sampling import *  # noqa: F403
 from minidl.ops.scans import *  # noqa: F403
 from minidl.ops.sorting import *  # noqa: F403
 from minidl.ops.statistics import *  # noqa: F403
+from minidl.ops.strided import *  # noqa: F403
 from minidl.ops.tensor_types import *  # noqa: F403
 from minidl.ops.transcendental import *  # noqa: F403
 from minidl.ops.views import *  # noqa: F403

@@ -1,7 +1,7 @@
 """Copies, conversions, fills, and the `new_*` methods."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minidl.core.dtypes import DType
@@ -16,7 +16,10 @@ from minidl.tensor.declaration import Tensor
 from minidl.tensor.formats import contiguous_format, preserve_format
 from minidl.tensor.strides import checked_format, in_format, memory_order
 
-__all__ = ["clone", "detach", "fill_", "is_complex", "is_floating_point", "numel", "zero_"]
+__all__ = [
+    "clone", "conj", "detach", "expand_copy", "fill", "fill_", "is_complex", "is_floating_point", "numel", "real",
+    "zero_",
+]  # fmt: skip
 
 
 @operation
@@ -57,6 +60,28 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
         for axis, stride in enumerate(input.stride()):
             target = target if stride else sliced(target, axis, 0, 1)
     copy_(target, value)
+    return input
+
+
+@operation
+def fill(input: Tensor, value: Operand) -> Tensor:
+    return fill_(clone(input), value)
+
+
+@operation
+def expand_copy(input: Tensor, size: Sequence[int]) -> Tensor:
+    return clone(input.expand(size), memory_format=contiguous_format)
+
+
+@operation
+def conj(input: Tensor) -> Tensor:
+    """The tensor itself, since none is complex."""
+    return input
+
+
+@operation
+def real(input: Tensor) -> Tensor:
+    """The tensor itself, since none is complex."""
     return input
 
 

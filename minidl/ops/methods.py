@@ -22,6 +22,7 @@ from minidl.ops import (
     scans,
     sorting,
     statistics,
+    strided,
     tensor_types,
     transcendental,
     views,
@@ -140,6 +141,8 @@ class TensorMethods(Operators):
     clone = copying.clone
     contiguous = copying.contiguous
     copy_ = copying.copy_
+    conj = copying.conj
+    real = property(copying.real)
     fill_ = copying.fill_
     get_device = copying.get_device
     is_complex = copying.is_complex
@@ -192,6 +195,9 @@ class TensorMethods(Operators):
     rot90 = joining.rot90
     tile = joining.tile
     unfold = joining.unfold
+
+    as_strided = strided.as_strided
+    storage_offset = strided.storage_offset
 
     addmm = products.addmm
     addmm_ = in_place(addmm)

@@ -47,6 +47,11 @@ def windows(layout: Layout, axis: int, size: int, step: int) -> Plan:
     return [view], layout.moved(view.result(layout.shape), (*before, stride * step, stride, *after))
 
 
+def strided(layout: Layout, start: int, sizes: Shape, strides: tuple[int, ...]) -> Plan:
+    """Of a flat tensor without gaps."""
+    return [Strided(0, start, sizes, strides)], layout.moved(sizes, strides, start)
+
+
 def diagonal(layout: Layout, offset: int) -> Plan:
     """Of the last two axes. In a flattened matrix, a diagonal is a slice in steps of one row and one column."""
     *batch, rows, columns = layout.shape

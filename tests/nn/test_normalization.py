@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import minidl
 import minidl.nn.functional as F
 from minidl import nn
-from tests.nn.oracle import assert_rounded, compare, compare_modules, host, leaves, normal
+from tests.nn.oracle import assert_close, assert_rounded, compare, compare_modules, host, leaves, normal
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -99,3 +99,15 @@ def test_one_value_per_channel_raises_in_training_and_changes_nothing():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(minidl.zeros(2, 4, 3, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"eps": 0.1, "elementwise_affine": False}])
+def test_rms_norm_matches_pytorch(backend, options):
+    compare_modules(lambda nn: nn.RMSNorm((3, 4), **options), normal(2, 3, 4))
+    compare(lambda F, x, weight: F.rms_norm(x, [4], weight), normal(3, 4), normal(4), order=2)
+
+
+def test_rms_norm_of_half_precision_neither_overflows_nor_takes_a_large_eps(backend):
+    values = [[300.0, -400.0], [3e-3, 4e-3]]
+    ours, theirs = (each.nn.functional.rms_norm(each.tensor(values).half(), [2]) for each in (minidl, torch))
+    assert_close(ours, theirs, 2**-10)

@@ -156,3 +156,8 @@ def test_rearrangements_match_pytorch(function, shape):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(minidl.zeros(1, 2, 3, 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_the_older_names_of_two_modes_match_pytorch():
+    compare(lambda F, x: (F.upsample_nearest(x, (4, 7)), F.upsample_bilinear(x, scale_factor=2)), normal(1, 2, 3, 4))

@@ -146,6 +146,11 @@ def test_an_opset_that_lacks_an_operator_is_refused():
         export(lambda x: x & 1, minidl.arange(2), opset_version=17)
 
 
+def test_a_lazy_layer_has_to_run_first():
+    with pytest.raises(OnnxExporterError, match="weight belongs to a lazy layer"):
+        export(nn.LazyLinear(2), minidl.ones(1, 3))
+
+
 def test_the_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'minidl\[onnx\]'"):

@@ -71,6 +71,7 @@ LAYERS = {
     ),
     "norms": lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(7), nn.BatchNorm2d(4)),
     "linear": lambda: nn.Sequential(nn.Linear(7, 3), nn.Flatten(), nn.Dropout(), nn.Linear(72, 5), nn.LogSoftmax(1)),
+    "rms_norm": lambda: nn.RMSNorm(7),
     "weight_norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 2, 1)),
 }
 
@@ -137,3 +138,9 @@ def test_a_comparison_that_changes_nothing_is_allowed():
 def test_relu_and_relu6_are_the_operators_that_runtimes_fuse():
     program = minidl.onnx.export(lambda x: F.relu6(F.relu(x)), minidl.ones(2))
     assert [node.op_type for node in program.model_proto.graph.node] == ["Relu", "Clip", "Identity"]
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_gives_the_same_outputs_for_any_batch(need_weights):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    assert_exports_for_any_batch(lambda x: layer(x, x, x, x[..., 0] > 9, need_weights), 5, 8)

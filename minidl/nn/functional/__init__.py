@@ -66,7 +66,15 @@ from minidl.nn.functional.loss import (
     mse_loss,
     smooth_l1_loss,
 )
-from minidl.nn.functional.normalization import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm
+from minidl.nn.functional.multihead import multi_head_attention_forward
+from minidl.nn.functional.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    local_response_norm,
+    rms_norm,
+)
 from minidl.nn.functional.padding import pad
 from minidl.nn.functional.pooling import (
     avg_pool1d,
@@ -80,7 +88,7 @@ from minidl.nn.functional.pooling import (
     max_unpool3d,
 )
 from minidl.nn.functional.rearranging import channel_shuffle, fold, pixel_shuffle, pixel_unshuffle, unfold
-from minidl.nn.functional.resizing import interpolate, upsample
+from minidl.nn.functional.resizing import interpolate, upsample, upsample_bilinear, upsample_nearest
 from minidl.nn.functional.warping import affine_grid, grid_sample
 from minidl.ops import cosine_similarity, relu_, sigmoid, tanh
 
@@ -101,10 +109,10 @@ __all__ = [
     "grid_sample", "group_norm", "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "instance_norm", "interpolate",
     "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "local_response_norm", "log_softmax", "logsigmoid",
     "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "max_unpool1d", "max_unpool2d", "max_unpool3d",
-    "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "pairwise_distance", "pixel_shuffle",
-    "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "scaled_dot_product_attention", "selu", "sigmoid", "silu",
-    "smooth_l1_loss", "softmax", "softplus", "softsign", "tanh", "threshold", "triplet_margin_loss", "unfold",
-    "upsample",
+    "mish", "mse_loss", "multi_head_attention_forward", "nll_loss", "normalize", "one_hot", "pad", "pairwise_distance",
+    "pixel_shuffle", "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "rms_norm", "scaled_dot_product_attention",
+    "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus", "softsign", "tanh", "threshold",
+    "triplet_margin_loss", "unfold", "upsample", "upsample_bilinear", "upsample_nearest",
 ]  # fmt: skip
 
 __getattr__ = missing_names(globals())

@@ -11,6 +11,7 @@ from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Reduce
 from minidl.nn.functional.arguments import require_float
 from minidl.nn.functional.padding import pad
+from minidl.ops import finfo
 from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import along, autocast_widens, in_format_of, row_major, widened
 from minidl.tensor import Tensor, apply
@@ -270,6 +271,25 @@ def layer_norm(
 ) -> Tensor:
     """Normalizes over the last axes."""
     return _layer_norm(input, tuple(normalized_shape), weight, bias, eps, _output_dtype(input))
+
+
+@composite
+def _rms_norm(input: Tensor, shape: Axes, weight: Any, eps: float | None, dtype: DType) -> Tensor:
+    leading = input.ndim - len(shape)
+    if not shape or leading < 0 or input.shape[leading:] != shape:
+        raise ShapeError(f"rms_norm: input must end in normalized_shape {shape}, got {tuple(input.shape)}")
+    _check_operands("rms_norm", input, shape, weight=weight)
+    wide = widened(input)
+    square = (wide * wide).mean(tuple(range(leading, input.ndim)), keepdim=True)
+    return times(wide * (square + (finfo(wide.dtype).eps if eps is None else eps)).rsqrt(), weight).to(dtype)
+
+
+@checks_tensors
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """input / sqrt(mean(input ** 2) + eps) * weight, over the last axes. `eps` defaults to the compute type's."""
+    return _rms_norm(input, tuple(normalized_shape), weight, eps, _output_dtype(input))
 
 
 @checks_tensors

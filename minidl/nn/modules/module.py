@@ -10,7 +10,7 @@ from minidl.autograd.modes import modes
 from minidl.core import dtypes
 from minidl.nn.modules.hooks import HookedModule, forward_with_hooks
 from minidl.nn.modules.state import StatefulModule
-from minidl.nn.parameter import Parameter
+from minidl.nn.parameter import Parameter, is_lazy
 from minidl.tensor import Tensor
 from minidl.tensor.gradients import clear_gradients
 from minidl.tracing import compile
@@ -97,7 +97,9 @@ class Module(HookedModule, StatefulModule):
                     parameter.data = converted
                     parameter.grad = None if gradient is None else convert(gradient)
             for name, buffer in self._buffers.items():
-                if buffer is not None:
+                if is_lazy(buffer):
+                    buffer.data = convert(buffer)
+                elif buffer is not None:
                     setattr(self, name, convert.buffer(buffer))
         return self
 

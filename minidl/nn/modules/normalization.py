@@ -45,6 +45,30 @@ class LayerNorm(AffineNorm):
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+class RMSNorm(Layer):
+    """Divides by the root mean square over the last axes, whose sizes are `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Iterable) else (normalized_shape,)
+        super().__init__(normalized_shape=shape, eps=eps, elementwise_affine=elementwise_affine)
+        self._add_parameter("weight", shape if elementwise_affine else None, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            init.ones_(self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
 class GroupNorm(AffineNorm):
     """Normalizes each sample over groups of channels and the spatial axes."""
 

@@ -30,7 +30,7 @@ class Snapshot:
 
     def __init__(self, root: ModuleTree) -> None:
         self._containers: list[tuple[Any, Any]] = []
-        self._aliases: list[tuple[Tensor, Tensor]] = []
+        self._aliases: list[tuple[Tensor, Tensor, type[Tensor]]] = []
         self._values: dict[Storage, tuple[int, Tensor]] = {}
         self._extra_states: list[tuple[Callable[[Any], None], Any]] = []
         for module in root.modules():
@@ -43,7 +43,7 @@ class Snapshot:
 
     def _keep(self, tensor: Tensor) -> None:
         storage = tensor._storage
-        self._aliases.append((tensor, tensor.data))
+        self._aliases.append((tensor, tensor.data, type(tensor)))  # a lazy layer's tensors change their class
         if storage not in self._values:
             self._values[storage] = storage.changes, storage.tensor().clone()
 
@@ -65,8 +65,8 @@ class Snapshot:
             for container, contents in self._containers:
                 _refill(container, contents)
             with no_grad():
-                for tensor, alias in self._aliases:
-                    tensor.data = alias
+                for tensor, alias, kind in self._aliases:
+                    tensor.data, tensor.__class__ = alias, kind
                 for storage, (changes, values) in self._values.items():
                     unseen_writes = storage.shared and not storage.write_refusal
                     if storage.changes != changes or unseen_writes:
