@@ -109,10 +109,10 @@ class Benchmark:
         for remote in remotes:
             remote.join()
 
-    def first_steps(self, side: str, label: str) -> None:
-        group = self.having(None, side)
+    def first_steps(self, label: str, *sides: str, what: str = "first") -> None:
+        group = self.having(None, *sides)
         for some in [[who] for who in group] if self.options.alone else [group]:
-            self.note("first", self.prepare((some, label)), "s")
+            self.note(what, self.prepare((some, label)), "s")
 
     def peaks(self, side: str, label: str, what: str = "peak") -> None:
         if self.options.device == "cuda":
@@ -154,25 +154,25 @@ class Benchmark:
             self.note(label, {who: statistics.median(times[1:]) * 1e3}, "ms")
 
     def compile_with_empty_caches(self) -> None:
-        self.first_steps("minidl", "compiled")
+        self.first_steps("compiled", "minidl")
         self.peaks("minidl", "compiled")
-        self.first_steps("warm", "compiled")
+        self.first_steps("compiled", "warm")
         self.close(self.having(None, "warm"))
-        self.first_steps("backend", "default")
+        self.first_steps("default", "backend")
         self.peaks("backend", "default")
-        # cuDNN times its kernels in the first eager steps, so those have the machine to themselves.
-        self.prepare((self.having(None, "inductor", "convert"), "eager"))
+        # Nothing compiles during cuDNN's searches. They spend most of their time on the host, building plans.
+        self.first_steps("eager", "inductor", "convert", what="search")
         self.peaks("inductor", "eager", "eager peak")
         self.find_expected_losses("convert")
         self.find_expected_losses("inductor", "minidl", "backend")
-        self.first_steps("inductor", "default")
+        self.first_steps("default", "inductor")
         self.peaks("inductor", "default")
 
     def time_compiled_steps(self) -> None:
+        compiled = self.having("default", "backend", "inductor")
+        self.prepare((compiled if self.options.device == "cuda" else [], "graph"))
         for name in self.options.networks:
             ours = [who for who in self.having("compiled", "minidl") if who[1] == name]
-            compiled = [who for who in self.having("default", "backend", "inductor") if who[1] == name]
-            self.prepare((compiled if self.options.device == "cuda" else [], "graph"))
             steps = [(side, label) for label in ("graph", "default") for side in ("backend", "inductor")]
             self.race(name, [("minidl", "compiled"), *steps])
             if ours and not self.together(ours, "require_replay"):
@@ -181,7 +181,7 @@ class Benchmark:
                 print(f"\n{name}\n{table}\n", flush=True)
             if self.options.autotune and self.prepare((ours, "tuned")):
                 self.race(name, [("minidl", "tuned")])
-            self.together(ours + compiled, "release", "graph", "compiled", "tuned")
+        self.together(self.having(None, "minidl") + compiled, "release", "graph", "compiled", "tuned")
 
     def time_other_steps(self) -> None:
         """All that still needs compiling is compiled at once, on no clock."""
@@ -190,11 +190,14 @@ class Benchmark:
         self.prepare((compiled, "reduce-overhead"), (self.having(None, "convert"), "converted"), (ours, "eager"))
         for label in extras:
             self.prepare((ours, label))
-        for name in self.options.networks:
-            self.race(name, [("backend", "reduce-overhead"), ("inductor", "reduce-overhead")])
-            self.race(name, [*(("minidl", label) for label in ("eager", *extras)), ("inductor", "eager")])
-            self.race(name, [("convert", "converted"), ("convert", "eager")])
-            self.together([who for who in self.remotes if who[1] == name], "release")
+        for steps in (
+            [("backend", "reduce-overhead"), ("inductor", "reduce-overhead")],
+            [("convert", "converted"), ("convert", "eager")],
+            [*(("minidl", label) for label in ("eager", *extras)), ("inductor", "eager")],
+        ):
+            for name in self.options.networks:
+                self.race(name, steps)
+                self.together([who for who in self.having(None, "convert", "minidl") if who[1] == name], "release")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -203,7 +206,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("networks", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="all by default")
     parser.add_argument("--only-minidl", action="store_const", const=["minidl"], dest="sides", help="--sides minidl")
-    parser.add_argument("--alone", action="store_true", help="time each first step with no other network compiling")
+    parser.add_argument("--alone", action="store_true", help="first steps and cuDNN's searches, one network at a time")
     parser.add_argument("--autotune", action="store_true", help="also time minidl with autotuned convolutions")
     parser.add_argument("--recorded", action="store_true", help="also time minidl steps whose Python must run")
     parser.add_argument("--table", action="store_true", help="print the time of each of minidl's kernels")

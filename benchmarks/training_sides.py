@@ -7,7 +7,7 @@ import importlib
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ import minidl
 
 CHECKED_STEPS = 3
 SETTLING_STEPS = 8  # until a step that cannot be replayed is no longer watched
-RECORDING_STEPS = 3  # "reduce-overhead" warms up, records, and only then replays
+RECORDING_STEPS = 3  # "reduce-overhead" warms up and records before it replays
 DROPOUT_DRAWS = 8
 CONVERTED_SHAPE = (128, 3, 224, 224)
 
@@ -164,25 +164,24 @@ class Minidl(Side):
         return str(minidl.tracing.profile(self.steps["compiled"].func, self.images, self.labels))
 
 
-class Torch(Side):
-    """PyTorch with cudnn.benchmark. cuDNN and Inductor choose kernels by timing them, so steps take turns."""
+def import_torch(device: str) -> Any:
+    import torch
 
-    def import_torch(self) -> Any:
-        import torch
-        import torch._dynamo
+    torch.backends.cudnn.benchmark = True
+    if device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    return torch
 
-        torch.backends.cudnn.benchmark = True
-        if self.device == "cuda":
-            torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        return torch
 
-    def load_libraries(self) -> None:
-        """By a step on two images with no search, so that this is not done later, in turns."""
-        cudnn = self.framework.backends.cudnn
-        cudnn.benchmark = False
-        self.step(self.loss, self.images[:2], self.labels[:2])
-        cudnn.benchmark = True
-        self.synchronize()
+class Inductor(Side):
+    """`torch.compile` of the forward pass and the loss. "graph" captures the whole step of the default mode."""
+
+    backend, compiler = "inductor", "torch._inductor.compile_fx"
+    in_turns = ("default", "reduce-overhead")  # Inductor chooses among its kernels by timing them in their first call
+
+    def open(self) -> str:
+        importlib.import_module(self.compiler)  # no side's clock counts imports
+        return self.place_network(import_torch(self.device))
 
     @contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -204,26 +203,12 @@ class Torch(Side):
             handler.remove_end_callback(take)
 
     def prepare(self, label: str) -> float:
-        with self.taking_turns():
+        with self.taking_turns() if label in self.in_turns else nullcontext():
             waited = self.turn.waited
             seconds = super().prepare(label) - (self.turn.waited - waited)
             if label == "reduce-overhead":
                 self.seconds(label, RECORDING_STEPS)
         return seconds
-
-
-class Inductor(Torch):
-    """`torch.compile` of the forward pass and the loss. "graph" captures the whole step of the default mode."""
-
-    backend, compiler = "inductor", "torch._inductor.compile_fx"
-
-    def open(self) -> str:
-        torch = self.import_torch()
-        importlib.import_module(self.compiler)  # no side's clock counts imports
-        device = self.place_network(torch)
-        if self.backend != "minidl":  # which needs no cuBLAS, whose workspace would count in its peak
-            self.load_libraries()
-        return device
 
     def make(self, label: str) -> Step:
         if label == "graph":
@@ -251,21 +236,18 @@ class Backend(Inductor):
     """The same program with `backend="minidl"`."""
 
     backend, compiler = "minidl", "minidl_torch.backend"
-
-    def prepare(self, label: str) -> float:
-        """Our kernels are compiled in the first call, and none is timed, so that call needs no turn."""
-        return (Side if label == "default" else Torch).prepare(self, label)
+    in_turns = ("reduce-overhead",)  # we time no kernel, but Inductor is at work then
 
 
-class Convert(Torch):
+class Convert(Side):
     """One of torchvision's models in eager mode, as it comes and converted."""
 
     def open(self) -> str:
-        import torchvision
+        from vision import torchvision
 
         import minidl_torch
 
-        torch = self.import_torch()
+        torch = import_torch(self.device)
         torch.manual_seed(0)
         model = torchvision.models.get_model(self.name)
         self.weights = {key: item.numpy().copy() for key, item in model.state_dict().items()}
@@ -273,15 +255,11 @@ class Convert(Torch):
         device = self.place(torch, model, CONVERTED_SHAPE, layout)
         shared = {id(item): item for item in (*self.model.parameters(), *self.model.buffers())}
         self.converted = minidl_torch.convert(copy.deepcopy(self.model, shared))
-        self.load_libraries()
         return device
 
     def make(self, label: str) -> Step:
         model = self.converted if label == "converted" else self.model
         return self.on_batch(self.step, lambda _, images, labels: self.loss(model, images, labels))
-
-    def prepare(self, label: str) -> float:
-        return (Side if label == "converted" else Torch).prepare(self, label)
 
     def expected_losses(self) -> tuple[list[float], float]:
         """Both models draw the same masks."""

@@ -57,11 +57,13 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], *
 
 def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     _require_alike(input, weight=weight, bias=bias)
-    return empty_output(input, weight, Settings(*settings), memory_format(input, weight, input.device))
+    named = Settings(*settings)
+    return empty_output(input, weight, named, memory_format(input, weight, named, input.device))
 
 
 def _fake_backward(grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], *settings: Any) -> list[Tensor]:
-    return empty_gradients(input, weight, Settings(*settings), memory_format(input, weight, input.device), wanted)
+    named = Settings(*settings)
+    return empty_gradients(input, weight, named, memory_format(input, weight, named, input.device), wanted)
 
 
 def spread(gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:

@@ -54,7 +54,7 @@ class Passes:
         else:
             geometry = conv_geometry(name, *shapes, stride, padding, dilation, groups)
         self.geometry, self.dtype = geometry, FLOATS[input.dtype]
-        self.layout = memory_format(input, weight, device)
+        self.layout = memory_format(input, weight, settings, device)
         self.output = empty_output(input, weight, settings, self.layout)
         self.casts_weight = weight.dtype is not input.dtype
         self._executables: dict[tuple[Any, Precision], Executable] = {}

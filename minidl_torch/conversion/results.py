@@ -20,9 +20,12 @@ class Settings(NamedTuple):
     groups: int
 
 
-def memory_format(input: Tensor, weight: Tensor, device: torch.device) -> torch.memory_format:
+def memory_format(input: Tensor, weight: Tensor, settings: Settings, device: torch.device) -> torch.memory_format:
     """PyTorch's rule, on which later calls of `view` rely: channels-last if either operand is."""
-    if device.type == "cuda" and input.dtype is torch.float64:
+    pads_a_stride = any(more >= step for more, step in zip(settings.output_padding, settings.stride, strict=True))
+    if device.type == "cuda" and (
+        input.dtype is torch.float64 or pads_a_stride
+    ):  # PyTorch's kernels for these are NCHW
         return torch.contiguous_format
     of_input = suggest_memory_format(input)
     return suggest_memory_format(weight) if of_input is torch.contiguous_format else of_input

@@ -45,10 +45,10 @@ def training(processes, monkeypatch):
     for name, value in {"Remote": Local, "ROUNDS": 1, "ROUND_SECONDS": 0, "LEAST_STEPS": 1}.items():
         monkeypatch.setattr(module, name, value)
     models = SimpleNamespace(get_model=lambda name: networks.build("fashion", torch.nn))
-    monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(models=models))
+    monkeypatch.setitem(sys.modules, "vision", SimpleNamespace(torchvision=SimpleNamespace(models=models)))
     monkeypatch.setattr(sides, "CONVERTED_SHAPE", networks.INPUT_SHAPES["fashion"])
     monkeypatch.setattr(sides.Inductor, "backend", "eager")
-    monkeypatch.setattr(sides.Inductor, "compiler", "torch")
+    monkeypatch.setattr(sides.Inductor, "compiler", "torch._dynamo")
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     yield module
     torch.compiler.reset()
@@ -77,7 +77,7 @@ def test_a_wrong_or_failing_side_loses_only_its_own_figures(training, monkeypatc
     printed, _, failures = capsys.readouterr().out.partition("Failures:")
     assert "backend fashion, prepare default: ZeroDivisionError" in failures
     assert "minidl fashion, compiled: its losses are" in failures
-    assert re.findall(r"(\w+) \w+ [\d.]+ ms", printed) == ["inductor", "inductor", "convert", "convert"]
+    assert re.findall(r"(\w+) \w+ [\d.]+ ms", printed) == ["inductor", "convert", "convert", "inductor"]
 
 
 def test_the_report_takes_each_sides_better_mode_and_lists_the_rows_that_we_lose(processes):

@@ -17,8 +17,6 @@ from minidl_torch import convert
 from minidl_torch.conversion import operators
 from minidl_torch.conversion.passes import Passes
 
-ON_A_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a PyTorch with CUDA")]
-
 
 class PadsItself(nn.Conv2d):
     def forward(self, x):
@@ -40,6 +38,7 @@ LAYERS = {
     "depthwise": (partial(nn.Conv2d, 8, 8, 3, padding=1, groups=8), (2, 8, 5, 5)),
     "transposed 1d": (partial(nn.ConvTranspose1d, 4, 6, 3, 2, 1, output_padding=1), (2, 4, 5)),
     "transposed 2d": (partial(nn.ConvTranspose2d, 8, 4, 3, (2, 1), 1, (0, 1), groups=2, dilation=2), (2, 8, 4, 5)),
+    "upsampling": (partial(nn.ConvTranspose2d, 8, 4, 3, 2, 1, 1), (2, 8, 4, 5)),
     "transposed 3d": (partial(nn.ConvTranspose3d, 2, 4, 2, 2), (1, 2, 2, 3, 2)),
     "same, odd": (partial(nn.Conv2d, 4, 4, 3, padding="same", dilation=2), (2, 4, 6, 5)),
     "same, even": (partial(nn.Conv2d, 4, 4, (4, 3), padding="same"), (2, 4, 6, 5)),
@@ -61,12 +60,6 @@ SOME = ["2d", "transposed 2d"]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_A_CARD)])
-def place(request):
-    torch.manual_seed(0)
-    return request.param
-
-
 @pytest.fixture
 def ran(monkeypatch):
     """The names of our passes, as they run."""
@@ -82,6 +75,7 @@ def ran(monkeypatch):
 
 def twins(name, place="cpu", dtype=torch.float64):
     """A converted layer, its original, and an input."""
+    torch.manual_seed(0)
     make, shape = LAYERS[name]
     theirs = make().to(place, dtype)
     return convert(copy.deepcopy(theirs)), theirs, torch.randn(shape, dtype=dtype, device=place, requires_grad=True)
@@ -117,7 +111,7 @@ def test_a_layer_gives_pytorchs_values_and_gradients_by_our_passes(name, place, 
 def test_autocast_lowers_the_operands_and_gradients_keep_their_dtypes(name, dtype, place):
     ours, theirs, x = twins(name, place, torch.float32)
     rounded = results(theirs.to(dtype).double(), x.to(dtype).double())
-    with torch.autocast(place, dtype):
+    with torch.autocast(place.type, dtype):
         got = results(ours, x)
         with Operators():
             by_operator = results(ours, x)
@@ -127,16 +121,15 @@ def test_autocast_lowers_the_operands_and_gradients_keep_their_dtypes(name, dtyp
         assert_close([item.double() for item in found], rounded, dtype)
 
 
-@pytest.mark.parametrize("name", ["2d", "1x1", "depthwise", "transposed 2d", "1d"])
+@pytest.mark.parametrize("name", ["2d", "1x1", "depthwise", "transposed 2d", "upsampling", "1d", "3d"])
 @pytest.mark.parametrize("of_input", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("of_weight", [torch.contiguous_format, torch.channels_last])
-def test_strides_follow_pytorchs_rule(name, of_input, of_weight, place, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_strides_follow_pytorchs_rule(name, of_input, of_weight, place):
     ours, theirs, x = twins(name, place, torch.float32)
-    if x.ndim == 4:
-        x = x.to(memory_format=of_input)
-    elif of_input is torch.channels_last:
-        x = x.mT.contiguous().mT
+    if of_input is torch.channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if x.ndim == 5 and of_weight is torch.channels_last:
+        of_weight = torch.channels_last_3d
     got, expected = (results(layer.to(memory_format=of_weight), x) for layer in (ours, theirs))
     assert_close(got, expected, torch.float32)
     assert got[0].stride() == expected[0].stride()
@@ -160,7 +153,7 @@ def test_a_gradient_penalty_has_pytorchs_gradients(name, lowered, place):
     ours, theirs, x = twins(name, place, torch.float32 if lowered else torch.float64)
 
     def penalized(layer, x, lowered, with_output):
-        with torch.autocast(place, torch.bfloat16, lowered):
+        with torch.autocast(place.type, torch.bfloat16, lowered):
             y = layer(x)
         loss = y.square().sum() if with_output else y.sum()
         operands = [x, *layer.parameters()]
@@ -220,16 +213,14 @@ def network(place):
     return nn.Sequential(*layers).to(place, torch.float64)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=ON_A_CARD)])
-def test_a_compiler_takes_the_operators_in_one_graph_at_any_batch_size(backend, ran):
-    place = "cuda" if backend == "inductor" else "cpu"
+def test_a_compiler_takes_the_operators_in_one_graph_at_any_batch_size(place, ran):
+    backend = "inductor" if place.type == "cuda" else "aot_eager"  # Inductor's C++ takes a minute to compile
     theirs = network(place)
     ours = torch.compile(convert(copy.deepcopy(theirs)), backend=backend, fullgraph=True)
     for batch in (2, 3):
         x = torch.randn(batch, 3, 6, 6, dtype=torch.float64, device=place, requires_grad=True)
         assert_close(results(ours, x), results(theirs, x))
     assert ran == 2 * (3 * ["forward"] + 3 * ["backward"])
-    torch.compiler.reset()
 
 
 def test_our_backend_takes_a_converted_model_with_nothing_left_to_pytorch(place, ran):
@@ -237,7 +228,6 @@ def test_our_backend_takes_a_converted_model_with_nothing_left_to_pytorch(place,
     ours = torch.compile(convert(copy.deepcopy(theirs)), backend="minidl", fullgraph=True, options={"strict": True})
     assert_close(results(ours, x), results(theirs, x))
     assert not ran  # the convolutions are part of its programs
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -367,10 +357,9 @@ def test_only_an_eager_module_is_converted_and_it_cannot_be_scripted():
         torch.jit.script(convert(nn.Sequential(nn.Conv1d(1, 1, 1))))
 
 
-@pytest.mark.parametrize("place", [pytest.param("cuda", marks=ON_A_CARD)])
-def test_float32_follows_the_tf32_switch_at_each_call(place, monkeypatch):
-    layer = convert(nn.Conv2d(64, 64, 3, bias=False).to(place))
-    x = torch.full((8, 64, 16, 16), 1 + 2.0**-13, device=place)  # TF32 cannot tell it from 1
+def test_float32_follows_the_tf32_switch_at_each_call(cuda, monkeypatch):
+    layer = convert(nn.Conv2d(64, 64, 3, bias=False).to(cuda))
+    x = torch.full((8, 64, 16, 16), 1 + 2.0**-13, device=cuda)  # TF32 cannot tell it from 1
     nn.init.ones_(layer.weight)
     for allowed in (True, False, True):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
