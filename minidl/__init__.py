@@ -10,6 +10,7 @@ from minidl.tensor import Size, Tensor, device, get_default_dtype, set_default_d
 # isort: split
 from minidl import amp, autograd, ops, tracing
 from minidl.amp import autocast, get_autocast_dtype, is_autocast_enabled
+from minidl.autograd.anomaly import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from minidl.autograd.modes import (
     enable_grad,
     inference_mode,
@@ -88,11 +89,12 @@ __all__ = [
     "device", "distributed", "distributions", "double", "dtype", "e", "enable_grad", "float", "float16", "float32",
     "float64", "from_dlpack", "get_autocast_dtype", "get_default_device", "get_default_dtype",
     "get_float32_conv_precision", "get_float32_matmul_precision", "get_num_threads", "half", "inf", "inference_mode",
-    "int", "int8", "int16", "int32", "int64", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled",
-    "is_tensor", "jit", "layout", "linalg", "load", "long", "memory_format", "multiprocessing", "nan", "nn", "no_grad",
-    "onnx", "optim", "pi", "preserve_format", "random", "register_backend", "save", "serialization", "set_backend",
-    "set_default_device", "set_default_dtype", "set_float32_conv_precision", "set_float32_matmul_precision",
-    "set_grad_enabled", "set_num_threads", "set_printoptions", "short", "strided", "tracing", "uint8", "use_backend",
+    "int", "int8", "int16", "int32", "int64", "is_anomaly_check_nan_enabled", "is_anomaly_enabled",
+    "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "jit", "layout", "linalg",
+    "load", "long", "memory_format", "multiprocessing", "nan", "nn", "no_grad", "onnx", "optim", "pi",
+    "preserve_format", "random", "register_backend", "save", "serialization", "set_backend", "set_default_device",
+    "set_default_dtype", "set_float32_conv_precision", "set_float32_matmul_precision", "set_grad_enabled",
+    "set_num_threads", "set_printoptions", "short", "strided", "tracing", "uint8", "use_backend",
     "use_deterministic_algorithms", "utils", "vision",
 ]  # fmt: skip
 

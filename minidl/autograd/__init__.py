@@ -1,5 +1,6 @@
 """Reverse-mode differentiation: a tape, one table of gradient rules, and an engine that walks the tape."""
 
+from minidl.autograd.anomaly import detect_anomaly, set_detect_anomaly
 from minidl.autograd.checking import GradcheckError, gradcheck, gradgradcheck
 from minidl.autograd.function import Function, FunctionCtx, once_differentiable
 from minidl.autograd.functional import backward, grad
@@ -15,6 +16,7 @@ __all__ = [
     "RemovableHandle",
     "Variable",
     "backward",
+    "detect_anomaly",
     "enable_grad",
     "grad",
     "gradcheck",
@@ -23,6 +25,7 @@ __all__ = [
     "is_grad_enabled",
     "no_grad",
     "once_differentiable",
+    "set_detect_anomaly",
     "set_grad_enabled",
 ]
 

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from minidl.autograd.anomaly import checked_backward
 from minidl.autograd.modes import ModeChange, modes
 from minidl.autograd.tape import Edge, Leaf, Node
 from minidl.core.errors import ShapeError
+from minidl.core.switches import switches
 from minidl.tensor.declaration import Tensor
 
 
@@ -87,6 +89,7 @@ def run_backward(
             )
     if modes.tracer is not None:
         modes.tracer.before_backward(running, spends=not retain_graph)
+    checks = switches.detect_anomaly
     pending: dict[Node, list[Tensor | None]] = {}
 
     def send(edge: Any, grad: Tensor) -> None:
@@ -109,7 +112,8 @@ def run_backward(
             node.backward(grads, ())
             return
         needed = [edge is not None and edge[0] in wanted for edge in edges]
-        for at, grad in enumerate(node.backward(grads, needed)):
+        results = checked_backward(node, grads, needed, inner=floor >= 0) if checks else node.backward(grads, needed)
+        for at, grad in enumerate(results):
             if grad is not None and needed[at]:
                 send(edges[at], grad)
         if node.saved and not retain_graph:

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from minidl.autograd.anomaly import note_origin
 from minidl.autograd.modes import modes, no_grad
 from minidl.autograd.rules import filled, sum_to
 from minidl.autograd.tape import Barrier, Edge, Gradients, Node, Saved
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Spec, broadcast_shapes
+from minidl.core.switches import switches
 from minidl.tensor.declaration import Tensor
 
 
@@ -84,6 +86,8 @@ class FunctionNode(Node):
         self.saved = {index: Saved(tensor) for index, tensor in enumerate(tensors) if tensor is not None}
         self.origins = [(result_numbers.get(id(tensor)), operand_numbers.get(id(tensor))) for tensor in tensors]
         ctx.saved_tensors = ctx._dirty = ctx._non_differentiable = ()
+        if switches.detect_anomaly:
+            note_origin(self, recorded)
         return tuple(recorded)
 
     def _unpack(self, index: int) -> Tensor | None:

@@ -77,6 +77,7 @@ class Node:
     released = False
     hooks: dict[int, tuple[int, Callable[[Tensor], Tensor | None]]] | None = None  # each with the result it is on
     retained: dict[int, weakref.ref[Tensor]] | None = None  # results that asked for `retain_grad`
+    origin: Any = None  # where it was recorded, if anomaly detection was on
     runner: Callable[[Callable[[], Any]], Any] | None = None  # runs any backward pass that comes here, to fuse it
 
     def __init__(self, edges: Sequence[Edge | None]) -> None:

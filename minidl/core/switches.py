@@ -11,6 +11,8 @@ class Switches:
     matmul_precision: Precision = "highest"
     benchmark: bool = False
     deterministic: bool = False
+    detect_anomaly: bool = False
+    check_nan: bool = True  # while anomalies are detected
 
     @property
     def autotune(self) -> bool:

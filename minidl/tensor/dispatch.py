@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.autograd.anomaly import note_origin
 from minidl.autograd.modes import modes
 from minidl.autograd.nodes import PrimitiveNode
 from minidl.core import dtypes
@@ -16,6 +17,7 @@ from minidl.core.dtypes import Number
 from minidl.core.primitives import Broadcast, Permute, Pointwise, Primitive, Reshape, Slice
 from minidl.core.registry import EMBEDDED, current_backend
 from minidl.core.spec import Spec, check_shape
+from minidl.core.switches import switches
 from minidl.tensor import view_rules
 from minidl.tensor.aliasing import mixed_backends
 from minidl.tensor.declaration import Tensor
@@ -94,6 +96,8 @@ def apply(primitive: Primitive, *operands: Tensor | Number, backend: Backend | N
         for index, result in enumerate(results):
             if result._spec.dtype.kind == "float":
                 result._edge = (node, index)
+        if switches.detect_anomaly:
+            note_origin(node, results)
     return results
 
 

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from minidl.autograd.anomaly import note_origin
 from minidl.autograd.modes import modes
 from minidl.autograd.tape import Edge, Gradients, Saved
+from minidl.core.switches import switches
 from minidl.tensor.declaration import Tensor
 from minidl.tracing.template import Storing, Template
 
@@ -31,6 +33,8 @@ class Differentiation:
         node = ProgramNode(self, edges, dict(enumerate(saved)))
         for at in self.differentiable:
             results[at]._edge = node, at
+        if switches.detect_anomaly:
+            note_origin(node, [results[at] for at in self.differentiable])
 
 
 class ProgramNode(Storing):

@@ -7,6 +7,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import modes
+from minidl.core.switches import switches
 
 if TYPE_CHECKING:
     from minidl.tracing.tiers import Tiers
@@ -33,7 +34,9 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = vars(self)["__wrapped__"]
-        return function(*args, **kwargs) if modes.tracer is not None else self.tiers.run(function, args, kwargs)
+        if modes.tracer is not None or switches.detect_anomaly:  # which has to see each operation's result
+            return function(*args, **kwargs)
+        return self.tiers.run(function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with no programs. It is made before its function, which may lead back to it."""

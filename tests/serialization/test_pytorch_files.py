@@ -204,6 +204,12 @@ def test_a_run_that_pytorch_saved_goes_on_with_its_numbers(name):
         np.testing.assert_allclose(value.numpy(), expected[key].numpy(), rtol=1e-10, atol=1e-12)
 
 
+def test_a_loss_scale_goes_on_from_pytorchs():
+    theirs, ours = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=7), minidl.amp.GradScaler("cpu")
+    ours.load_state_dict(load(saved(theirs.state_dict())))
+    assert ours.state_dict() == theirs.state_dict()
+
+
 def test_adamw_stays_decoupled_when_it_takes_adams_state():
     def after_loading(library, read):
         optimizer = library.optim.AdamW([library.ones(1, requires_grad=True)])
