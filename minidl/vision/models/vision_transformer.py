@@ -4,7 +4,6 @@ from functools import partial
 
 from minidl import nn, ops
 from minidl.core.errors import ShapeError
-from minidl.nn import functional as F
 from minidl.nn.modules.loading import KeyRenaming
 from minidl.tensor import Tensor
 from minidl.vision.models.initialization import initialize
@@ -31,26 +30,6 @@ _OLDER_MLP_KEYS = {
 }
 
 
-class SelfAttention(nn.Module):
-    """On [N, tokens, width], with the parameters of PyTorch's MultiheadAttention."""
-
-    def __init__(self, width: int, num_heads: int, dropout: float) -> None:
-        super().__init__()
-        if width % num_heads:
-            raise ValueError(f"VisionTransformer: num_heads={num_heads} must divide hidden_dim={width}")
-        self.num_heads, self.dropout = num_heads, dropout
-        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(ops.empty(3 * width, width)))
-        self.in_proj_bias = nn.Parameter(ops.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
-        nn.init.zeros_(self.out_proj.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        packed = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.num_heads, -1))
-        query, key, value = packed.permute(2, 0, 3, 1, 4).unbind()
-        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout if self.training else 0.0)
-        return self.out_proj(mixed.transpose(1, 2).flatten(2))
-
-
 class EncoderBlock(nn.Module):
     def __init__(
         self,
@@ -63,7 +42,7 @@ class EncoderBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.ln_1 = norm_layer(hidden_dim)
-        self.self_attention = SelfAttention(hidden_dim, num_heads, attention_dropout)
+        self.self_attention = nn.MultiheadAttention(hidden_dim, num_heads, attention_dropout, batch_first=True)
         self.dropout = nn.Dropout(dropout)
         self.ln_2 = norm_layer(hidden_dim)
         up, down = nn.Linear(hidden_dim, mlp_dim), nn.Linear(mlp_dim, hidden_dim)
@@ -74,7 +53,8 @@ class EncoderBlock(nn.Module):
             nn.init.normal_(layer.bias, std=1e-6)
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input + self.dropout(self.self_attention(self.ln_1(input)))
+        tokens = self.ln_1(input)
+        x = input + self.dropout(self.self_attention(tokens, tokens, tokens, need_weights=False)[0])
         return x + self.mlp(self.ln_2(x))
 
 
