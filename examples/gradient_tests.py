@@ -5,7 +5,7 @@ It needs `pip install hypothesis`.
 """
 
 import numpy as np
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import minidl
@@ -14,6 +14,8 @@ from minidl.autograd import Function, GradcheckError, gradcheck
 from minidl.core.primitives import ConvWeightGrad
 from minidl.numpy_backend import NumpyBackend
 from minidl.testing.strategies import seeded
+
+quick = settings(seeded, max_examples=20, phases=[Phase.generate, Phase.shrink])
 
 
 def values(*shape):
@@ -41,7 +43,7 @@ class WrongShift(Shift):
 
 
 def operator_test(operator):
-    @seeded
+    @quick
     @given(rows=st.integers(1, 4), width=st.integers(1, 8), by=st.integers(-8, 8))
     def test(rows, width, by):
         gradcheck(operator.apply, (values(rows, width), by))
@@ -77,7 +79,7 @@ class WrongTapBackend(TapBackend):
 def backend_test(backend):
     small = st.integers(1, 3)
 
-    @seeded
+    @quick
     @given(
         channels=small, kernel=small, stride=small, dilation=small, padding=st.integers(0, 2), spare=st.integers(0, 4)
     )

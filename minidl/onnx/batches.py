@@ -161,7 +161,7 @@ def _check(general: Trace, found: Trace, batch: int) -> None:
 
 
 def for_every_batch(trace_at: TraceAt, example: Trace, example_batch: int) -> Trace:
-    most_nodes = 10 * len(example.steps) + 10_000
+    most_nodes = 10 * len(example.steps) + 2000  # the steps leave out what no output needs
 
     def traced(batch: int, tracer: ModelTracer | None = None) -> Trace:
         try:

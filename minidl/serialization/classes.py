@@ -27,14 +27,14 @@ def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
             _safe.remove(each)
 
 
-def _is_module_class(kind: object) -> bool:
+def is_module_class(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, nn.Module)
 
 
 @cache
 def _layers() -> dict[str, type]:
     """By their public names, which outlast a move to another file."""
-    return {f"minidl.nn.{name}": kind for name, kind in vars(nn).items() if _is_module_class(kind)}
+    return {f"minidl.nn.{name}": kind for name, kind in vars(nn).items() if is_module_class(kind)}
 
 
 def class_name(kind: type) -> str:
@@ -50,5 +50,5 @@ def _defined(kind: type[Any]) -> Iterator[type]:
 
 def allowed_classes(trusted: bool) -> dict[str, type]:
     """minidl's layers and the safe classes. For a `trusted` file, also every module class that is defined by now."""
-    classes = [*(_defined(nn.Module) if trusted else ()), *filter(_is_module_class, _safe)]
+    classes = [*(_defined(nn.Module) if trusted else ()), *filter(is_module_class, _safe)]
     return {class_name(kind): kind for kind in classes} | _layers()

@@ -13,7 +13,7 @@ from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.spec import MAX_RANK
 from minidl.nn import Module, Parameter
-from minidl.serialization.classes import allowed_classes, class_name
+from minidl.serialization.classes import allowed_classes, class_name, is_module_class
 from minidl.tensor import Size, Tensor, device
 
 MAX_DEPTH = 64
@@ -117,6 +117,8 @@ class Encoder:
             if value.ndim > MAX_RANK:
                 raise ValueError(f"save: takes at most {MAX_RANK} axes, but {_spelled(path)} has {value.ndim}")
             return {"ndarray": self._store(value, path)}
+        if self.modules and is_module_class(value):  # such as the norm layer that a ResNet keeps
+            return {"ModuleClass": class_name(value)}
         if type(value) is bytes:
             return {"bytes": value.hex()}
         if isinstance(value, DType):
@@ -197,6 +199,8 @@ class Decoder:
             return self._tensor(_expect(dict, content, "a tensor's entry"))
         if tag == "Module":
             return self._module(content, depth)
+        if tag == "ModuleClass":
+            return self._class(_expect(str, content, "a class's name"))
         if tag == "ndarray":
             return self._array(_expect(str, content, "an array's name"))
         if tag in TEXTS:
@@ -216,13 +220,21 @@ class Decoder:
         vars(namespace).update((_expect(str, key, "a Namespace's key"), item) for key, item in entries.items())
         return namespace
 
+    def _class(self, name: str) -> Any:
+        if name not in self._classes:
+            raise CheckpointError(
+                f"it holds a whole module of the class {name[:200]!r}; import or define that, and load inside "
+                "`with minidl.serialization.safe_globals([the class])` or with weights_only=False"
+            )
+        return self._classes[name]
+
     def _module(self, content: Any, depth: int) -> Module:
         """Runs none of its class's code."""
         match content:
             case int(number) if 0 <= number < len(self._modules):
                 return self._modules[number]
-            case [str(name), {"dict": _} as entries] if name in self._classes:
-                module: Module = object.__new__(self._classes[name])
+            case [str(name), {"dict": _} as entries]:
+                module: Module = object.__new__(self._class(name))
                 self._modules.append(module)
                 Module.__init__(module)  # so that it has the attributes of this release too
                 attributes = self.decode(entries, depth)
@@ -232,11 +244,6 @@ class Decoder:
                         raise CheckpointError(f"it holds a {name} with malformed {table}")
                 vars(module).update((_expect(str, key, "an attribute's name"), x) for key, x in attributes.items())
                 return module
-            case [str(name), {"dict": _}]:
-                raise CheckpointError(
-                    f"it holds a whole module of the class {name[:200]!r}; import or define that, and load inside "
-                    "`with minidl.serialization.safe_globals([the class])` or with weights_only=False"
-                )
         raise CheckpointError("it holds a malformed module")
 
     def _pair(self, entry: Any, depth: int) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ INPUTS = [
 axes = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 1, 2, 3, 4, 12])), max_size=3)
 
 
-@settings(max_examples=150)
+@settings(max_examples=3 * settings().max_examples)
 @given(st.sampled_from(INPUTS), axes, st.none() | st.integers(0, 47))
 def test_values_gradients_and_errors_are_pytorchs(make, axes, offset):
     def view(library, x):

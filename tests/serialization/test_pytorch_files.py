@@ -80,7 +80,7 @@ def layouts(draw):
     return (shape, strides, draw(st.integers(0, 47 - reach))) if reach < 48 else ((), (), 5)
 
 
-@settings(max_examples=150)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.permutations(range(3)), st.lists(layouts(), min_size=1, max_size=3), st.booleans())
 def test_views_of_one_storage_share_their_memory(order, drawn, whole_first):
     whole = torch.arange(48.0).view(4, 3, 4).permute(order)

@@ -13,6 +13,7 @@ class Net(nn.Module):
         self.conv, self.norm = nn.Conv2d(4, 4, 3, padding="same", padding_mode="reflect"), nn.BatchNorm2d(4)
         self.rest = nn.Sequential(self.conv, nn.ReLU(), nn.Conv2d(4, 4, 3), nn.modules.pixelshuffle.PixelShuffle(2))
         self.rest[2].weight = self.conv.weight
+        self.norm_layer = nn.BatchNorm2d
         self.register_buffer("scale", minidl.tensor(3.0), persistent=False)
 
     def forward(self, x):
@@ -32,6 +33,7 @@ def test_a_module_comes_back_with_its_mode_and_ties_and_trains_on(backend, prepa
         loaded = minidl.load(io.BytesIO(saved({"model": prepare(model.eval())})))["model"]
     assert type(loaded) is Net and repr(loaded) == repr(model) and list(loaded.state_dict()) == list(model.state_dict())
     assert loaded.rest[0] is loaded.conv and loaded.rest[2].weight is loaded.conv.weight
+    assert loaded.norm_layer is nn.BatchNorm2d
     for each in (model, loaded):
         each(x).sum().backward()
     assert loaded.conv.weight.grad.tolist() == model.conv.weight.grad.tolist()
