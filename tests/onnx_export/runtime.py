@@ -1,10 +1,12 @@
 """Runs an exported model in ONNX Runtime, beside the model itself."""
 
 import numpy as np
-import onnxruntime
+import pytest
 
 import minidl
 from minidl.tracing.trees import flatten
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
 def session(model):

@@ -1,13 +1,12 @@
 import io
 import sys
 
-import onnx
 import pytest
 
 import minidl
 from minidl import nn
-from minidl.onnx import OnnxExporterError, TrainingMode, export, protos
-from tests.onnx_export.runtime import assert_same_outputs, session
+from minidl.onnx import OnnxExporterError, TrainingMode, export
+from tests.onnx_export.runtime import assert_same_outputs, onnx, session
 
 
 class Pair(nn.Module):
@@ -85,7 +84,7 @@ def test_the_older_entry_point_returns_the_models_output(tmp_path):
 
 
 def test_weights_beyond_protobufs_limit_go_into_a_second_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(protos, "MAX_INLINE_BYTES", 1000)
+    monkeypatch.setattr("minidl.onnx.protos.MAX_INLINE_BYTES", 1000)
     model = Pair().eval()
     program = export(model, examples(2), tmp_path / "pair.onnx")
     program.save(tmp_path / "pair.onnx")
