@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from minidl_torch.aten import attention
 from minidl_torch.aten.table import overloads
 from minidl_torch.internals import get_decompositions
 
@@ -16,4 +17,4 @@ _DECOMPOSED = """
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """For AOTAutograd."""
-    return dict(get_decompositions(overloads(_DECOMPOSED)))
+    return dict(get_decompositions(overloads(_DECOMPOSED))) | attention.decompositions()

@@ -16,7 +16,7 @@ from minidl_torch.aten.tracing import NodeTracer
 _ATTENTION = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _LEFT_TO_PYTORCH = {
     **{
-        getattr(aten, f"_scaled_dot_product_{kind}{suffix}"): "PyTorch's fused attention is faster than minidl's"
+        getattr(aten, f"_scaled_dot_product_{kind}{suffix}"): "minidl's fused attention is for 16 bits on Hopper"
         for kind in _ATTENTION
         for suffix in ("", "_backward")
     },

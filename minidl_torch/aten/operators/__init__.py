@@ -2,6 +2,7 @@
 
 from minidl_torch.aten.operators import (
     activations,
+    attention,
     creation,
     indexing,
     losses,
@@ -17,6 +18,6 @@ from minidl_torch.aten.operators import (
 )
 
 __all__ = [
-    "activations", "creation", "indexing", "losses", "movement", "normalization", "numbers", "pointwise", "pooling",
-    "products", "reductions", "resampling", "sampling",
+    "activations", "attention", "creation", "indexing", "losses", "movement", "normalization", "numbers", "pointwise",
+    "pooling", "products", "reductions", "resampling", "sampling",
 ]  # fmt: skip
