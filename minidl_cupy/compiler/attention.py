@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from minidl.core.dtypes import Number
 from minidl.core.primitives import (
@@ -13,6 +14,7 @@ from minidl.core.primitives import (
     Pointwise,
     Primitive,
     Reshape,
+    Slice,
 )
 from minidl.core.program import Node, Program, Value, make_node
 from minidl.core.spec import Spec
@@ -33,7 +35,7 @@ def has_kernel(primitive: Attention, specs: list[Spec], gpu: DeviceProperties) -
 class _Rewriter:
     def __init__(self, program: Program) -> None:
         self.nodes: list[Node] = []
-        self.makers = {value: node for node in program.nodes for value in node.results}
+        self.makers: dict[Any, Node] = {value: node for node in program.nodes for value in node.results}
         self.users = {operand: node for node in program.nodes for operand in node.operands}
         self.uses = Counter(operand for node in program.nodes for operand in node.operands)
         self.uses.update([*program.outputs, *(write.source for write in program.writes)])
@@ -56,6 +58,15 @@ class _Rewriter:
         self.done.add(total := user.results[0])
         return Node(replace(primitive, mask_grad=total.spec.shape), node.operands, (*node.results[:3], total))
 
+    def unpadded(self, node: Node) -> Any:
+        """What a slice takes out of its padding again, if it does. PyTorch pads a mask only to align its rows."""
+        pad = self.makers.get(node.operands[0])
+        return (
+            pad.operands[0]
+            if pad and isinstance(pad.primitive, Pad) and pad.primitive.region == node.primitive
+            else None
+        )
+
     def terms(self, value: Value, is_root: bool = False) -> list[Value]:
         node = self.makers.get(value)
         if not node or node.primitive != Pointwise("add", value.spec.dtype) or (self.uses[value] > 1 and not is_root):
@@ -70,7 +81,7 @@ class _Rewriter:
             views, node = [], self.makers.get(term)
             while node and isinstance(node.primitive, Reshape | Permute):
                 views.append(node.primitive)
-                node = self.makers.get(node.operands[0])  # type: ignore[arg-type]
+                node = self.makers.get(node.operands[0])
             if not node or not isinstance(node.primitive, Pad) or node.primitive.value != 0:
                 return False
             parts.append((node.primitive.region, node.operands[0]))
@@ -103,6 +114,8 @@ class _Rewriter:
             if isinstance(primitive, AttentionGrad):
                 node = self.with_mask_sum(node, primitive)
                 self.from_attention.update(node.results)
+        elif isinstance(primitive, Slice) and (source := self.unpadded(node)):
+            return self.define(node.results[0], source)
         elif not self.from_attention.isdisjoint(node.operands):
             if primitive.name == "add" and self.join_parts(node.results[0]):
                 return

@@ -59,7 +59,7 @@ LAYERS = {
         Layer(("padded:",), (3, 9, 7, 19), (21, 3, 3, 19)),
     ),
 }
-GROUPS = (*LAYERS, "matmul", "step", "sweeps")
+GROUPS = (*LAYERS, "matmul", "attention", "step", "sweeps")
 
 
 def run_layers(device, layers):
@@ -131,6 +131,15 @@ def run_step():
     assert step(minidl.randn(6, 3, 14, 13), minidl.randint(0, 10, (6,))).isfinite().item()
 
 
+def run_attention():
+    from minidl.core.registry import current_backend
+    from tests.minidl_cupy.kernels.attention.test_kernels import CASES, check_case
+
+    for name, case in CASES.items():
+        print(name, flush=True)
+        check_case(current_backend(), case)
+
+
 def run_sweeps():
     """The generated kernels that no training step needs."""
     import minidl
@@ -158,7 +167,7 @@ def run_on(device, group):
         return run_products(device)
     device.properties = replace(device.properties, sm_count=2)
     with use_backend(CupyBackend(device)):
-        run_step() if group == "step" else run_sweeps()
+        {"attention": run_attention, "step": run_step, "sweeps": run_sweeps}[group]()
 
 
 def run_group(group):

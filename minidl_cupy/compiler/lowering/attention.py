@@ -15,8 +15,13 @@ from minidl_cupy.kernels.attention.dispatch import best_launch, mask_grad_slots
 from minidl_cupy.kernels.attention.hopper import Pass
 from minidl_cupy.kernels.attention.problem import AttentionProblem, Gradients, Heads
 
-HEADS_INSIDE_ROWS = (0, 2, 1, 3)
 _ROW_MAJOR = row_major(4)
+
+
+def _result_order(query: Array) -> Order:
+    """Samples and tokens keep the query's order."""
+    batch, _, row, _ = query.layout.strides
+    return (2, 0, 1, 3) if row > batch > 0 else (0, 2, 1, 3)
 
 
 def _corner(array: Array, shape: tuple[int, ...]) -> Array:
@@ -70,12 +75,13 @@ def _launch(builder: Builder, step: Step, problem: AttentionProblem, kind: Pass)
 
 
 def lower_attention(builder: Builder, step: Step, primitive: Attention) -> None:
-    output, logsumexp = step.results
-    target = _with_aligned_rows(builder, output.spec, HEADS_INSIDE_ROWS)
+    (output, logsumexp), operands = step.results, list(map(builder.locate, step.operands))
+    order = _result_order(operands[0])
+    target = _with_aligned_rows(builder, output.spec, order)
     builder.arrays[logsumexp] = builder.new_array(logsumexp.spec, _ROW_MAJOR)
-    problem = _problem(builder, primitive, list(map(builder.locate, step.operands)), target, builder.arrays[logsumexp])
+    problem = _problem(builder, primitive, operands, target, builder.arrays[logsumexp])
     _launch(builder, step, problem, "forward")
-    builder.arrays[output] = builder.dense(target, HEADS_INSIDE_ROWS)
+    builder.arrays[output] = builder.dense(target, order)
 
 
 def _summed(builder: Builder, parts: Array, spec: Spec) -> Array:
@@ -92,15 +98,16 @@ def _summed(builder: Builder, parts: Array, spec: Spec) -> Array:
 
 
 def lower_gradient(
-    builder: Builder, step: Step, primitive: AttentionGrad, place_of: Callable[[Value], Array | None]
+    builder: Builder, step: Step, primitive: AttentionGrad, place_of: Callable[[Value, Order], Array | None]
 ) -> None:
     """`place_of` may give a result its place in a larger array."""
     grad, output, logsumexp, *operands = map(builder.locate, step.operands)
     problem = _problem(builder, primitive.forward, operands, _readable(builder, output), logsumexp)
     scores = (*grad.shape[:3], operands[1].shape[2])
-    places = list(map(place_of, step.results[:3]))
+    order = _result_order(operands[0])
+    places = [place_of(result, order) for result in step.results[:3]]
     targets = [
-        place or _with_aligned_rows(builder, result.spec, HEADS_INSIDE_ROWS)
+        place or _with_aligned_rows(builder, result.spec, order)
         for place, result in zip(places, step.results, strict=False)
     ]
     statistics = _heads(_with_aligned_rows(builder, Spec((*scores[:2], 2, scores[2]), float32)))
@@ -118,7 +125,7 @@ def lower_gradient(
     _launch(builder, step, problem._replace(gradients=grads), "query_grad")
     _launch(builder, step, problem._replace(gradients=grads), "key_grad")
     for result, place, target in zip(step.results, places, targets, strict=False):
-        builder.arrays[result] = place or builder.dense(target, HEADS_INSIDE_ROWS)
+        builder.arrays[result] = place or builder.dense(target, order)
     for result in step.results[3:]:
         is_done = parts.layout.spec == result.spec and parts.layout.is_dense(_ROW_MAJOR)
         builder.arrays[result] = parts if is_done else _summed(builder, parts, result.spec)

@@ -7,8 +7,8 @@ from minidl.core.primitives.base import with_size
 from minidl.core.program import Value
 from minidl.fusion import FusedProgram, Operand, Step
 from minidl_cupy.compiler.codegen.body import locate
-from minidl_cupy.compiler.layout import Array, dense_layout, make_layout, order_of, view_layout
-from minidl_cupy.compiler.lowering.attention import HEADS_INSIDE_ROWS, suits_tma
+from minidl_cupy.compiler.layout import Array, Order, dense_layout, make_layout, order_of, view_layout
+from minidl_cupy.compiler.lowering.attention import suits_tma
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.kernel import Pointer
 
@@ -34,9 +34,9 @@ class Packing:
             and operand.value.spec.size == operand.value.spec._replace(shape=operand.shape).size
         }
 
-    def place_of(self, grad: Value) -> Array | None:
+    def place_of(self, grad: Value, order: Order) -> Array | None:
         """Its part of the concatenation that is its only use, if that can be written as attention writes."""
-        usual = Array(Pointer(None), dense_layout(grad.spec, HEADS_INSIDE_ROWS))
+        usual = Array(Pointer(None), dense_layout(grad.spec, order))
         place = self._place(grad, usual, grad.spec.shape[1] * grad.spec.shape[3])
         return place if place and suits_tma(place) else None
 
