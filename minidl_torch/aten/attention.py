@@ -1,7 +1,8 @@
 """ATen's fused attention operators, as one operator of our own and its gradient.
 
 PyTorch has chosen among its kernels before minidl sees a graph. Each is replaced while AOTAutograd traces, forward and
-backward by the same test, and only where minidl has a kernel. In place of a Philox state, dropout saves `noise`.
+backward by the same test, and only where minidl has a kernel. In place of a Philox state, dropout saves `noise`
+as the seed, and the offset carries minidl's own form of the logsumexp.
 """
 
 from collections.abc import Callable
@@ -36,12 +37,12 @@ def _empty(like: Tensor, shape: tuple[int, ...], order: Any = _HEADS_INSIDE_ROWS
 
 
 @torch.library.register_fake(attention)
-def _results(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _results(query: Tensor, key: Tensor, value: Tensor, mask: Any, *others: Any) -> tuple[Tensor, Tensor]:
     """The output has the strides that ATen's would have."""
     shape, like_query = (*query.shape[:3], value.shape[3]), others[-1]
     order = sorted(range(4), key=lambda axis: -query.stride(axis)) if like_query else _HEADS_INSIDE_ROWS
     output = torch.empty_like(query) if like_query and shape == query.shape else _empty(query, shape, order)
-    return output, query.new_empty((*shape[:3], 1), dtype=torch.float32)
+    return output, query.new_empty((*shape[:3], 1 + (mask is not None)), dtype=torch.float32)
 
 
 @torch.library.register_fake(attention_backward)
@@ -84,11 +85,11 @@ def _forward(kind: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
     if given.get("return_debug_mask") or not (operands := _operands(kind, given)):
         return NotImplemented
     query, key, noise = *operands[:2], None
-    seed, offset = (query.new_empty((), dtype=torch.int64) for _ in range(2))
+    seed = query.new_empty((), dtype=torch.int64)
     if given["dropout_p"]:
         seed = noise = torch.rand((*query.shape[:2], NOISE_WORDS), dtype=torch.float32, device=query.device)
-    output, logsumexp = attention(*operands, noise, *_settings(given), kind != "efficient_attention")
-    results = output, logsumexp if kind == "cudnn_attention" else logsumexp.squeeze(3)
+    output, offset = attention(*operands, noise, *_settings(given), kind != "efficient_attention")
+    results = output, offset.sum(3, keepdim=kind == "cudnn_attention")
     if kind in ("flash_attention", "cudnn_attention"):
         return *results, None, None, query.shape[2], key.shape[2], seed, offset, query.new_empty(0)
     return (*results, seed, offset) if kind == "efficient_attention" else results
@@ -100,8 +101,10 @@ def _backward(kind: str, operator: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = not given["dropout_p"] or (noise is not None and noise.is_floating_point())
     if not is_ours or not (operands := _operands(kind, given)):
         return NotImplemented
-    rows = operands[0].shape[:3]
-    logsumexp = given["logsumexp"][:, :, : rows[2]].reshape(*rows, 1)
+    rows, logsumexp = operands[0].shape[:3], given.get("philox_offset")
+    if logsumexp is None or not logsumexp.is_floating_point():
+        whole = given["logsumexp"][:, :, : rows[2]].reshape(*rows, 1)
+        logsumexp = whole if operands[3] is None else torch.cat([whole, torch.zeros_like(whole)], 3)
     of_mask = kind == "efficient_attention" and operands[3] is not None and given["grad_input_mask"][3]
     results = attention_backward(args[0], given["out"], logsumexp, *operands, noise, *_settings(given), of_mask)
     return (*results, None) if kind == "efficient_attention" and not of_mask else tuple(results)

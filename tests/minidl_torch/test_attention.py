@@ -72,6 +72,11 @@ def test_every_fused_attention_is_ours(hopper, function, dynamic):
     assert_agrees(run, biased if function is efficient else causal, operands)
 
 
+def test_a_fixed_mask_is_ours(hopper):
+    mask = torch.rand(24, 24, device=hopper) < 0.7
+    assert_agrees(strictly(lambda qkv: biased(qkv, mask)), lambda qkv: biased(qkv, mask), leaves(hopper, SHAPES[0]))
+
+
 @pytest.mark.parametrize("saving", [lambda f: f, lambda f: lambda *x: checkpoint(f, *x, use_reentrant=False)])
 def test_backward_drops_what_forward_dropped(hopper, saving):
     """The output is linear in the values, so their gradient times them gives it back."""

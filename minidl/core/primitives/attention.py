@@ -9,7 +9,7 @@ from minidl.core.dtypes import DType, Number
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives.arithmetic import Iota, Pointwise, Reduce
 from minidl.core.primitives.base import Primitive, common_float_dtype, require_shape, with_fields
-from minidl.core.primitives.movement import Permute, Reshape
+from minidl.core.primitives.movement import Concat, Permute, Reshape
 from minidl.core.primitives.products import Matmul, Precision
 from minidl.core.spec import Shape, Spec
 
@@ -32,7 +32,8 @@ class Attention(Primitive):
     With query [B, H, L, E], key [B, G, S, E] and value [B, G, S, V], the output is softmax(scale Q K' + mask) V, of
     [B, H, L, V]. Each H / G adjacent heads share a key head. The mask has four axes and broadcasts. If `causal`, query
     i sees the keys up to i. A row of scores that are all -inf gives zeros, and a logsumexp of 0. That result is
-    [B, H, L, 1] in the compute type; it serves `AttentionGrad`, and has no gradient itself.
+    [B, H, L, 1] in the compute type; it serves `AttentionGrad`, and has no gradient itself. With a mask it has two
+    columns to be added, the largest score and the rest, since a score such as -1e9 would swallow the rest.
 
     Scores and sums are in the compute type, but the weights may be rounded to the operands' type. The seeds are int64
     of [B, H], and `_Parts.kept` says which weights they drop.
@@ -68,7 +69,7 @@ class Attention(Primitive):
         if self.dropout and operands[-1] != Spec((batch, heads), dtypes.int64):
             raise DTypeError(f"{_NAME}: the seeds must be int64 of shape {(batch, heads)}, got {operands[-1]}")
         rows = (batch, heads, queries)
-        return Spec((*rows, value.shape[3]), dtype), Spec((*rows, 1), dtypes.compute_dtype(dtype))
+        return Spec((*rows, value.shape[3]), dtype), Spec((*rows, 1 + self.masked), dtypes.compute_dtype(dtype))
 
     def compose(self, run: Run, specs: Sequence[Spec], operands: Sequence[Any]) -> list[Any]:
         parts = _Parts(self, run, specs, operands)
@@ -168,7 +169,10 @@ class _Parts:
         powers = op("exp", op("sub", scores, shift))
         total = self.one(Reduce("sum", (3,), self.wide), powers)
         divisor = op("where", op("eq", total, 0), 1, total)
-        return op("div", powers, divisor), op("add", shift, op("log", divisor))
+        rest = op("log", divisor)
+        return op("div", powers, divisor), self.one(Concat(3), shift, rest) if attention.masked else op(
+            "add", shift, rest
+        )
 
     def kept(self, seeds: Any) -> Any:
         """A 32-bit hash of each weight's place in its head, which any thread can work out for any weight."""

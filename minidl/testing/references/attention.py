@@ -27,9 +27,12 @@ class _Softmax:
         queries, keys = scores.shape[2:]
         if primitive.causal:
             scores = np.where(np.tri(queries, keys, dtype=bool), scores, -np.inf)
-        self.logsumexp = np.logaddexp.reduce(scores, 3, keepdims=True)
-        self.logsumexp[self.logsumexp == -np.inf] = 0
-        self.weights = np.exp(scores - self.logsumexp)
+        peak = scores.max(3, keepdims=True)
+        peak[peak == -np.inf] = 0
+        rest = np.logaddexp.reduce(scores - peak, 3, keepdims=True)
+        rest[rest == -np.inf] = 0
+        self.weights = np.exp(scores - peak - rest)
+        self.logsumexp = np.concatenate([peak, rest], 3) if primitive.masked else peak + rest
         sizes = abs(primitive.scale) * np.abs(self.query) @ np.abs(self.key).mT + np.abs(mask)
         largest = np.where(self.weights > 0, sizes, 0).max(3, keepdims=True)
         self.error = 2 * self.sum_error(self.query.shape[3]) * largest + 2 * self.sum_error(keys)

@@ -110,7 +110,9 @@ def lower_gradient(
         place or _with_aligned_rows(builder, result.spec, order)
         for place, result in zip(places, step.results, strict=False)
     ]
-    statistics = _heads(_with_aligned_rows(builder, Spec((*scores[:2], 2, scores[2]), float32)))
+    statistics = _heads(
+        _with_aligned_rows(builder, Spec((*scores[:2], 2 + primitive.forward.masked, scores[2]), float32))
+    )
     query, key, value = map(_heads, targets)
     grads = Gradients(_heads(_readable(builder, grad)), query, key, value, None, statistics)
     if primitive.mask_grad:

@@ -35,9 +35,9 @@ def _source(array: Heads, rows: int, columns: int) -> Fields:
     return Fields(map=tensor_map, row_step=row_step, head_step=head_step, batch_step=batch_step)
 
 
-def _target(array: Heads, skipped: int = 0) -> Fields:
-    pointer, (batch, head, row, _) = array.pointer._replace(offset=array.pointer.offset + skipped), array.strides
-    return Fields(data=pointer, row_stride=row, head_stride=head, batch_stride=batch)
+def _target(array: Heads) -> Fields:
+    batch, head, row, column = array.strides
+    return Fields(data=array.pointer, batch_stride=batch, head_stride=head, row_stride=row, column_stride=column)
 
 
 def padded_width(problem: AttentionProblem) -> int:
@@ -50,14 +50,13 @@ def _own(problem: AttentionProblem, kind: Pass, tile: Any) -> tuple[Any, Fields]
         return _HEADER.Forward(tile), Fields(logsumexp=_target(problem.logsumexp))
     assert problem.gradients
     *_, mask_grad, statistics = problem.gradients
-    (batch, heads, queries, _), pitch = problem.query.shape, statistics.strides[2]
+    (batch, heads, count, queries), pitch = statistics.shape, statistics.strides[2]
     if kind == "key_grad":
-        sizes, box = (queries, 2, batch * heads), (tile.TILE_N, 2, 1)
-        tensor_map = TensorMap(statistics.pointer, float32, sizes, (4 * pitch, 8 * pitch), box, (1,) * 3, 0)
+        sizes, box = (queries, count, batch * heads), (tile.TILE_N, count, 1)
+        tensor_map = TensorMap(statistics.pointer, float32, sizes, (4 * pitch, 4 * count * pitch), box, (1,) * 3, 0)
         return _HEADER.KeyGrad(tile), Fields(statistics=tensor_map)
-    columns = statistics._replace(strides=(*statistics.strides[:2], 1, 0))
     params = Fields(output=_source(problem.output, tile.TILE_M, tile.PANEL))
-    params.update(logsumexp=_target(problem.logsumexp), shifts=_target(columns), deltas=_target(columns, 4 * pitch))
+    params.update(logsumexp=_target(problem.logsumexp), statistics=_target(statistics))
     params.update(mask_grad=_target(mask_grad or statistics), slots=(mask_grad or statistics).shape[0])
     return _HEADER.QueryGrad(tile, mask_grad.dtype if mask_grad else _HEADER.Nothing), params
 

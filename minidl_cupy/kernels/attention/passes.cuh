@@ -13,6 +13,7 @@
 namespace attention {
 
 struct Nothing {};
+constexpr int SHIFT = 0, DELTA = 1, REST = 2;  // the rows of the statistics
 
 // The softmax is online: sums are kept relative to the largest score so far, and rescaled when that grows.
 template <class Tiles> struct Forward {
@@ -46,7 +47,7 @@ template <class Tiles> struct Forward {
       total[half] *= rescale[half] = Tile::exp_of_shift(before - shift(half));
     }
     UNROLLED for (int i = 0; i < Tile::SCORES; ++i) {
-      const float weight = Tile::exp_of_score(scores[i], shift(i / 2 % 2), p);
+      const float weight = Tile::exp_of_score(scores[i], shift(i / 2 % 2), 0, p);
       total[i / 2 % 2] += weight;
       scores[i] = is_kept(i) ? weight : 0;
     }
@@ -65,7 +66,10 @@ template <class Tiles> struct Forward {
       const float sum = row_sum(total[half]), divisor = sum == 0 ? 1 : sum;  // a row that is all masked gives zeros
       const int row = Tile::own_row(at, half);
       factors[half] = __fdividef(p.kept_scale, divisor);
-      if (row < p.rows && lane_index() % 4 == 0) *own.logsumexp.row(at.batch, at.head, row) = Tile::logarithm_of_shift(shift(half)) + __logf(divisor);
+      if (row >= p.rows || lane_index() % 4) continue;
+      float* const logsumexp = own.logsumexp.row(at.batch, at.head, row);
+      if constexpr (Tile::MASKED) logsumexp[0] = shift(half), logsumexp[1] = __logf(divisor);
+      else logsumexp[0] = shift(half) * LN_2 + __logf(divisor);
     }
     Tile::lay_out(output, factors, resident);
   }
@@ -80,7 +84,7 @@ template <class Tile> struct ScoresAndGrads {
   }
 };
 
-// It also leaves each query's shift and delta for KeyGrad. The mask's gradient is dS, of type MaskGrad unless that is
+// It also leaves each query's statistics for KeyGrad. The mask's gradient is dS, of type MaskGrad unless that is
 // Nothing. In float it is added up in `slots` partial sums over the batch, each of whose elements belongs to one thread.
 template <class Tiles, class MaskGrad> struct QueryGrad {
   using Tile = Tiles;
@@ -90,7 +94,7 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
   static constexpr bool READS_OUTPUT = true;
   struct Params {
     Source output;
-    Target<float> logsumexp, shifts, deltas;
+    Target<float> logsumexp, statistics;
     Target<MaskGrad> mask_grad;
     FastDivmod slots;
   };
@@ -100,11 +104,15 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
   u32 resident;
   typename Tile::Sums query_grad;
   typename Tile::Weights weights;
-  float logsumexp[2], delta[2];
+  float logsumexp[2][2], delta[2];
 
   DEVICE void start(const Place& at) {
-    UNROLLED for (int half = 0; half < 2; ++half) logsumexp[half] = *own.logsumexp.row(at.batch, at.head, min(Tile::own_row(at, half), p.rows - 1));
+    UNROLLED for (int half = 0; half < 2; ++half)
+      UNROLLED for (int part = 0; part <= Tile::MASKED; ++part)
+        logsumexp[half][part] = own.logsumexp.row(at.batch, at.head, min(Tile::own_row(at, half), p.rows - 1))[part * own.logsumexp.column_stride];
   }
+  DEVICE float shift(int half) const { return Tile::shift_of_logarithm(logsumexp[half][0]); }
+  DEVICE float rest(int half) const { return logsumexp[half][1] * LOG2_E; }
   DEVICE void read_output(u32 tile) {
     UNROLLED for (int k = 0; k < Tile::K_STEPS; ++k) {
       u32 output[4], grad[4];
@@ -121,7 +129,7 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
     const auto is_kept = Tile::dropout(p, at);
     wgmma_wait<PENDING + 1>(), pin_all(values);
     Tile::mask(values, p, streamed.data(), at);
-    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) values[i] = Tile::exp_of_score(values[i], Tile::shift_of_logarithm(logsumexp[i / 2 % 2]), p);
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) values[i] = Tile::exp_of_score(values[i], shift(i / 2 % 2), rest(i / 2 % 2), p);
     pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
     UNROLLED for (int i = 0; i < Tile::SCORES; ++i)
       grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : is_kept(i) ? grads[i] * p.kept_scale : 0) - delta[i / 2 % 2]);
@@ -150,8 +158,9 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
   DEVICE void finish(const Place& at) {
     UNROLLED for (int half = 0; half < 2; ++half)
       if (const int row = Tile::own_row(at, half); row < p.rows && lane_index() % 4 == 0) {
-        *own.shifts.row(at.batch, at.head, row) = Tile::shift_of_logarithm(logsumexp[half]);
-        *own.deltas.row(at.batch, at.head, row) = delta[half];
+        const auto statistic = [&](int which) -> float& { return own.statistics.row(at.batch, at.head, which)[row]; };
+        statistic(SHIFT) = shift(half), statistic(DELTA) = delta[half];
+        if constexpr (Tile::MASKED) statistic(REST) = rest(half);
       }
     Tile::lay_out(query_grad, {p.scale, p.scale}, resident);
   }
@@ -160,9 +169,9 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
 template <class Tiles> struct KeyGrad {
   using Tile = Tiles;
   using Scores = ScoresAndGrads<Tile>;
-  static constexpr int RESIDENT = 2, SUMS = 2, MOST_STAGES = 4, STATISTICS_BYTES = 2 * Tile::TILE_N * sizeof(float);
+  static constexpr int RESIDENT = 2, SUMS = 2, MOST_STAGES = 4, STATISTICS_BYTES = (2 + Tile::MASKED) * Tile::TILE_N * sizeof(float);
   static constexpr bool READS_OUTPUT = false;
-  struct Shared { float statistics[MOST_STAGES][2][Tile::TILE_N]; };  // each stage's shifts and deltas
+  struct Shared { float statistics[MOST_STAGES][2 + 2 * Tile::MASKED][Tile::TILE_N]; };  // an even count keeps them aligned
   struct Params { TensorMap statistics; };
 
   const Operands& p;
@@ -173,7 +182,7 @@ template <class Tiles> struct KeyGrad {
 
   static DEVICE void load_statistics(const Operands& p, const Params& own, const TmaPipeline& streamed, const Place& at) {
     const int start[] = {at.column, 0, at.batch * p.query_heads + at.query_head};
-    tma_load(streamed.base + streamed.stage * STATISTICS_BYTES, own.statistics, streamed.full_barrier(), start);
+    tma_load(streamed.base + streamed.stage * u32(sizeof(Shared) / MOST_STAGES), own.statistics, streamed.full_barrier(), start);
   }
   DEVICE void start(const Place&) {}
   DEVICE void multiply(Scores& scores, u32 stage) const { scores.multiply(resident, stage); }
@@ -186,12 +195,12 @@ template <class Tiles> struct KeyGrad {
     wgmma_wait<PENDING + 1>(), pin_all(values);
     Tile::mask(values, p, streamed.data(), at);
     UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
-      const Vector<float, 2> shift = of_columns(0, first);
-      UNROLLED for (int i = first; i < first + 4; ++i) values[i] = Tile::exp_of_score(values[i], shift[i % 2], p);
+      const Vector<float, 2> shift = of_columns(SHIFT, first), rest = of_columns(Tile::MASKED ? REST : SHIFT, first);
+      UNROLLED for (int i = first; i < first + 4; ++i) values[i] = Tile::exp_of_score(values[i], shift[i % 2], rest[i % 2], p);
     }
     pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
     UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
-      const Vector<float, 2> delta = of_columns(1, first);
+      const Vector<float, 2> delta = of_columns(DELTA, first);
       UNROLLED for (int i = first; i < first + 4; ++i) {
         const bool kept = is_kept(i);
         grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : kept ? grads[i] * p.kept_scale : 0) - delta[i % 2]);

@@ -23,11 +23,11 @@ class Gradients(NamedTuple):
     key: Heads
     value: Heads
     mask: Heads | None
-    statistics: Heads  # a workspace of (batch, head, 2, queries) in float32
+    statistics: Heads  # a workspace of (batch, head, 2 or with a mask 3, queries) in float32
 
 
 class AttentionProblem(NamedTuple):
-    """Rows are contiguous and aligned to 16 bytes, but for those of `logsumexp`, which have one column."""
+    """Rows are contiguous and aligned to 16 bytes, but for those of `logsumexp`."""
 
     query: Heads
     key: Heads

@@ -18,7 +18,7 @@ struct Source {
 };
 template <class T> struct Target {
   T* data;
-  i64 row_stride, head_stride, batch_stride;
+  i64 batch_stride, head_stride, row_stride, column_stride;
 
   DEVICE T* row(int batch, int head, int index) const { return data + batch * batch_stride + head * head_stride + index * row_stride; }
 };
@@ -134,13 +134,13 @@ template <class Element, int WIDTH, int WARPGROUPS, int COLUMNS, bool TRANSPOSED
   }
 
   // A row's scores are taken relative to a shift. Without a mask that is in units of ln 2, which leaves one FMA for each
-  // score. With one it is in the mask's units, since a mask may hold the lowest finite number.
+  // score. With one it is in the mask's units, since a mask may hold the lowest finite number. Such a shift would
+  // swallow the logarithm of the row's sum, which is therefore kept apart, as `rest`, in units of ln 2.
   static DEVICE float shift_of_score(float score, const Operands& p) { return MASKED ? score : score * (p.scale * LOG2_E); }
   static DEVICE float shift_of_logarithm(float logarithm) { return MASKED ? logarithm : logarithm * LOG2_E; }
-  static DEVICE float logarithm_of_shift(float shift) { return MASKED ? shift : shift * LN_2; }
   static DEVICE float exp_of_shift(float shift) { return fast_exp2(MASKED ? shift * LOG2_E : shift); }
-  static DEVICE float exp_of_score(float score, float shift, const Operands& p) {
-    return exp_of_shift(MASKED ? score - shift : fmaf(score, p.scale * LOG2_E, -shift));
+  static DEVICE float exp_of_score(float score, float shift, float rest, const Operands& p) {
+    return fast_exp2(MASKED ? fmaf(score - shift, LOG2_E, -rest) : fmaf(score, p.scale * LOG2_E, -shift));
   }
 
   // Returns is_kept(i) for the thread's scores: the hash that the primitive defines.

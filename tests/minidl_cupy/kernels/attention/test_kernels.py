@@ -57,13 +57,17 @@ def test_each_kind_of_kernel_is_right(kernel_backend, name):
     check_case(kernel_backend, CASES[name])
 
 
-def test_the_lowest_finite_mask_leaves_equal_weights(kernel_backend):
-    primitive, operands = operands_of(CASES["windows with a bias"])
-    operands[3][0, 0, 5] = operands[3][0, 1, :, :20] = -3.3e38
-    output, _ = kernel_backend.run(primitive, *map(kernel_backend.from_host, operands))
-    found, means = kernel_backend.to_host(output).astype(float), operands[2][:, 0].astype(float).mean(1)
-    assert np.isfinite(found).all()
-    np.testing.assert_allclose(found[:, 0, 5], means, rtol=2.0**-8, atol=1e-6)
+def test_a_row_of_the_lowest_finite_number_has_equal_weights_both_ways(kernel_backend):
+    """It swallows the scores, so the values' gradient is that of queries of zeros, with no mask."""
+    primitive, (query, key, value, mask) = operands_of(CASES["windows with a bias"])
+    grad, found = random_array(query.shape, bfloat16, 9), []
+    for operands in ((query, key, value, np.full_like(mask, -3.3e38)), (0 * query, key, value, 0 * mask)):
+        grad_buffer, *buffers = map(kernel_backend.from_host, (grad, *operands))
+        results = kernel_backend.run(primitive, *buffers)
+        grads = kernel_backend.run(AttentionGrad(primitive), grad_buffer, *results, *buffers)
+        found.append([kernel_backend.to_host(buffer).astype(float) for buffer in (results[0], grads[0], grads[2])])
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0][2][:, :, 0], grad.astype(float).mean(2), rtol=2.0**-7, atol=1e-6)
 
 
 @pytest.mark.gpu
