@@ -11,11 +11,12 @@ from minidl.fusion.ir import Reduction
 from minidl_cupy.compiler.layout import VECTOR_BYTES, Array, Order, row_major
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.kernel import Pointer, round_up
-from minidl_cupy.kernels.attention.dispatch import best_launch, mask_grad_slots
+from minidl_cupy.kernels.attention.dispatch import best_choice, mask_grad_slots
 from minidl_cupy.kernels.attention.hopper import Pass
 from minidl_cupy.kernels.attention.problem import AttentionProblem, Gradients, Heads
 
 _ROW_MAJOR = row_major(4)
+_LINE_BYTES = 128
 
 
 def _result_order(query: Array) -> Order:
@@ -28,8 +29,8 @@ def _corner(array: Array, shape: tuple[int, ...]) -> Array:
     return array.view(Slice((0,) * 4, (1,) * 4, shape))
 
 
-def _with_aligned_rows(builder: Builder, spec: Spec, order: Order = _ROW_MAJOR) -> Array:
-    whole = (*spec.shape[:3], round_up(spec.shape[3], VECTOR_BYTES // spec.dtype.itemsize))
+def _with_aligned_rows(builder: Builder, spec: Spec, order: Order = _ROW_MAJOR, alignment: int = VECTOR_BYTES) -> Array:
+    whole = (*spec.shape[:3], round_up(spec.shape[3], alignment // spec.dtype.itemsize))
     return _corner(builder.new_array(spec._replace(shape=whole), order), spec.shape)
 
 
@@ -49,7 +50,9 @@ def _readable(builder: Builder, array: Array, broadcast_axes: int = 2) -> Array:
     distinct = _corner(array, tuple(size if stride or axis >= broadcast_axes else 1 for axis, (size, stride) in pairs))
     key = (distinct, ())  # the gradient reads the same copy
     if key not in builder.converted:
-        builder.converted[key] = _with_aligned_rows(builder, distinct.layout.spec)
+        # All blocks read the few lines of a broadcast operand, so its rows should not straddle them.
+        alignment = VECTOR_BYTES if distinct.shape == array.shape else _LINE_BYTES
+        builder.converted[key] = _with_aligned_rows(builder, distinct.layout.spec, alignment=alignment)
         builder.run([builder.copy_job(distinct, builder.converted[key])])
     return builder.converted[key].view(Broadcast(array.shape))
 
@@ -70,8 +73,8 @@ def _problem(builder: Builder, primitive: Attention, operands: list[Array], *res
 
 
 def _launch(builder: Builder, step: Step, problem: AttentionProblem, kind: Pass) -> None:
-    launch, name = best_launch(problem, builder.gpu, kind)
-    builder.add([launch], step, f"{kind} {name}")
+    _, schedule, launch = best_choice(problem, builder.gpu, kind)
+    builder.add([launch], step, f"{kind} {schedule.name}")
 
 
 def lower_attention(builder: Builder, step: Step, primitive: Attention) -> None:

@@ -6,7 +6,6 @@
 //   Epilogue    Results take the place of the resident rows. Another warp stores them by TMA, and then releases the stage.
 //   OVERLAP     A step's exponentials are taken while the step before it is still being accumulated. That needs more
 //               registers. Without it, only other warpgroups keep the tensor cores busy meanwhile.
-//   PING_PONG   The warpgroups issue their scores in turn, so that their exponentials fall at different times.
 //   Bound by    memory up to a few hundred tokens, and then by the tensor cores and the exponentials.
 #pragma once
 #include <kernels/attention/tiles.cuh>
@@ -14,7 +13,7 @@
 
 namespace attention {
 
-template <class Pass, int BLOCKS, bool OVERLAP, bool PING_PONG> struct Block {
+template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
   using Tile = typename Pass::Tile;
   static constexpr int CONSUMER_WARPS = 4 * Tile::CONSUMERS, WARPGROUPS = Tile::CONSUMERS + 1;
   static constexpr int THREADS = WARPGROUPS * WARPGROUP, MIN_BLOCKS = BLOCKS, MOST_STAGES = Pass::MOST_STAGES;
@@ -81,9 +80,7 @@ template <class Pass, int BLOCKS, bool OVERLAP, bool PING_PONG> struct Block {
       if (warp == CONSUMER_WARPS + 1) for_each_tile(p, [&](Place at) { store(p, resident, at); });
     } else {
       setmaxnreg_inc<CONSUMER_REGISTERS>();
-      if (warp / 4 == Tile::CONSUMERS - 1) pass_turn(warp / 4);
-      for_each_tile(p, [&](Place at) { consume(p, resident, streamed, at, warp / 4); });
-      if (warp / 4 == 0) await_turn(0);
+      for_each_tile(p, [&](Place at) { consume(p, resident, streamed, at, warp / 4 * WGMMA_M); });
     }
   }
 
@@ -122,23 +119,15 @@ template <class Pass, int BLOCKS, bool OVERLAP, bool PING_PONG> struct Block {
     __syncwarp();  // one lane arrives for what all have read or written
     if (lane_index() == 0) mbarrier_arrive(barrier);
   }
-  static DEVICE void await_turn(int warpgroup) { if (PING_PONG) named_barrier_sync(1 + warpgroup, 2 * WARPGROUP); }
-  static DEVICE void pass_turn(int warpgroup) { if (PING_PONG) named_barrier_arrive(warpgroup == Tile::CONSUMERS - 1 ? 1 : 2 + warpgroup, 2 * WARPGROUP); }
 
-  static DEVICE void consume(const Params& p, TmaPipeline& resident, TmaPipeline& streamed, Place at, int warpgroup) {
-    const int own_m = warpgroup * WGMMA_M;
+  static DEVICE void consume(const Params& p, TmaPipeline& resident, TmaPipeline& streamed, Place at, int own_m) {
     const KRange all = steps_of(p.operands, at.row, Tile::TILE_M);
     at.row += own_m;
     const auto hand_over = [&] { release(laid_out_barrier(resident)), resident.advance(); };
-    const auto skip_stage = [&] { streamed.consumer_wait(), release(streamed.empty_barrier()), streamed.advance(); };
     const auto skip = [&](int count) {
-      NOT_UNROLLED for (; count > 0; --count) await_turn(warpgroup), pass_turn(warpgroup), skip_stage();
+      NOT_UNROLLED for (; count > 0; --count) streamed.consumer_wait(), release(streamed.empty_barrier()), streamed.advance();
     };
-    if (at.row >= p.operands.rows) {
-      resident.consumer_wait(), hand_over();
-      if (Pass::READS_OUTPUT) skip_stage();
-      return skip(all.end - all.begin);
-    }
+    if (at.row >= p.operands.rows) return resident.consumer_wait(), hand_over(), skip(Pass::READS_OUTPUT + all.end - all.begin);
     const KRange steps = steps_of(p.operands, at.row, WGMMA_M);
     Pass pass{p.operands, p.own, resident.data() + own_m * Tile::PITCH};
     pass.start(at);
@@ -156,12 +145,10 @@ template <class Pass, int BLOCKS, bool OVERLAP, bool PING_PONG> struct Block {
     const auto retire_held = [&] { wgmma_wait<0>(), pass.pin_sums(), release(held_barrier); };
     const auto take_step = [&](int step, bool overlaps) {
       typename Pass::Scores scores;
-      streamed.consumer_wait(), await_turn(warpgroup);
+      streamed.consumer_wait();
       pass.multiply(scores, streamed.data());
-      if (overlaps) issue_held();
-      pass_turn(warpgroup);
       const Place place = at_step(p.operands, at, step);
-      if (overlaps) pass.template weigh<Pass::SUMS>(scores, streamed, place), end_arithmetic(streamed), retire_held();
+      if (overlaps) issue_held(), pass.template weigh<Pass::SUMS>(scores, streamed, place), end_arithmetic(streamed), retire_held();
       else pass.template weigh<0>(scores, streamed, place);
       pass.round(scores);
       held = streamed.data(), held_barrier = streamed.empty_barrier(), streamed.advance();

@@ -18,11 +18,10 @@ class Schedule(NamedTuple):
     tile_n: int
     blocks: int = 1  # on each SM
     overlap: bool = False
-    ping_pong: bool = False
 
     @property
     def name(self) -> str:
-        options = "-overlap" * self.overlap + "-pingpong" * self.ping_pong + f"-blocks{self.blocks}" * (self.blocks > 1)
+        options = "-overlap" * self.overlap + f"-blocks{self.blocks}" * (self.blocks > 1)
         return f"wgmma:{64 * self.consumers}x{self.tile_n}{options}"
 
 
@@ -41,7 +40,7 @@ def _target(array: Heads) -> Fields:
 
 
 def padded_width(problem: AttentionProblem) -> int:
-    return max(round_up(max(problem.query.shape[3], problem.value.shape[3]), 16), 32)
+    return round_up(max(problem.query.shape[3], problem.value.shape[3]), 32)
 
 
 def _own(problem: AttentionProblem, kind: Pass, tile: Any) -> tuple[Any, Fields]:

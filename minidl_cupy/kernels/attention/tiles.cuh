@@ -46,7 +46,7 @@ template <class Value, int COUNT> DEVICE void pin_all(Value (&values)[COUNT]) {
 // again for a stage that is full already is such a branch.
 DEVICE void end_arithmetic(const TmaPipeline& streamed) { streamed.consumer_wait(); }
 
-// WIDTH is the head size, rounded up to 16. TMA fills what overhangs an operand with zeros.
+// WIDTH is the head size, rounded up to 32. TMA fills what overhangs an operand with zeros.
 template <class Element, int WIDTH, int WARPGROUPS, int COLUMNS, bool TRANSPOSED, bool HAS_MASK, bool HAS_DROPOUT> struct Tiles {
   using T = Element;
   static constexpr bool BY_KEYS = TRANSPOSED, MASKED = HAS_MASK, DROPS = HAS_DROPOUT;
