@@ -136,6 +136,8 @@ def measure(engine: Engine, row: Row, lowered: Lowered) -> Result:
     buffers += [row.make("cuda") for _ in range(copies_needed(2 * sum(x.nbytes for x in buffers[0])) - 1)]
     calls = {}
     for name, backend in PEERS.items():
+        if name == "efficient" and row.tokens > 256:  # it takes 1.4 times as long as flash by then
+            continue
         with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # not every kernel takes every row
             theirs(backend, row, buffers[0])
             calls[name] = lambda at, backend=backend: theirs(backend, row, buffers[at])
