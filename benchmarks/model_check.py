@@ -17,6 +17,9 @@ MODES = ("train", "frozen", "inference")  # "frozen" is `eval()` with gradients
 
 # How much further from float64 than eager PyTorch a tensor may be. Equally good roundings differ by chance.
 LEEWAY = 3
+# Eager's error may be next to none, since on the CPU it sums float32 in float64. A pairwise sum of up to 2^16 terms, as
+# the longest here are, rounds each of them 16 times.
+SUM_ERROR = 16 * torch.finfo(torch.float32).eps
 # A ReLU or a maximum that is within rounding of a tie falls either way, and so moves all the gradients before it by far
 # more than rounding does. That meets either side in some batches, whereas a fault shows in all. So a tensor that is out
 # of bounds is tried on further batches.
@@ -96,7 +99,7 @@ def _described(found: dict[str, torch.Tensor]) -> set[str]:
 
 
 def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, channels_last: bool = False) -> Verdict:
-    """Outputs, gradients and buffers must be within LEEWAY times eager's error, plus one rounding."""
+    """Outputs, gradients and buffers must be within LEEWAY times eager's error, plus their own rounding."""
     torch.compiler.reset()
     torch.manual_seed(0)
     net = _prepared(model, mode)
@@ -120,7 +123,7 @@ def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, 
             if not math.isfinite(eager_gaps[name]):
                 failures.append(f"eager PyTorch's {name} is not finite, so it gives no bound")
             eager_errors[name] = max(eager_errors.get(name, 0.0), eager_gaps[name])
-            rounding = torch.finfo(dtype).eps * size if exact[name].is_floating_point() else 0.0
+            rounding = max(torch.finfo(dtype).eps, SUM_ERROR) * size if exact[name].is_floating_point() else 0.0
             bound = LEEWAY * eager_errors[name] + rounding
             share = our_gaps[name] / bound if bound else math.inf if our_gaps[name] else 0.0
             shares[name] = min(shares.get(name, math.inf), math.inf if math.isnan(share) else share)

@@ -113,7 +113,7 @@ def _rectifier(gradient: Node) -> tuple[Node | None, int | None]:
     if gradient.target is aten.threshold_backward.default:
         return (kept if kept.target is aten.relu.default and bounds == (0,) else None), None
     found = (user for user in kept.users if user.target is aten.hardtanh.default and user.args[1:] == bounds == (0, 6))
-    return next((user for user in found if user.users), None), 6
+    return next((user for user in found if user.users and user < gradient), None), 6
 
 
 def save_masks(graph: Graph) -> None:

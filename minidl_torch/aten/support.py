@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.program import Value
 from minidl.core.spec import Spec
 from minidl_torch.aten.fakes import DTYPES, SYMBOLIC, Symbols, example, tensors_in
@@ -97,6 +96,8 @@ def _trial(node: Node, device_type: str) -> str | None:
     try:
         with tracer.active():
             tracer.run_node(node, _stand_in)
-    except (Unsupported, DTypeError, ShapeError, NotImplementedError, IndexError, OverflowError) as refusal:
+    except Unsupported as refusal:
         return str(refusal)
+    except Exception as error:  # PyTorch then runs it, or raises its own error
+        return f"minidl refuses its arguments ({error})"
     return None
