@@ -27,6 +27,10 @@ MOST_BATCHES = 6
 # In square roots of the dtype's epsilon, which is how such ties add up. Past it, something is random.
 MOST_EAGER_ERROR = 100
 
+# With half of its ReLUs off, a deep random network turns bfloat16's rounding into errors as large as its gradients, and
+# any result would pass. This bias on the batch norms leaves about 7% off.
+NORM_BIAS = 1.5
+
 # No classifier may leave these to PyTorch. Fused attention is not among them.
 _FORBIDDEN = re.compile(
     r"conv|mm\.|matmul|linear|norm|pool|mean|softmax|relu|elu|silu|mish|sigmoid|tanh|hardswish|threshold|softplus|glu"
@@ -53,6 +57,9 @@ def _prepared(model: Model, mode: str) -> torch.nn.Module:
         for parameter in net.parameters():  # a scale that starts at 0 would hide all the gradients behind it
             if parameter.min() == parameter.max():
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for module in net.modules():
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.bias is not None:
+                module.bias += NORM_BIAS
     return net
 
 

@@ -9,6 +9,7 @@ float32 means no TF32 and PyTorch's default strides. Each model has a process of
 
 import argparse
 import itertools
+import logging
 import multiprocessing
 import os
 import sys
@@ -24,6 +25,8 @@ import torch
 
 from benchmarks.model_check import MODES, Verdict, check
 from benchmarks.model_zoo import MODELS
+from minidl_cupy.device.batch import usable_cores
+from minidl_cupy.device.workers import AT_HOME
 
 BATCH = {"cpu": 4, "cuda": 8}
 FAILURES_SHOWN = 5
@@ -31,8 +34,19 @@ FAILURES_SHOWN = 5
 Case = tuple[str, str, str]  # a model, a dtype and a mode
 
 
-def work(cases: list[Case], device: str, results: Connection) -> None:
+def keep_to_cores(slot: int, processes: int) -> None:
+    """Or each process would start a compiler for every core of the machine."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        first, count = slot * len(cores) // processes, max(len(cores) // processes, AT_HOME)
+        os.sched_setaffinity(0, {cores[at % len(cores)] for at in range(first, first + count)})
+
+
+def work(cases: list[Case], options: argparse.Namespace, slot: int, results: Connection) -> None:
+    keep_to_cores(slot, options.processes)
+    device = options.device
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)  # Dynamo's notes on graph breaks
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     for name, dtype, mode in cases:
@@ -48,18 +62,19 @@ def outcomes(cases: list[Case], options: argparse.Namespace) -> Iterator[tuple[C
     """As they come, until the time is up."""
     context = multiprocessing.get_context("fork")  # this process never uses the card, and has done the slow imports
     waiting = [list(group) for _, group in itertools.groupby(cases, key=lambda case: case[0])]
-    running: dict[Any, tuple[Any, list[Case]]] = {}
+    running: dict[Any, tuple[Any, list[Case], int]] = {}
     deadline = time.monotonic() + options.seconds
     try:
         while (waiting or running) and (left := deadline - time.monotonic()) > 0:
             while waiting and len(running) < options.processes:
                 (receiver, sender), group = context.Pipe(duplex=False), waiting.pop(0)
-                process = context.Process(target=work, args=(group, options.device, sender))
+                slot = min(set(range(options.processes)) - {taken for _, _, taken in running.values()})
+                process = context.Process(target=work, args=(group, options, slot, sender))
                 process.start()
                 sender.close()
-                running[receiver] = process, group
+                running[receiver] = process, group, slot
             for receiver in wait(list(running), left):
-                process, group = running[receiver]
+                process, group, _ = running[receiver]
                 try:
                     yield receiver.recv()
                     group.pop(0)
@@ -69,7 +84,7 @@ def outcomes(cases: list[Case], options: argparse.Namespace) -> Iterator[tuple[C
                     ended = Verdict(0, 0, 0.0, 0.0, [], [f"its process ended with status {process.exitcode}"])
                     yield from ((case, ended, 0.0) for case in group)
     finally:
-        for process, _ in running.values():
+        for process, _, _ in running.values():
             process.kill()
 
 
@@ -89,11 +104,13 @@ def main() -> int:
     parser.add_argument("--device", choices=list(BATCH), default="cuda" if torch.version.cuda else "cpu")
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["train"])
-    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--processes", type=int, default=usable_cores())
     parser.add_argument("--seconds", type=float, default=3600, help="the time limit; what is left then fails")
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    if options.processes < 1:
+        parser.error(f"--processes must be 1 or more, got {options.processes}")
     dtypes = options.dtypes or (["bfloat16", "float32"] if options.device == "cuda" else ["float32"])
     cases = [
         (name, dtype, mode)

@@ -30,6 +30,7 @@ tracing_context = internal("_guards.TracingContext.get")
 min_cut_partition = internal("_functorch.partitioners.min_cut_rematerialization_partition")
 get_decompositions = internal("_decomp.get_decompositions")
 FakeTensor = internal("_subclasses.FakeTensor")
+functorch_settings = internal("_functorch.config.patch")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.

@@ -28,7 +28,7 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target in (aten._unsafe_view.default, aten.copy_.default)
 
 
-def _source(node: Node) -> Source:
+def source_of(node: Node) -> Source:
     views = []
     while node.op == "call_function" and is_view(node):
         if node.target is not aten.copy_.default:  # which gives its target
@@ -39,7 +39,7 @@ def _source(node: Node) -> Source:
 
 def find_sources(outputs: dict[int, Node], free: Collection[int]) -> dict[int, Source]:
     """For tensors, by position. A view is itself the program's output if it is dense and has its memory to itself."""
-    sources = {node: _source(node) for node in outputs.values()}
+    sources = {node: source_of(node) for node in outputs.values()}
     sharers = Counter(source.base for source in sources.values())
     exact = {node for at, node in outputs.items() if at not in free}
     for node, (base, views) in sources.items():

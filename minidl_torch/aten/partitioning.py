@@ -6,11 +6,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidl_torch.aten import attention, saving
-from minidl_torch.internals import min_cut_partition
+from minidl_torch.internals import functorch_settings, min_cut_partition
 
 
 def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[GraphModule, GraphModule]:
     """AOTAutograd's `partition_fn`. PyTorch's own makes the cut, once the graph suits minidl's kernels."""
     for apply_pass in (*saving.PASSES, attention.save_noise):
         apply_pass(joint.graph)
-    return min_cut_partition(joint, inputs, **options)
+    with functorch_settings(cse=False):  # which would import all of Inductor, for a second or two
+        return min_cut_partition(joint, inputs, **options)

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from minidl_torch.aten import library
+from minidl_torch.aten.outputs import source_of
 from minidl_torch.aten.support import why_unsupported
 from minidl_torch.aten.table import aten, overloads
 
@@ -20,7 +21,7 @@ _MOST_SUMMANDS = 4  # how many additions may lie between a batch norm and its Re
 
 def _calls(graph: Graph, *targets: Any) -> Iterator[Node]:
     found = [node for target in targets for node in graph.find_nodes(op="call_function", target=target)]
-    return (node for node in found if why_unsupported(node) is None)
+    return (node for node in sorted(found) if why_unsupported(node) is None)
 
 
 def _is_checkpointed(node: Node) -> bool:
@@ -66,6 +67,17 @@ def drop_aliases(graph: Graph) -> None:
         source = node.all_input_nodes[0]
         if node.meta.get("recompute") == source.meta.get("recompute"):
             node.replace_all_uses_with(source, lambda user: user.op != "output")
+
+
+def share_casts(graph: Graph) -> None:
+    """Autocast converts a tensor anew for each layer that takes it, and each copy would be saved."""
+    returned = {source_of(node).base for node in graph.output_node().all_input_nodes}
+    first: dict[Any, Node] = {}
+    for node in _calls(graph, aten._to_copy.default):
+        if node not in returned and not _is_checkpointed(node):
+            key = node.args[0], str(node.kwargs), node.meta.get("partitioner_tag")
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
 
 
 def save_taps(graph: Graph) -> None:
@@ -164,4 +176,4 @@ def trim_norm_gradients(graph: Graph) -> None:
                 node.update_arg(1, source)
 
 
-PASSES = (drop_aliases, save_taps, save_masks, recompute_batch_norms, trim_norm_gradients)
+PASSES = (drop_aliases, share_casts, save_taps, save_masks, recompute_batch_norms, trim_norm_gradients)

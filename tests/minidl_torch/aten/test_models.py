@@ -8,7 +8,7 @@ from benchmarks.model_check import check
 from benchmarks.model_zoo import MODELS, Model
 from minidl_torch.aten.table import RULES, aten
 
-SMALL = Model(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Hardswish(), nn.AvgPool2d(2)), 10)
+SMALL = Model(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.AvgPool2d(2)), 10)
 
 
 def verdict_of(model, dtype=torch.float32, mode="train"):

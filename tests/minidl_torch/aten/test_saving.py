@@ -53,6 +53,13 @@ def test_batch_norms_output_is_computed_again_for_a_smooth_activation():
     assert saved_and_checked(nn.Sequential(norm(), nn.SiLU(), nn.Conv2d(8, 2, 1))) == [(8, SHAPE)]
 
 
+def test_a_tensor_that_is_converted_twice_is_saved_once():
+    def call(net, x):
+        return net[0](x.float().double()) + net[1](x.float().double())
+
+    assert saved_and_checked(nn.ModuleList([nn.Conv2d(8, 2, 1), nn.Conv2d(8, 2, 1)]), call) == [(8, SHAPE)]
+
+
 def test_a_checkpointed_block_saves_nothing():
     net = nn.Sequential(norm(), nn.ReLU(), nn.Conv2d(8, 2, 1), nn.MaxPool2d(2))
     net[0].track_running_stats = False
