@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from minidl_torch.aten import decompositions, partition, rewrite
 from minidl_torch.aten.fakes import example, is_dense
+from minidl_torch.direct import Direct, can_run_directly
 from minidl_torch.execution import Rehearsal
 from minidl_torch.graph import CompiledGraph, has_fixed_sizes, inputs_of, outputs_of, stand_in_for
 from minidl_torch.internals import (
@@ -16,7 +17,9 @@ from minidl_torch.internals import (
     autograd_is_compiled,
     boxed,
     decline_donated_buffers,
+    has_plain_tensors,
     min_cut_partition,
+    plain_signature,
     static_input_positions,
 )
 from minidl_torch.options import Options, read_options
@@ -34,8 +37,11 @@ def _has_shape_of(gradient: Any, primal: Any) -> bool:
 class _Compilation:
     """AOTAutograd's callbacks for one of Dynamo's graphs. It passes nodes from forward to backward by name."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, gm: GraphModule, example_inputs: Sequence[Any]) -> None:
+        self.options, self.autograd_is_compiled = options, autograd_is_compiled()
+        self.plain_inputs = len(example_inputs) if has_plain_tensors(gm, example_inputs) else 0
+        self.direct: Direct | None = None
+        self.forward_code = ""
         self.private: set[str] = set()  # saved for backward, and read there by our own kernels alone
         self.resident: set[str] = set()
         self.primals: list[Any] = []  # the forward graph's inputs, as fake tensors
@@ -50,13 +56,13 @@ class _Compilation:
         return found
 
     def partition(self, joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
-        if autograd_is_compiled():  # so backward needs PyTorch's own operators and strides
+        if self.autograd_is_compiled:  # so backward needs PyTorch's own operators and strides
             return min_cut_partition(joint, inputs, **settings)
         forward, backward = partition(joint, inputs, **settings)
         seen = with_promised_strides(backward, self.unsupported(backward, "backward"), ())
         returned = [node for node in outputs_of(forward)[: settings["num_fwd_outputs"]] if isinstance(node, Node)]
         self.private = {node.name for node in inputs_of(backward)} - {node.name for node in (*seen, *returned)}
-        self.backward_module = backward
+        self.forward_code, self.backward_module = forward.code, backward
         return forward, backward
 
     def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -72,6 +78,12 @@ class _Compilation:
         visible = [node for node in outputs_of(gm) if isinstance(node, Node) and node.name not in self.private]
         graph = CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs)
         must_rehearse = has_fixed_sizes(gm)
+        # AOTAutograd changes the graphs after their partition, where saved tensors have hooks that it can trace.
+        if self.backward_module and self.plain_inputs and not self.fallbacks and gm.code == self.forward_code:
+            backward, signature = self.backward_module, plain_signature(self.plain_inputs)
+            if signature and can_run_directly(gm, backward, signature):
+                like, replay = self.gradients_like(backward), self.options.cudagraphs
+                self.direct = Direct(gm, backward, signature, self.resident, like, replay)
 
         def run(inputs: list[Any]) -> list[Any]:
             nonlocal must_rehearse
@@ -85,14 +97,17 @@ class _Compilation:
     def backward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         return boxed(self.backward_graph(gm))
 
+    def gradients_like(self, backward: GraphModule) -> dict[Node, torch.Tensor]:
+        """Autograd takes a gradient in any strides, but copies one that lacks its parameter's."""
+        return {
+            gradient: primal
+            for gradient, primal in zip(outputs_of(backward), self.primals, strict=False)
+            if isinstance(gradient, Node) and _has_shape_of(gradient.meta.get("val"), primal)
+        }
+
     def backward_graph(self, gm: GraphModule) -> CompiledGraph:
         if gm.code not in self.backward_graphs:
-            # Autograd takes a gradient in any strides, but copies one that lacks its parameter's.
-            like = {
-                gradient: primal
-                for gradient, primal in zip(outputs_of(gm), self.primals, strict=False)
-                if isinstance(gradient, Node) and _has_shape_of(gradient.meta.get("val"), primal)
-            }
+            like = self.gradients_like(gm)
             graph = CompiledGraph(gm, unsupported_nodes(gm), (), self.resident, like, self.options.cudagraphs)
             self.backward_graphs[gm.code] = graph
         return self.backward_graphs[gm.code]
@@ -110,15 +125,28 @@ class _Compilation:
 def compile_graph(
     gm: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    compilation = _Compilation(read_options(mode, options))
+    compilation = _Compilation(read_options(mode, options), gm, example_inputs)
     rewrite(gm)
-    return aot_autograd(
+    wrapped = aot_autograd(
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,
         partition_fn=compilation.partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(gm, example_inputs)
+    direct = compilation.direct
+    if direct is None:
+        return wrapped
+    is_fake = direct.signature.is_first_call_fake
+
+    def call(*inputs: Any) -> Any:
+        nonlocal is_fake
+        if is_fake or not torch.is_grad_enabled():  # the graph may turn it on by itself
+            is_fake = False
+            return wrapped(*inputs)
+        return direct(*inputs)
+
+    return torch.compiler.disable(call) if is_fake else call  # Dynamo itself disables only a whole graph's function
 
 
 compile_graph.reset = forget  # type: ignore[attr-defined]  # for `torch.compiler.reset`

@@ -1,9 +1,9 @@
 """What we use of PyTorch beyond its public API. It is tested with PyTorch 2.11 and 2.13."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,11 @@ min_cut_partition = internal("_functorch.partitioners.min_cut_rematerialization_
 get_decompositions = internal("_decomp.get_decompositions")
 FakeTensor = internal("_subclasses.FakeTensor")
 functorch_settings = internal("_functorch.config.patch")
+is_view_tensor = internal("Tensor._is_view")
+release_saved_tensors = internal("_C._FunctionBase.maybe_clear_saved_tensors")  # unless the graph is retained
+wraps_other_tensors = attrgetter("_python_dispatch")
+internal("Tensor._python_dispatch")
+_FakeTensor = internal("_subclasses.FakeTensor")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.
@@ -70,6 +75,42 @@ def static_input_positions() -> list[int]:
 def decline_donated_buffers() -> None:
     """Or AOTAutograd assumes that backward overwrites what was saved, and refuses a later `retain_graph=True`."""
     tracing_context().fw_metadata.bw_donated_idxs = []
+
+
+class Signature(NamedTuple):
+    """Of a forward graph, by position."""
+
+    output_count: int  # the outputs after these are saved for backward
+    differentiable: tuple[int, ...]  # the outputs that get a tangent
+    written: tuple[int, ...]  # the inputs whose version counts a write
+    is_first_call_fake: bool  # as under DistributedDataParallel
+
+
+def has_plain_tensors(gm: Any, example_inputs: Sequence[Any]) -> bool:
+    """Whether Dynamo's graph takes tensors and sizes, and returns tensors, with no subclass among them."""
+    returned = [getattr(node, "meta", {}).get("example_value") for node in gm.graph.output_node().args[0]]
+    taken = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]
+    owns_tensors = [*gm.parameters(), *gm.buffers()]  # which AOTAutograd would add to the inputs
+    return not owns_tensors and {*map(type, taken + returned)} <= {torch.Tensor, torch.nn.Parameter, _FakeTensor}
+
+
+def plain_signature(input_count: int) -> Signature | None:
+    """Of the forward graph that is being compiled. None if AOTAutograd must do more around it than call it."""
+    context = tracing_context()
+    meta = context.fw_metadata
+    is_plain = (
+        len(meta.input_info) == input_count  # none was merged with an alias
+        and all(output.output_type.name in ("non_alias", "unsafe_view_alias") for output in meta.output_info)
+        and meta.num_forward_returns == len(meta.output_info)
+        and not any(meta.input_info[at].requires_grad for at in meta.mutated_graph_handled_indices)
+        and not (meta.tokens or meta.num_tensors_saved_with_no_vc_check)
+        and meta.grad_enabled_mutation is None
+    )
+    if not is_plain:
+        return None
+    differentiable = tuple(at for at, output in enumerate(meta.output_info) if output.requires_grad)
+    written = tuple(meta.mutated_graph_handled_indices_seen_by_autograd)
+    return Signature(len(meta.output_info), differentiable, written, context.fakify_first_call)
 
 
 def autograd_is_compiled() -> bool:

@@ -1,7 +1,7 @@
 """Cuts an ATen graph into regions, which minidl runs, and the pieces between them, which PyTorch runs."""
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -52,7 +52,7 @@ def unsupported_nodes(gm: GraphModule) -> dict[Node, str]:
     return {node: reason for node in calls_of(gm) if (reason := why_unsupported(node))}
 
 
-def with_promised_strides(gm: GraphModule, unsupported: Collection[Node], visible: Collection[Node]) -> set[Node]:
+def with_promised_strides(gm: GraphModule, unsupported: Collection[Node], visible: Iterable[Node]) -> set[Node]:
     """The nodes whose strides matter: PyTorch's operators, or the code after the graph, see them or a view of them."""
     found = set(visible)
     for node in reversed(gm.graph.nodes):

@@ -9,7 +9,8 @@ from torch.fx import GraphModule
 
 from minidl_torch.aten import Precisions, Translation, precisions, translate
 from minidl_torch.aten.fakes import SYMBOLIC, Symbols
-from minidl_torch.execution import Executable, Rehearsal, executable, stand_in
+from minidl_torch.execution import Rehearsal
+from minidl_torch.variant import Variant, stashing
 
 MAX_TRANSLATIONS = 64
 
@@ -21,18 +22,12 @@ class Hints(NamedTuple):
     free: Collection[int]  # the outputs that may have any strides
     like: Mapping[int, torch.Tensor]  # of those, the ones that are best given a fake tensor's
     replay: bool
-
-
-class _Variant(NamedTuple):
-    translation: Translation
-    run: Executable | None  # None where there is nothing to compute, as for views
-    constants: list[torch.Tensor]
-    viewed: list[int]  # the inputs that outputs are views of
+    stashable: Collection[int] | None = None  # of those too, the ones that need not be tensors at all
 
 
 class Region:
     def __init__(self, gm: GraphModule, device: torch.device | None, hints: Hints) -> None:
-        self.gm, self.device, self.hints = gm, device, hints
+        self.gm, self.device, self.hints = gm, device or torch.device("cpu"), hints
         self.fakes = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
         self.numbers = [at for at, fake in enumerate(self.fakes) if not isinstance(fake, torch.Tensor)]
         self.resizable = [
@@ -40,34 +35,23 @@ class Region:
             for at, fake in enumerate(self.fakes)
             if isinstance(fake, torch.Tensor) and any(isinstance(size, SYMBOLIC) for size in fake.shape)
         ]
-        self.variants: dict[Hashable, _Variant] = {}  # the latest used is the last
+        self.variants: dict[Hashable, Variant] = {}  # the latest used is the last
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties the list."""
-        translation, run, constants, viewed = self._variant(inputs)
-        arguments = [inputs[at] for at in translation.arguments] + constants
-        bases: Any = {at: inputs[at] for at in viewed}
-        inputs.clear()
-        if translation.takes_seed:  # from PyTorch's generator, which `manual_seed`, checkpoints and CUDA graphs know
-            arguments.append(torch.empty(2, dtype=torch.int64, device=self.device).random_())
-        return translation.assemble(bases, run(arguments) if run else [])
+        return self.variant(inputs)(inputs)
 
     def rehearse(self, inputs: list[Any], rehearsal: Rehearsal) -> list[Any]:
-        translation, run, constants, _ = self._variant(inputs)
-        seed = [stand_in((2,), (1,), torch.int64)] * translation.takes_seed
-        arguments = [inputs[at] for at in translation.arguments] + constants + seed
-        return translation.assemble(inputs, run.rehearse(arguments, rehearsal) if run else [])
+        return self.variant(inputs).rehearse(inputs, rehearsal)
 
-    def _variant(self, inputs: list[Any]) -> _Variant:
+    def variant(self, inputs: list[Any]) -> Variant:
         precision = precisions()
         key = (precision, *[repr(inputs[at]) for at in self.numbers], *[inputs[at].shape for at in self.resizable])
         known = self.variants.pop(key, None)
-        variant = self.variants[key] = known or self._translate(inputs, precision)
+        variant = self.variants[key] = known or self._new_variant(inputs, precision)
         return variant
 
-    def _translate(self, inputs: list[Any], precision: Precisions) -> _Variant:
-        if len(self.variants) >= MAX_TRANSLATIONS:
-            self.variants.pop(next(iter(self.variants.copy())), None)
+    def translate(self, inputs: list[Any], precision: Precisions) -> Translation:
         translation = translate(self.gm, inputs, self.hints.free, precision)
         program, strides, symbols = translation.program, list(translation.strides), Symbols(self.fakes, inputs)
         for at, fake in self.hints.like.items():
@@ -75,12 +59,13 @@ class Region:
             if kind == "result" and not steps and strides[number] is None:
                 strides[number] = symbols.strides(fake, program.outputs[number].spec.shape)
         taken = zip(translation.arguments, program.inputs, strict=False)
-        staying = [value for at, value in taken if at in self.hints.resident]
-        program = replace(program, resident=program.resident.union(staying))
-        is_idle = not (program.nodes or program.outputs or program.writes)
-        return _Variant(
-            translation,
-            None if is_idle else executable(program, self.device or torch.device("cpu"), strides, self.hints.replay),
-            [constant.to(self.device) for constant in translation.constants],
-            [output.value for output in translation.outputs if output.kind == "input"],
-        )
+        resident = program.resident.union(value for at, value in taken if at in self.hints.resident)
+        return replace(translation, program=replace(program, resident=resident), strides=tuple(strides))
+
+    def _new_variant(self, inputs: list[Any], precision: Precisions) -> Variant:
+        if len(self.variants) >= MAX_TRANSLATIONS:
+            self.variants.pop(next(iter(self.variants.copy())), None)
+        translation, stashed = self.translate(inputs, precision), None
+        if self.hints.stashable is not None:
+            translation, stashed = stashing(translation, self.hints.stashable)
+        return Variant(translation, self.device, self.hints.replay, stashed)

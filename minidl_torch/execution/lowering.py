@@ -17,11 +17,8 @@ from minidl_cupy.device.interface import DeviceProperties, Prepare
 from minidl_cupy.device.kernel import Launch, Pointer, rebind
 from minidl_cupy.executor.engine import Engine
 from minidl_cupy.executor.executable import written_positions
-from minidl_torch.execution.tensors import Strides
-
-# PyTorch keeps allocations of up to this size in a pool apart. Any tensor that a user keeps, such as each step's loss,
-# moves all the later ones there, while the addresses in the pool of larger ones soon repeat.
-SMALL_BYTES = 1 << 20
+from minidl_torch.execution.request import Request
+from minidl_torch.execution.stash import SMALL_BYTES, Stash, pack
 
 _GENERATED = (Pointwise, Reduce, Gather, Scatter, MaxPool, MaxPoolGrad)  # whose kernels store in any strides
 
@@ -30,7 +27,8 @@ class Launches(NamedTuple):
     """`lowered.sizes` has every slot but the inputs', and each output begins a slot of its own."""
 
     lowered: Lowered
-    body: range  # the tasks before it and after it are the copies of `staged`
+    body: range  # the tasks before it and after it are the copies of `_staged`
+    stash: Stash | None
 
 
 def _stored_as_wanted(program: Program, wanted: Mapping[int, Layout]) -> list[int]:
@@ -76,7 +74,36 @@ def _in_layouts(gpu: DeviceProperties, lowered: Lowered, wanted: Mapping[int, La
     return lowered._replace(tasks=[*lowered.tasks, *_copies(gpu, pairs)], outputs=tuple(outputs))
 
 
-def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout]) -> Launches:
+def _moved(lowered: Lowered, places: Mapping[int, Pointer]) -> Lowered:
+    """With the contents of these slots elsewhere."""
+    tasks = [
+        task._replace(work=rebind(task.work, places)) if places and isinstance(task.work, Launch) else task
+        for task in lowered.tasks
+    ]
+    arrays = {
+        value: array._replace(pointer=Pointer(place.buffer, place.offset + array.pointer.offset)) if place else array
+        for value, array in lowered.arrays.items()
+        for place in [places.get(array.pointer.buffer)]
+    }
+    return lowered._replace(tasks=tasks, arrays=arrays)
+
+
+def _stashed(lowered: Lowered, request: Request) -> tuple[Lowered, Stash]:
+    """Has bundles in place of the last outputs."""
+    returned, members = lowered.outputs[: request.returned], lowered.outputs[request.returned :]
+    births = {slot: at for at, task in reversed(list(enumerate(lowered.tasks))) for slot in task.slots}
+    stash = pack([array.layout for array in members], [births.get(array.pointer.buffer, 0) for array in members])
+    if request.replay:
+        stash = replace(stash, bundles=tuple(Spec((max(spec.size, SMALL_BYTES + 1),), uint8) for spec in stash.bundles))
+    bundles = [Array(_new_slot(lowered, spec.nbytes), dense_layout(spec, (0,))) for spec in stash.bundles]
+    places = {
+        array.pointer.buffer: Pointer(bundles[holder].pointer.buffer, offset)
+        for array, (holder, offset, _) in zip(members, stash.places, strict=True)
+    }
+    return _moved(lowered, places)._replace(outputs=(*returned, *bundles)), stash
+
+
+def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout]) -> tuple[Lowered, range]:
     """Has the small ones of these inputs, and the small outputs, pass through scratch memory.
 
     One launch copies them in, and one out. The tasks between know no address from the pool of small allocations.
@@ -93,29 +120,15 @@ def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout
     before = _copies(gpu, list(detours(inputs)))
     outputs = {array.pointer.buffer: array.layout for array in lowered.outputs}
     after = _copies(gpu, [(scratch, output) for output, scratch in detours(outputs)])
-    body = [
-        task._replace(work=rebind(task.work, places)) if isinstance(task.work, Launch) else task
-        for task in lowered.tasks
-    ]
-    arrays = {
-        value: array._replace(pointer=Pointer(places[slot].buffer, array.pointer.offset)) if slot in places else array
-        for value, array in lowered.arrays.items()
-        for slot in [array.pointer.buffer]
-    }
-    lowered = lowered._replace(tasks=[*before, *body, *after], arrays=arrays)
-    return Launches(lowered, range(len(before), len(before) + len(body)))
+    lowered, body = _moved(lowered, places), range(len(before), len(before) + len(lowered.tasks))
+    return lowered._replace(tasks=[*before, *lowered.tasks, *after]), body
 
 
 def start_lowering(
-    engine: Engine,
-    prepare: Prepare,
-    program: Program,
-    layouts: Sequence[Layout],
-    strides: Sequence[Strides | None],
-    in_place: bool,
-    staged: bool,
+    engine: Engine, prepare: Prepare, request: Request, layouts: Sequence[Layout], in_place: bool
 ) -> Launches:
-    """Their kernels have been given to `prepare`."""
+    """For the inputs that are passed in these layouts. The kernels have been given to `prepare`."""
+    program, strides, gpu = request.program, request.strides, engine.device.properties
     pairs = enumerate(zip(program.outputs, strides, strict=True))
     wanted = {at: make_layout(value.spec, given) for at, (value, given) in pairs if given is not None}
     targets = {at: Value(wanted[at].spec) for at in _stored_as_wanted(program, wanted)}
@@ -125,16 +138,21 @@ def start_lowering(
         outputs=tuple(value for at, value in enumerate(program.outputs) if at not in targets),
         writes=(*program.writes, *(Write(target, program.outputs[at]) for at, target in targets.items())),
     )
-    gpu = engine.device.properties
-    lowered = engine.start_lowering(prepare, writing, [*layouts, *(wanted[at] for at in targets)], in_place)
+    given = [*layouts, *(place.layout for place in request.places), *(wanted[at] for at in targets)]
+    lowered = engine.start_lowering(prepare, writing, given, in_place)
     others = iter(lowered.outputs)
     outputs = [lowered.arrays[targets[at]] if at in targets else next(others) for at in range(len(strides))]
-    sizes = {outputs[at].pointer.buffer: wanted[at].extent[1] for at in targets} | lowered.sizes
-    whole = _in_layouts(gpu, lowered._replace(inputs=program.inputs, sizes=sizes, outputs=tuple(outputs)), wanted)
-    launches = Launches(whole, range(len(whole.tasks)))
-    if staged:
-        used, written = set().union(*(task.slots for task in whole.tasks)), written_positions(program)
-        moving = [at for at, value in enumerate(program.inputs) if value not in program.resident]
-        launches = _staged(gpu, whole, {at: layouts[at] for at in moving if at in used and at not in written})
-    prepare(task.work.kernel for task in launches.lowered.tasks if isinstance(task.work, Launch))
-    return launches
+    unpacked = {slot: Pointer(*place[:2]) for slot, place in enumerate(request.places, request.passed)}
+    sizes = dict.fromkeys(unpacked, 0) | {outputs[at].pointer.buffer: wanted[at].extent[1] for at in targets}
+    inputs = program.inputs[: request.passed]
+    lowered = lowered._replace(inputs=inputs, sizes=sizes | lowered.sizes, outputs=tuple(outputs))
+    lowered, stash = _moved(_in_layouts(gpu, lowered, wanted), unpacked), None
+    if request.stashed is not None:
+        lowered, stash = _stashed(lowered, request)
+    body = range(len(lowered.tasks))
+    if request.replay:
+        read = set().union(*(task.slots for task in lowered.tasks)) - written_positions(program)
+        moving = [at for at, value in enumerate(inputs) if at in read and value not in program.resident]
+        lowered, body = _staged(gpu, lowered, {at: layouts[at] for at in moving})
+    prepare(task.work.kernel for task in lowered.tasks if isinstance(task.work, Launch))
+    return Launches(lowered, body, stash)

@@ -19,6 +19,7 @@ from minidl_cupy.executor.buffer import Buffer, any_overlaps
 from minidl_cupy.executor.executable import MAX_VARIANTS, remember, written_positions
 from minidl_torch.execution.card import Card, Rehearsal
 from minidl_torch.execution.lowering import Launches, start_lowering
+from minidl_torch.execution.request import Request
 from minidl_torch.execution.segments import Segment, plan_segments
 from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, stand_in, strides_like
 from minidl_torch.internals import assert_async
@@ -72,17 +73,17 @@ def _failure_message(program: Program) -> str:
 class Routine:
     """A program, lowered for one set of input layouts."""
 
-    def __init__(
-        self, card: Card, program: Program, launches: Launches, strides: Sequence[Strides | None], replay: bool
-    ) -> None:
+    def __init__(self, card: Card, request: Request, launches: Launches) -> None:
+        program, strides = request.program, dict(enumerate(request.strides[: request.returned]))
         resident = {at for at, value in enumerate(program.inputs) if value in program.resident}
-        segments = plan_segments(launches, resident, replay)
+        segments = plan_segments(launches, resident, request.replay)
         self.card, self.lowered = card, launches.lowered
         self.outputs = {  # by slot
-            slot: (shape, strides_like(shape, layout.strides) if wanted is None else wanted, TORCH_DTYPES[dtype])
-            for ((slot, _), layout, _), wanted in zip(self.lowered.outputs, strides, strict=True)
+            slot: (shape, strides.get(at) or strides_like(shape, layout.strides), TORCH_DTYPES[dtype])
+            for at, ((slot, _), layout, _) in enumerate(self.lowered.outputs)
             for shape, dtype in [layout.spec]
         }
+        self.stashes = [] if launches.stash is None else [launches.stash]
         self.steps = [
             (
                 [(slot, *self.outputs.get(slot, ((n,), (1,), torch.uint8))) for slot, n in segment.births.items()],
@@ -96,7 +97,7 @@ class Routine:
         self.message = _failure_message(program)
         self.unplaced = [0] * (len(self.lowered.sizes) + 1 + len(segments)) + [fault]
 
-    def run(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[torch.Tensor]:
+    def run(self, inputs: list[torch.Tensor], addresses: list[int]) -> list[Any]:
         empty, capturing = self.card.empty, self.card.is_capturing()
         held: list[Any] = inputs + self.unplaced
         addresses += self.unplaced
@@ -111,7 +112,7 @@ class Routine:
         if self.passed is not None:
             # Our kernels skip a bad index. This fails as PyTorch's own do, with no wait, and in a captured graph too.
             assert_async(self.passed, self.message)
-        return [held[slot] for slot in self.outputs]
+        return [held[slot] for slot in self.outputs] + self.stashes
 
 
 def _misalignments(addresses: list[int]) -> tuple[int, ...]:
@@ -119,21 +120,25 @@ def _misalignments(addresses: list[int]) -> tuple[int, ...]:
 
 
 class CardExecutable:
-    def __init__(self, card: Card, program: Program, strides: Sequence[Strides | None], replay: bool) -> None:
-        self.card, self.program, self.strides, self.replay = card, program, strides, replay
-        self.written = written_positions(program)
+    def __init__(self, card: Card, request: Request) -> None:
+        self.card, self.request = card, request
+        self.written = written_positions(request.program)
+        self.holders = {place.holder for place in request.places}
         self.routines: dict[_Key, Routine] = {}
         self.apart: dict[Hashable, None] = {}  # addresses at which no written input overlaps another
 
-    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, inputs: list[torch.Tensor]) -> list[Any]:
         return self.card.in_stream(self._run, inputs)
 
-    def rehearse(self, inputs: list[torch.Tensor], rehearsal: Rehearsal) -> list[torch.Tensor]:
+    def rehearse(self, inputs: list[torch.Tensor], rehearsal: Rehearsal) -> list[Any]:
         key = (tuple(map(_strides, inputs)), _misalignments(list(map(_address, inputs))), True)
         routine = self.routines.get(key) or self._lower(key, rehearsal.preparer(self.card))
-        return [stand_in(*output) for output in routine.outputs.values()]
+        return [stand_in(*output) for output in routine.outputs.values()] + routine.stashes
 
-    def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _run(self, inputs: list[torch.Tensor]) -> list[Any]:
+        for at in self.holders:  # a hook on saved tensors may have moved one anywhere
+            if _address(inputs[at]) % VECTOR_BYTES:
+                inputs[at] = inputs[at].clone()
         addresses, strides = list(map(_address, inputs)), tuple(map(_strides, inputs))
         key = (strides, _misalignments(addresses), not self.written or self._are_apart(addresses, strides))
         routine = self.routines.get(key)
@@ -145,12 +150,11 @@ class CardExecutable:
     def _lower(self, key: _Key, prepare: Prepare) -> Routine:
         strides, misalignments, in_place = key
         layouts = self._layouts(misalignments or [0] * len(strides), strides)
-        launches = start_lowering(self.card.engine, prepare, self.program, layouts, self.strides, in_place, self.replay)
-        routine = Routine(self.card, self.program, launches, self.strides, self.replay)
-        return remember(self.routines, key, routine, MAX_VARIANTS)
+        launches = start_lowering(self.card.engine, prepare, self.request, layouts, in_place)
+        return remember(self.routines, key, Routine(self.card, self.request, launches), MAX_VARIANTS)
 
     def _layouts(self, addresses: Sequence[int], strides: Sequence[Strides]) -> list[Layout]:
-        return list(map(make_layout, [value.spec for value in self.program.inputs], strides, addresses))
+        return list(map(make_layout, [value.spec for value in self.request.program.inputs], strides, addresses))
 
     def _are_apart(self, addresses: list[int], strides: tuple[Strides, ...]) -> bool:
         key = (strides, *addresses)

@@ -15,7 +15,8 @@ from minidl_cupy.compiler.lowering.program import Lowered
 from minidl_cupy.compiler.lowering.tasks import Task
 from minidl_cupy.device.kernel import round_up
 from minidl_cupy.executor.arena import ALIGNMENT, Branch, find_branches, plan_arena
-from minidl_torch.execution.lowering import SMALL_BYTES, Launches
+from minidl_torch.execution.lowering import Launches
+from minidl_torch.execution.stash import SMALL_BYTES
 
 SLACK = 1 / 32  # of the least possible peak
 LEAST_SLACK_BYTES = 8 << 20

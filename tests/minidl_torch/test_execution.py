@@ -11,7 +11,7 @@ from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
 from minidl_torch import execution
 from minidl_torch.execution import executable, segments
-from minidl_torch.execution.lowering import SMALL_BYTES
+from minidl_torch.execution.stash import SMALL_BYTES
 
 F32 = dtypes.float32
 
