@@ -48,6 +48,12 @@ def test_scatter_keeps_the_last_of_a_repeat_or_adds_them(
     check_primitive(backend, Scatter(axis, mode), base, _index(index_shape, SOURCE[axis]), values, layout=layout)
 
 
+@each("dtype, layout", [(float32, "contiguous"), (bfloat16, "sliced"), (int32, "transposed")])
+def test_scatter_adds_whole_rows_by_one_long_index(backend: Backend, dtype: DType, layout: str) -> None:
+    base, values = random_array((2, 30, 16), dtype), random_array((2, 40, 16), dtype, 1)
+    check_primitive(backend, Scatter(1, "add"), base, _index((2, 40, 1), 30), values, layout=layout)
+
+
 @each("dtype", (float16, bfloat16))
 def test_scatter_add_rounds_once(backend: Backend, dtype: DType) -> None:
     values = np.repeat([100, 1, -100], [1024, 1, 1024]).astype(dtype.numpy)

@@ -193,7 +193,12 @@ class BodyWriter:
         else:
             self.headers.add("compiler/codegen/indexed.cuh")
             operands = [self.names[access].text for access in node.accesses]
-            self.define(node.result, indexed.spell_element(node, operands, self.locate, self.addressing), False, block)
+            if sums := indexed.spell_scatter_sums(node, self.locate, self.addressing):
+                block.before.append(f"const auto {(name := self.new_name())} = {sums};")
+                source = f"{name}.added_to({operands[0]}, i)"
+            else:
+                source = indexed.spell_element(node, operands, self.locate, self.addressing)
+            self.define(node.result, source, False, block)
 
     def pool(self, anchor: Step, prologue: Expression) -> None:
         """Makes the results of a max pool known. Its operand is computed anew for each tap."""

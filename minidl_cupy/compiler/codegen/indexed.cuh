@@ -25,23 +25,53 @@ DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length
   return cell;
 }
 
-// The same with the `order` that sorts a long index.
+// Where the `order` that sorts a long index has its first entry of at least `bound`.
+DEVICE i64 count_below(i64 bound, i64 length, Line<i64> index, Line<i64> order) {
+  i64 low = 0;
+  for (i64 high = length; low < high;) {
+    const i64 middle = (low + high) / 2;
+    if (index[order[middle]] < bound) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// The entries of `order` that are meant for one position.
+struct Entries { i64 first, end; };
+
+template <class Reporter> DEVICE Entries find_entries(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<i64> order) {
+  if (position == 0) check_index(index[order[0]], size, fault), check_index(index[order[length - 1]], size, fault);
+  return {count_below(position, length, index, order), count_below(position + 1, length, index, order)};
+}
+
+// The same scatter with that order.
 template <bool ADD, class T, class Reporter>
 DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<T> values, Line<i64> order) {
-  if (position == 0) check_index(index[order[0]], size, fault), check_index(index[order[length - 1]], size, fault);
-  const auto count_below = [&](i64 bound) {
-    i64 low = 0;
-    for (i64 high = length; low < high;) {
-      const i64 middle = (low + high) / 2;
-      if (index[order[middle]] < bound) low = middle + 1;
-      else high = middle;
-    }
-    return low;
-  };
-  const i64 first = count_below(position), end = count_below(position + 1);
+  const auto [first, end] = find_entries(position, size, length, fault, index, order);
   if (!ADD) return first < end ? values[order[end - 1]] : cell;
-  for (i64 at = first; at < end; ++at) cell += values[order[at]];
-  return cell;
+  ScatterSum<T> sum = 0;
+  for (i64 at = first; at < end; ++at) sum += values[order[at]];
+  return first < end ? cell + sum : cell;
+}
+
+// Lanes that share their index, as a row of an embedding does, search once. `read` loads all lanes of an entry.
+template <class T, int COUNT> struct ScatterSums {
+  ScatterSum<T> sums[COUNT];
+  bool any;
+  DEVICE Compute<T> added_to(ScatterSum<T> cell, int lane) const { return any ? cell + sums[lane] : cell; }
+};
+
+template <class Index> struct ScatterEntry { Index w; };
+
+template <class T, int COUNT, class Index, class Reporter, class Read>
+DEVICE ScatterSums<T, COUNT> scatter_sums(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<i64> order, Read read) {
+  const auto [first, end] = find_entries(position, size, length, fault, index, order);
+  ScatterSums<T, COUNT> found = {{}, first < end};
+  for (i64 at = first; at < end; ++at) {
+    const auto values = convert<Compute<T>>(read(ScatterEntry<Index>{Index(order[at])}));
+    EACH_LANE found.sums[i] += values[i];
+  }
+  return found;
 }
 
 // SplitMix64. `state` holds the seed and the counter.

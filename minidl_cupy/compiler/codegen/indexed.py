@@ -6,6 +6,7 @@ from minidl.core.geometry import MAX_SPATIAL_RANK, Window
 from minidl.core.primitives import Gather, Iota, MaxPoolGrad, RandomBits, Scatter
 from minidl.fusion import Access, Computed, Operand
 from minidl_cupy.compiler.codegen.domain import Addressing
+from minidl_cupy.compiler.codegen.members import Members
 from minidl_cupy.compiler.layout import Array, Strides, dense_strides, row_major
 from minidl_cupy.device.headers import c_type
 
@@ -46,6 +47,11 @@ def node_strides(node: Computed, locate: Locate, rank: int) -> list[Strides]:
     return [*lines, position_on(result, axis, rank)] if isinstance(primitive, Scatter) else lines
 
 
+def _line(array: Array, offset: str, axis: int, members: Members) -> str:
+    start = f"{members.tensor(array)} + {offset}"
+    return f"Line<{c_type(array.dtype)}>{{{start}, {members.index('stride', array.layout.strides[axis])}}}"
+
+
 def spell_element(node: Computed, operands: list[str], locate: Locate, addressing: Addressing) -> str:
     """Lane `i` of an Iota, RandomBits, Gather or Scatter."""
     primitive, members = node.primitive, addressing.members
@@ -54,11 +60,7 @@ def spell_element(node: Computed, operands: list[str], locate: Locate, addressin
         return offsets[0]
     axis = primitive.axis if isinstance(primitive, Gather | Scatter) else 0
     arrays = [locate(table) for table in node.tables]
-    lines = [
-        f"Line<{c_type(array.dtype)}>{{{members.tensor(array)} + {offset}, "
-        f"{members.index('stride', array.layout.strides[axis])}}}"
-        for array, offset in zip(arrays, offsets, strict=False)
-    ]
+    lines = [_line(array, offset, axis, members) for array, offset in zip(arrays, offsets, strict=False)]
     if isinstance(primitive, RandomBits):
         return f"random_bits({lines[0]}, {offsets[-1]})"
     length = members.add("i64", "length", arrays[0].shape[axis])
@@ -69,6 +71,28 @@ def spell_element(node: Computed, operands: list[str], locate: Locate, addressin
     size = members.index("length", node.result.value.spec.shape[axis])
     arguments = ", ".join([operands[0], offsets[-1], size, length, fault, *lines])
     return f"scatter<{str(primitive.mode == 'add').lower()}>({arguments})"
+
+
+def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -> str | None:
+    """What a sorted scatter adds to all lanes of a step, if they share their index and their position."""
+    primitive, members, domain = node.primitive, addressing.members, addressing.domain
+    if not (isinstance(primitive, Scatter) and primitive.mode == "add" and len(node.tables) == 3):
+        return None
+    index_strides, value_strides, order_strides, position = node_strides(node, locate, domain.rank)
+    if domain.lane_axis is None or any(item[domain.lane_axis] for item in (index_strides, order_strides, position)):
+        return None
+    (index, values, order), axis = map(locate, node.tables), primitive.axis
+    read = addressing.load(values, value_strides, (values.layout.strides[axis],))
+    arguments = [
+        addressing.offset(position),
+        members.index("length", node.result.value.spec.shape[axis]),
+        members.add("i64", "length", index.shape[axis]),
+        members.fault() if node.can_fail else "Unreported{}",
+        _line(index, addressing.offset(index_strides), axis, members),
+        _line(order, addressing.offset(order_strides), axis, members),
+        f"[&](ScatterEntry<Index> cell) {{ return {read}; }}",
+    ]
+    return f"scatter_sums<{c_type(values.dtype)}, COUNT, Index>({', '.join(arguments)})"
 
 
 def spell_window(window: Window, result: Access, addressing: Addressing) -> str:
