@@ -35,7 +35,6 @@ is_view_tensor = internal("Tensor._is_view")
 release_saved_tensors = internal("_C._FunctionBase.maybe_clear_saved_tensors")  # unless the graph is retained
 wraps_other_tensors = attrgetter("_python_dispatch")
 internal("Tensor._python_dispatch")
-_FakeTensor = internal("_subclasses.FakeTensor")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.
@@ -91,7 +90,7 @@ def has_plain_tensors(gm: Any, example_inputs: Sequence[Any]) -> bool:
     returned = [getattr(node, "meta", {}).get("example_value") for node in gm.graph.output_node().args[0]]
     taken = [each for each in example_inputs if not isinstance(each, int | torch.SymInt)]
     owns_tensors = [*gm.parameters(), *gm.buffers()]  # which AOTAutograd would add to the inputs
-    return not owns_tensors and {*map(type, taken + returned)} <= {torch.Tensor, torch.nn.Parameter, _FakeTensor}
+    return not owns_tensors and {*map(type, taken + returned)} <= {torch.Tensor, torch.nn.Parameter, FakeTensor}
 
 
 def plain_signature(input_count: int) -> Signature | None:

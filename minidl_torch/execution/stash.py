@@ -35,12 +35,15 @@ class Stash:
 
 
 def pack(layouts: Sequence[Layout], births: Sequence[int]) -> Stash:
-    """Arrays that are made one after the other share a bundle, since backward uses them one after the other."""
+    """Arrays that are made one after the other share a bundle, since backward uses them one after the other.
+
+    The small ones go together, so that none keeps a large one alive.
+    """
     sizes = [round_up(layout.extent[1], ALIGNMENT) for layout in layouts]
     most, places = max(sum(sizes) * BUNDLE_SHARE, LEAST_BUNDLE_BYTES), {}
     bundles: list[int] = []
-    for at in sorted(range(len(layouts)), key=births.__getitem__):
-        if not bundles or (bundles[-1] + sizes[at] > most and min(bundles[-1], sizes[at]) > SMALL_BYTES):
+    for at in sorted(range(len(layouts)), key=lambda at: (sizes[at] > SMALL_BYTES, births[at])):
+        if not bundles or bundles[-1] + sizes[at] > most:
             bundles.append(0)
         places[at] = Place(len(bundles) - 1, bundles[-1], layouts[at])
         bundles[-1] += sizes[at]

@@ -193,8 +193,8 @@ class BodyWriter:
         else:
             self.headers.add("compiler/codegen/indexed.cuh")
             operands = [self.names[access].text for access in node.accesses]
-            if sums := indexed.spell_scatter_sums(node, self.locate, self.addressing):
-                block.before.append(f"const auto {(name := self.new_name())} = {sums};")
+            if scattered := indexed.spell_scatter_sums(node, self.locate, self.addressing):
+                block.before.append(f"const auto {(name := self.new_name())} = {scattered};")
                 source = f"{name}.added_to({operands[0]}, i)"
             else:
                 source = indexed.spell_element(node, operands, self.locate, self.addressing)
