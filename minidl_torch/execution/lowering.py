@@ -91,8 +91,9 @@ def _moved(lowered: Lowered, places: Mapping[int, Pointer]) -> Lowered:
 def _stashed(lowered: Lowered, request: Request) -> tuple[Lowered, Stash]:
     """Has bundles in place of the last outputs."""
     returned, members = lowered.outputs[: request.returned], lowered.outputs[request.returned :]
-    births = {slot: at for at, task in reversed(list(enumerate(lowered.tasks))) for slot in task.slots}
-    stash = pack([array.layout for array in members], [births.get(array.pointer.buffer, 0) for array in members])
+    makers = {value: at for at, node in enumerate(request.program.nodes) for value in node.results}
+    births = [makers.get(value, 0) for value in request.program.outputs[request.returned :]]
+    stash = pack([array.layout for array in members], births)
     if request.replay:
         stash = replace(stash, bundles=tuple(Spec((max(spec.size, SMALL_BYTES + 1),), uint8) for spec in stash.bundles))
     bundles = [Array(_new_slot(lowered, spec.nbytes), dense_layout(spec, (0,))) for spec in stash.bundles]

@@ -151,6 +151,10 @@ class CardExecutable:
         strides, misalignments, in_place = key
         layouts = self._layouts(misalignments or [0] * len(strides), strides)
         launches = start_lowering(self.card.engine, prepare, self.request, layouts, in_place)
+        if launches.stash:
+            # Every later routine packs alike: a checkpoint may hand backward the bundles of another call.
+            members = tuple(place.layout.strides for place in launches.stash.places)
+            self.request = self.request._replace(strides=self.request.strides[: self.request.returned] + members)
         return remember(self.routines, key, Routine(self.card, self.request, launches), MAX_VARIANTS)
 
     def _layouts(self, addresses: Sequence[int], strides: Sequence[Strides]) -> list[Layout]:

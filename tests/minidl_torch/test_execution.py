@@ -67,6 +67,15 @@ def test_a_write_to_an_input_that_another_overlaps_is_seen_by_no_read(anywhere, 
         assert run([x, other]) == [] and torch.equal(x, expected)
 
 
+def test_values_are_stashed_alike_whatever_the_strides_of_the_inputs(card):
+    run = executable(of_node(Pointwise("add", F32), *values(2, 4, 8)), card, stashed=1)
+    rows = whole_numbers(card, 4, 8)
+    columns = rows.T.contiguous().T
+    for x in (rows, columns):
+        bundle, _ = run([x, x])
+        assert torch.equal(bundle[: rows.nbytes].view(torch.float32), 2 * rows.flatten())
+
+
 def test_empty_tensors_pass_through(anywhere):
     empty = torch.empty(0, 3, device=anywhere)
     (result,) = executable(of_node(Pointwise("add", F32), *values(2, 0, 3)), anywhere, [(3, 1)], True)([empty, empty])
