@@ -13,6 +13,7 @@ from minidl_torch.aten.support import why_unsupported
 from minidl_torch.aten.table import aten, overloads
 
 _BATCH_NORMS = overloads("_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats")
+_NORM_GRADIENTS = overloads("native_batch_norm_backward native_layer_norm_backward native_group_norm_backward")
 _SLOPES = "threshold hardtanh leaky_relu gelu silu mish hardswish hardsigmoid softplus"
 _ACTIVATION_GRADIENTS = overloads(" ".join(f"{name}_backward" for name in _SLOPES.split()))
 _MOST_TAPS = 256  # that a byte can number
@@ -147,6 +148,17 @@ def save_masks(graph: Graph) -> None:
             _retarget(node, library.relu_backward, node.args[0], stopped)
 
 
+def keep_statistics_wide(graph: Graph) -> None:
+    """PyTorch's trace rounds a 16-bit norm's saved mean and deviation on the CPU, though its eager kernels do not."""
+    gradients = set(_calls(graph, *_NORM_GRADIENTS))
+    for norm in _calls(graph, *_BATCH_NORMS, *overloads("native_layer_norm native_group_norm")):
+        values = list(norm.meta["val"])
+        for at, result in _results(norm).items():
+            if at in (1, 2) and values[at].element_size() == 2 and gradients.issuperset(result.users):
+                values[at] = result.meta["val"] = torch.empty_like(values[at], dtype=torch.float32)
+        norm.meta["val"] = tuple(values)
+
+
 def recompute_batch_norms(graph: Graph) -> None:
     """An activation's slope is taken from the input of the batch norm before it, which backward reads anyway."""
     written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
@@ -176,4 +188,12 @@ def trim_norm_gradients(graph: Graph) -> None:
                 node.update_arg(1, source)
 
 
-PASSES = (drop_aliases, share_casts, save_taps, save_masks, recompute_batch_norms, trim_norm_gradients)
+PASSES = (
+    drop_aliases,
+    share_casts,
+    save_taps,
+    save_masks,
+    keep_statistics_wide,
+    recompute_batch_norms,
+    trim_norm_gradients,
+)

@@ -76,3 +76,13 @@ def test_a_pool_whose_positions_are_used_keeps_them():
 
 def test_a_global_pool_of_channels_last_images_stays_with_minidl():
     saved_and_checked(nn.AdaptiveAvgPool2d(1), lambda net, x: net(x.contiguous(memory_format=torch.channels_last)))
+
+
+def test_a_16_bit_norm_saves_its_statistics_unrounded():
+    """Far from 0, a rounded mean would leave the gradient with a sum, which a normalized output cannot have."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    x = (torch.randn(4, 64) + 100).bfloat16().requires_grad_()
+    torch.compile(nn.BatchNorm1d(64), backend="minidl")(x).backward(torch.randn_like(x))
+    gradient = x.grad.float()
+    assert (gradient.sum(0).abs() <= gradient.abs().sum(0) * torch.finfo(torch.bfloat16).eps).all()
