@@ -16,6 +16,7 @@ from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 
 _HEADER = header("kernels/matmul/hopper.cuh")
+_SHORT_K_TILES = 24  # about 5 us, against the 1 us that an early start saves
 
 
 class Tile(NamedTuple):
@@ -86,6 +87,19 @@ def _work_tiles(problem: MatmulProblem, schedule: Schedule) -> int:
     return problem.matrices * ceil_div(problem.m, m) * ceil_div(problem.n, n) * schedule.partials
 
 
+def _block_k_tiles(problem: MatmulProblem, schedule: Schedule) -> int:
+    return ceil_div(k_tile_count(problem), schedule.partials * schedule.cluster_splits)
+
+
+def _blocks_on_an_sm(problem: MatmulProblem, gpu: DeviceProperties, schedule: Schedule) -> int:
+    """Blocks that start beside the last kernel's are not spread evenly: two may share an SM while another is idle.
+
+    So a few long ones take all the shared memory.
+    """
+    are_few = _work_tiles(problem, schedule) * schedule.cluster <= gpu.sm_count
+    return 1 if schedule.tile.consumers > 1 or (are_few and _block_k_tiles(problem, schedule) > _SHORT_K_TILES) else 2
+
+
 def _rows(cost: CostModel, problem: MatmulProblem, matrix: Matrix, extent: int) -> Cost:
     """The rows of an operand's K tile. They count for more where they straddle sectors or lines."""
     itemsize = problem.dtype.itemsize
@@ -97,8 +111,9 @@ def _rows(cost: CostModel, problem: MatmulProblem, matrix: Matrix, extent: int) 
 def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Cost:
     """A K tile takes the longest of its MMAs, its loads and its latency. Power, L2 and memory bound the whole."""
     cost, tile, itemsize = CostModel("matmul_hopper", gpu), schedule.tile, problem.dtype.itemsize
-    area, k_tiles = tile.m * tile.n, ceil_div(k_tile_count(problem), schedule.partials * schedule.cluster_splits)
-    block_tiles, is_lone = _work_tiles(problem, schedule) * schedule.cluster, tile.consumers == 1
+    area, k_tiles = tile.m * tile.n, _block_k_tiles(problem, schedule)
+    block_tiles = _work_tiles(problem, schedule) * schedule.cluster
+    is_lone = _blocks_on_an_sm(problem, gpu, schedule) > 1
     mmas = cost(mma=tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4))
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
@@ -116,9 +131,8 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     if tile.ping_pong:
         each_round = longest(main_loop, cost(overlapped=each_round), sharpness=4)
     elif is_lone:
-        each_round = cost(beside_another=each_round)
+        each_round = cost(beside_another=main_loop, lone_ending=ending)
     busy = (ceil_div(block_tiles, gpu.sm_count) - 1) * each_round + main_loop + ending
-    # Blocks that start beside the last kernel's are not spread evenly, so two may share an SM while another is idle.
     busy += cost(doubled_up=main_loop * (is_lone * min(1, block_tiles / gpu.sm_count)))
 
     fetched = a_rows / (1 + (schedule.multicast == "a")) + b_rows / (1 + (schedule.multicast == "b"))
@@ -169,10 +183,9 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
         panels = Fields(rows=given.m, columns=given.n, matrix_slots=slots)
 
     work_tiles, (cluster_m, cluster_n) = _work_tiles(problem, schedule), schedule.cluster_tile
-    clusters = (
-        min(work_tiles, gpu.sm_count * operation.MIN_BLOCKS // schedule.cluster) if cluster_splits == 1 else work_tiles
-    )
-    offset, room = operation.SharedStorage.size, (gpu.shared_bytes + 1024) // operation.MIN_BLOCKS - 1024
+    together = _blocks_on_an_sm(problem, gpu, schedule)
+    clusters = min(work_tiles, gpu.sm_count * together // schedule.cluster) if cluster_splits == 1 else work_tiles
+    offset, room = operation.SharedStorage.size, (gpu.shared_bytes + 1024) // together - 1024
     stages = min((room - offset) // operation.STAGE_BYTES, _HEADER.MAX_STAGES)
     params = Fields(
         a=_operand(problem, problem.a, problem.m, tile.m, multicast == "a"),
