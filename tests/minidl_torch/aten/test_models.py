@@ -64,7 +64,7 @@ def test_our_kernels_agree_on_what_the_two_graphs_pass_between_them(card, dtype)
     """Packed masks, a pool's taps and a batch norm's statistics."""
 
     def build():
-        first = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU()
-        return nn.Sequential(*first, nn.Conv2d(8, 8, 1, groups=8), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2))
+        first = nn.Conv2d(3, 8, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Sequential(*first, nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2))
 
     assert not check(Model(build, 6), card.type, dtype, "train", 4).failures
