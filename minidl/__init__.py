@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from minidl import compiler as compiler
     from minidl import multiprocessing as multiprocessing
     from minidl import onnx as onnx
+    from minidl import profiler as profiler
     from minidl import serialization as serialization
     from minidl import testing as testing  # not in __all__: it needs the test extra
     from minidl import vision as vision
@@ -78,7 +79,7 @@ register_backend(_EMBEDDED, _embedded_backend)
 # Imported on first use, to keep `import minidl` quick.
 _LAZY_MODULES = (
     "accelerator", "backends", "compiler", "cuda", "distributed", "distributions", "jit", "linalg", "multiprocessing",
-    "nn", "onnx", "optim", "random", "serialization", "testing", "utils", "vision",
+    "nn", "onnx", "optim", "profiler", "random", "serialization", "testing", "utils", "vision",
 )  # fmt: skip
 _SERIALIZATION = ("CheckpointError", "load", "save")
 
@@ -92,9 +93,9 @@ __all__ = [
     "int", "int8", "int16", "int32", "int64", "is_anomaly_check_nan_enabled", "is_anomaly_enabled",
     "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "jit", "layout", "linalg",
     "load", "long", "memory_format", "multiprocessing", "nan", "nn", "no_grad", "onnx", "optim", "pi",
-    "preserve_format", "random", "register_backend", "save", "serialization", "set_backend", "set_default_device",
-    "set_default_dtype", "set_float32_conv_precision", "set_float32_matmul_precision", "set_grad_enabled",
-    "set_num_threads", "set_printoptions", "short", "strided", "tracing", "uint8", "use_backend",
+    "preserve_format", "profiler", "random", "register_backend", "save", "serialization", "set_backend",
+    "set_default_device", "set_default_dtype", "set_float32_conv_precision", "set_float32_matmul_precision",
+    "set_grad_enabled", "set_num_threads", "set_printoptions", "short", "strided", "tracing", "uint8", "use_backend",
     "use_deterministic_algorithms", "utils", "vision",
 ]  # fmt: skip
 

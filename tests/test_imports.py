@@ -30,7 +30,7 @@ LAYERS = {
         layer("minidl", "compiler distributed distributions linalg random"),
         layer("minidl", "nn"),
         layer("minidl", "optim serialization utils"),
-        layer("minidl", "amp onnx"),
+        layer("minidl", "amp onnx profiler"),
         layer("minidl", "cuda"),
         layer("minidl", "accelerator vision"),
         {"minidl", "minidl.__main__"},

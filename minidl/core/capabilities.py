@@ -1,7 +1,10 @@
 """What a backend or its executables may offer beyond the six methods. Each is found by `isinstance`."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from minidl.core.backend import Buffer
 from minidl.core.primitives.collectives import Ranks
@@ -37,6 +40,14 @@ class SelectsDevice(Protocol):
     def device_capability(self, index: int) -> tuple[int, int]: ...
 
 
+@runtime_checkable
+class DescribesDevice(Protocol):
+    def device_properties(self, index: int) -> dict[str, Any]:
+        """By the names that PyTorch's `get_device_properties` has."""
+
+    def free_and_total_memory(self) -> tuple[int, int]: ...
+
+
 class Stream(AbstractContextManager[Any], Protocol):
     """A queue of work. Inside `with`, it takes this thread's launches."""
 
@@ -70,6 +81,48 @@ class OrdersStreams(Protocol):
 
     def record_stream(self, buffer: Buffer, stream: Any) -> None:
         """The buffer's memory is not reused until the work that `stream` has when the buffer is freed is done."""
+
+
+class Completion(Protocol):
+    """The end of some work on a device."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+@runtime_checkable
+class OverlapsCopies(Protocol):
+    """Copies from and to page-locked arrays, which the core leaves alone until the copy is complete."""
+
+    def allocate_pinned(self, nbytes: int) -> np.ndarray:
+        """Page-locked bytes, which are unlocked with the array."""
+
+    def start_upload(self, array: np.ndarray) -> tuple[Buffer, Completion]:
+        """Like `from_host`, for an array that is dense in some order. The buffer can be used at once."""
+
+    def start_download(self, buffer: Buffer, array: np.ndarray) -> tuple[Completion, Callable[[], None]]:
+        """Fills a row-major array. The function waits for that, and raises what `to_host` would have."""
+
+
+class DeviceSpan(NamedTuple):
+    """A kernel or a copy. Times are seconds on the clock of `time.perf_counter`."""
+
+    name: str
+    start: float
+    seconds: float
+    stream: int
+    thread: int  # the native id of the one that launched it
+    launched: float
+
+
+@runtime_checkable
+class RecordsTimeline(Protocol):
+    def start_timeline(self) -> None: ...
+
+    def stop_timeline(self) -> list[DeviceSpan]:
+        """Waits for the work that was launched since the start."""
 
 
 @runtime_checkable

@@ -1,12 +1,14 @@
 """PyTorch's `cuda` namespace, answered by whichever backend goes by that name."""
 
+from abc import ABC
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from minidl import ops
 from minidl.core import capabilities, dtypes
-from minidl.core.capabilities import HasStreams, OrdersStreams, ReportsMemory, SelectsDevice
+from minidl.core.capabilities import DescribesDevice, HasStreams, OrdersStreams, ReportsMemory, SelectsDevice
 from minidl.core.errors import BackendUnavailableError
 from minidl.core.registry import get_backend
 from minidl.cuda import amp
@@ -15,15 +17,16 @@ from minidl.ops.tensor_types import tensor_type
 from minidl.tensor import DeviceLike, Tensor, backend_for
 from minidl.tensor import device as _device
 from minidl.tensor.devices import card_with
+from minidl.tensor.transfers import pool_of
 from minidl.tracing import refuse_tracing
 
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "Event", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
     "OutOfMemoryError", "Stream", "amp", "current_device", "current_stream", "default_stream", "device", "device_count",
-    "empty_cache", "get_device_capability", "get_device_name", "get_rng_state", "get_rng_state_all", "is_available",
-    "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated",
-    "memory_reserved", "reset_peak_memory_stats", "set_device", "set_rng_state", "set_rng_state_all", "set_stream",
-    "stream", "synchronize",
+    "empty_cache", "get_device_capability", "get_device_name", "get_device_properties", "get_rng_state",
+    "get_rng_state_all", "init", "is_available", "is_bf16_supported", "manual_seed", "manual_seed_all",
+    "max_memory_allocated", "mem_get_info", "memory_allocated", "memory_reserved", "reset_peak_memory_stats",
+    "set_device", "set_rng_state", "set_rng_state_all", "set_stream", "stream", "synchronize",
 ]  # fmt: skip
 
 OutOfMemoryError = MemoryError  # what every backend raises
@@ -49,6 +52,11 @@ def is_available() -> bool:
     except BackendUnavailableError:
         return False
     return True
+
+
+def init() -> None:
+    """Starts the card now, and not at its first use."""
+    get_backend("cuda")
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -89,6 +97,22 @@ def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
     return card_with(SelectsDevice).device_capability(_index(device))
 
 
+class DeviceProperties(SimpleNamespace):
+    """`name`, `major`, `minor`, `total_memory`, `multi_processor_count` and more, under PyTorch's names."""
+
+
+def get_device_properties(device: DeviceLike | None = None) -> DeviceProperties:
+    index, count = _index(device), device_count()
+    if index >= count:
+        raise ValueError(f"get_device_properties: there are cards 0 to {count - 1}, got {index}")
+    return DeviceProperties(**card_with(DescribesDevice).device_properties(index))
+
+
+def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
+    """The card's free and total bytes, as its driver counts them."""
+    return card_with(DescribesDevice, device).free_and_total_memory()
+
+
 def Stream(device: DeviceLike | None = None, priority: int = 0) -> capabilities.Stream:
     """A lower `priority` runs sooner."""
     if priority:
@@ -96,8 +120,19 @@ def Stream(device: DeviceLike | None = None, priority: int = 0) -> capabilities.
     return card_with(HasStreams, device).new_stream()
 
 
-def Event(enable_timing: bool = False, blocking: bool = False) -> Any:
-    return card_with(OrdersStreams).new_event(enable_timing, blocking)
+class Event(ABC):  # noqa: B024 - the backend's own class is what implements it
+    """A place in a stream, with `record`, `wait`, `query`, `synchronize` and `elapsed_time`."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> Any:
+        if interprocess or external:
+            raise NotImplementedError(f"Event: interprocess and external must be False, got {interprocess}, {external}")
+        return card_with(OrdersStreams).new_event(enable_timing, blocking)
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        return (cls is Event and hasattr(other, "cuda_event")) or NotImplemented
 
 
 def current_stream(device: DeviceLike | None = None) -> capabilities.Stream:
@@ -139,8 +174,11 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
 
 
 def empty_cache() -> None:
+    """Gives back the free memory that is kept for reuse: the card's, and the host's that is pinned."""
     if is_available():
         card_with(ReportsMemory).empty_cache()
+        if pool := pool_of(get_backend("cuda")):
+            pool.release()
 
 
 def manual_seed(seed: int) -> None:

@@ -44,7 +44,9 @@ def copy_(input: Tensor, other: Operand, non_blocking: bool = False) -> Tensor:
     if not isinstance(other, Tensor):
         return fill_(input, other)
     if other._backend is not input._backend:
-        other = other.to(input._backend)
+        if non_blocking and input._receives(other):
+            return input
+        other = other.to(input._backend, non_blocking=non_blocking)
     input._assign(broadcast(cast(other, input.dtype), input._spec.shape))
     return input
 

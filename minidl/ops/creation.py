@@ -36,11 +36,14 @@ class Target(NamedTuple):
     requires_grad: bool
     memory_format: Any = None
     preserved: Strides | None = None  # those of the tensor that a `*_like` function was given
+    pin_memory: bool = False
 
     def finish(self, result: Tensor) -> Tensor:
         if self.memory_format is not None or self.preserved is not None:
             format = checked_format("a new tensor", self.memory_format, preserve_format, result.ndim)
             result._restride(of_copy(result._spec.shape, self.preserved, format))
+        if self.pin_memory:
+            result = result.pin_memory()
         return result.requires_grad_() if self.requires_grad else result
 
 
@@ -49,7 +52,7 @@ def target_of(
 ) -> Target:
     """`default` is the dtype to use if none is given, or a tensor whose dtype and backend to use."""
     for key, value in options.items():
-        if key not in ("requires_grad", "layout", "memory_format", "pin_memory"):  # the last changes no result
+        if key not in ("requires_grad", "layout", "memory_format", "pin_memory"):
             raise TypeError(f"{name}: got an unexpected keyword argument {key!r}")
         if key == "layout" and value is not None and not str(value).endswith("strided"):
             raise NotImplementedError(f"{name}: only dense tensors are supported, got layout={value!r}")
@@ -58,9 +61,8 @@ def target_of(
         preserved = default._strides if name.endswith("_like") else None
         device, default = default._backend if device is None else device, default.dtype
     dtype = (default or get_default_dtype()) if dtype is None else as_dtype(name, dtype)
-    return Target(
-        dtype, backend_for(device), options.get("requires_grad", False), options.get("memory_format"), preserved
-    )
+    requires_grad, pin_memory = options.get("requires_grad", False), options.get("pin_memory", False)
+    return Target(dtype, backend_for(device), requires_grad, options.get("memory_format"), preserved, pin_memory)
 
 
 def _full(name: str, shape: Shape, value: Operand, target: Target) -> Tensor:

@@ -78,6 +78,8 @@ def type_(input: Tensor, dtype: DType | TensorType | str | None = None, non_bloc
     if not isinstance(dtype, TensorType):
         return cast(input, as_dtype("type", dtype))
     # As in PyTorch, a type that doesn't name the card takes a tensor off it, unless new tensors go there too.
+    if non_blocking and dtype.device is not None:
+        input = input.to(dtype.device, non_blocking=True)
     return dtype(input, device=current_backend() if input.is_cuda and dtype.device is None else None)
 
 

@@ -12,7 +12,7 @@ from minidl.tensor.dispatch import apply, from_host  # first: the gradient rules
 
 # isort: split
 from minidl.autograd.modes import modes, no_grad
-from minidl.autograd.nodes import TransferNode
+from minidl.autograd.nodes import TransferNode, ViewNode
 from minidl.core import dtypes
 from minidl.core.backend import Backend
 from minidl.core.capabilities import OrdersStreams, SharesMemory
@@ -22,7 +22,7 @@ from minidl.core.primitives import Pointwise
 from minidl.core.registry import EMBEDDED, get_backend
 from minidl.namespaces import missing
 from minidl.ops.methods import TensorMethods
-from minidl.tensor import devices, formats, strides
+from minidl.tensor import devices, formats, strides, transfers
 from minidl.tensor.devices import DeviceLike, backend_for
 from minidl.tensor.gradients import Differentiable
 from minidl.tensor.printing import format_tensor
@@ -121,15 +121,25 @@ class Tensor(Differentiable, TensorMethods):
     def _cast(self, dtype: DType) -> Tensor:
         return self if self._spec.dtype is dtype else apply(Pointwise("cast", dtype), self)[0]
 
-    def _moved(self, backend: Backend) -> Tensor:
+    def _moved(self, backend: Backend, non_blocking: bool = False) -> Tensor:
         source = self._storage.backend
         if backend is source:
             return self
-        array = self._to_host(f"moving a tensor from {source.name!r} to {backend.name!r}")
-        if source.device_type == backend.device_type:  # both might use the array's memory as it is
-            array = array.copy()
+        if modes.tracer is not None:
+            modes.tracer.cut(f"moving a tensor from {source.name!r} to {backend.name!r}", self._storage)
+        storage = None
+        if source.name == EMBEDDED and backend.device_type != "cpu":
+            storage = Storage(
+                backend, self._spec, transfers.upload(backend, self._buffer(), self._storage, non_blocking)
+            )
+        elif non_blocking and backend.name == EMBEDDED:
+            storage = transfers.download(source, self._spec, self._buffer())
+        if storage is None:
+            array = source.to_host(self._buffer())
+            if source.device_type == backend.device_type:  # both might use the array's memory as it is
+                array = array.copy()
+            storage = Storage(backend, self._spec, backend.from_host(array))
         edge = self._history() if modes.grad_enabled else None
-        storage = Storage(backend, self._spec, backend.from_host(array))
         return storage.tensor(edge=edge and (TransferNode(edge, source), 0))._restride(self._strides_of_copy())
 
     def to(
@@ -154,7 +164,7 @@ class Tensor(Differentiable, TensorMethods):
             dtype = dtypes.FOR_PYTHON_TYPES.get(dtype, dtype)
         if dtype is not None and not isinstance(dtype, DType):
             raise DTypeError(f"to: dtype must be a minidl dtype such as minidl.float32, got {dtype!r}")
-        result = self if device is None else self._moved(backend_for(device))
+        result = self if device is None else self._moved(backend_for(device), non_blocking or any(flags[:1]))
         result = result if dtype is None else result._cast(dtype)
         if memory_format is None and not copy and len(flags) < 2:
             return result
@@ -177,7 +187,8 @@ class Tensor(Differentiable, TensorMethods):
         non_blocking: bool = False,
         memory_format: formats.memory_format | None = None,
     ) -> Tensor:
-        return self._converted("cuda", self._moved(backend_for("cuda" if device is None else device)), memory_format)
+        moved = self._moved(backend_for("cuda" if device is None else device), non_blocking)
+        return self._converted("cuda", moved, memory_format)
 
     def cpu(self, memory_format: formats.memory_format | None = None) -> Tensor:
         return self._converted("cpu", self._moved(get_backend(EMBEDDED)), memory_format)
@@ -191,9 +202,30 @@ class Tensor(Differentiable, TensorMethods):
             modes.tracer.cut("record_stream()", self._storage)
         backend.record_stream(self._storage.buffer, stream)
 
-    def pin_memory(self) -> Tensor:
-        """Itself: a backend stages its own transfers."""
-        return self
+    def pin_memory(self, device: DeviceLike | None = None) -> Tensor:
+        """A copy in page-locked memory. Itself, if it is there already, or is on a card, or if there is no card."""
+        pool = transfers.default_pool() if self._backend.name == EMBEDDED else None
+        if pool is None or self.is_pinned():
+            return self
+        edge = self._history() if modes.grad_enabled else None
+        storage = transfers.pin(pool, self._spec, self._buffer(), self._strides_of_copy())
+        return storage.tensor(edge=edge and (ViewNode(edge, ()), 0))
+
+    def is_pinned(self, device: DeviceLike | None = None) -> bool:
+        if self._backend.name != EMBEDDED:
+            return False
+        if modes.tracer is not None:
+            modes.tracer.cut("pinned memory", self._storage)
+        return transfers.is_page_locked(self._storage)
+
+    def _receives(self, other: Tensor) -> bool:
+        """Starts `copy_` from a card straight into this tensor's memory, if nothing else has to be done."""
+        tracked = modes.grad_enabled and (self.requires_grad or other.requires_grad)
+        if tracked or modes.tracer is not None or self._view is not None or self._spec != other._spec:
+            return False
+        started = transfers.download_into(self._storage, other._backend, other._buffer())
+        self._counter.version += started
+        return started
 
     def _to_host(self, purpose: str = "reading a tensor's values") -> np.ndarray:
         """The values, for reading only."""

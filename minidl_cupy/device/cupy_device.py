@@ -17,13 +17,16 @@ from minidl_cupy.device.headers import TENSOR_MAP
 from minidl_cupy.device.interface import Allocation, Device, DeviceProperties, Event
 from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
 from minidl_cupy.device.nvrtc import checked
-from minidl_cupy.device.streams import capturing
+from minidl_cupy.device.streams import capturing, on_stream
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_DRIVER_WITH_SMALL_TENSOR_FAULT = 13010
 _PER_THREAD_STREAM = 2  # one handle, which names another stream in each thread
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
+_RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+_PORTABLE = 1  # cudaHostAllocPortable: for whichever card the process goes on to choose
+_OUT_OF_MEMORY = 2
 
 
 class CupyDevice(Device):
@@ -68,6 +71,42 @@ class CupyDevice(Device):
         self.select()
         get_current_stream(self.index).wait_event(event)
 
+    def new_stream(self) -> Any:
+        self.select()
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        self.select()
+        return on_stream(stream)
+
+    def stamp(self) -> Event:
+        captured = self.is_capturing()
+        event, stream = cupy.cuda.Event(), get_current_stream(self.index)
+        if captured:
+            checked(driver.cuEventRecordWithFlags(event.ptr, stream.ptr, _RECORD_IN_GRAPH))
+        else:
+            event.record(stream)
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return cupy.cuda.get_elapsed_time(first, second) / 1e3
+
+    def allocate_pinned(self, nbytes: int) -> np.ndarray:
+        self.select()
+        try:
+            memory = cupy.cuda.PinnedMemory(nbytes, _PORTABLE)  # not from CuPy's pool, which never shrinks
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"cannot pin {nbytes / 2**20:,.0f} MiB more; delete pinned tensors") from None
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+
+    def start_upload(self, address: int, array: np.ndarray) -> None:
+        self._copy(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
+
+    def start_download(self, array: np.ndarray, address: int) -> None:
+        self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+
     def allocate_mapped(self, count: int) -> np.ndarray:
         self.select()
         return np.frombuffer(alloc_pinned_memory(8 * count), np.int64, count)  # addresses are unified on every card
@@ -85,7 +124,7 @@ class CupyDevice(Device):
             get_current_stream().synchronize()
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self._copy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+        self.start_download(array, address)
         get_current_stream().synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, direction: int) -> None:

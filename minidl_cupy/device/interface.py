@@ -1,8 +1,9 @@
 """What the backend asks of a card. Tests put a CPU emulator behind the same interface."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -54,6 +55,9 @@ class Event(Protocol):
 
 class _Past:
     done = True
+
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
 
     def synchronize(self) -> None:
         pass
@@ -120,6 +124,32 @@ class Device(ABC):
 
     def wait_for(self, event: Event) -> None:  # noqa: B027
         """Holds the current stream's later work until the event."""
+
+    def new_stream(self) -> Any:
+        """One that waits for no other, not even the default stream."""
+        return None
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def stamp(self) -> Event:
+        """`mark`, with the time at which the current stream gets there. In a graph, it is taken at every launch."""
+        return _Past()
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return second.time - first.time
+
+    def allocate_pinned(self, nbytes: int) -> np.ndarray:
+        """Page-locked bytes, which are unlocked with the array."""
+        return np.empty(nbytes, np.uint8)
+
+    def start_upload(self, address: int, array: np.ndarray) -> None:
+        """`upload` from page-locked memory, which is read when the stream gets there."""
+        self.upload(address, array)
+
+    def start_download(self, array: np.ndarray, address: int) -> None:
+        """`download` to page-locked memory, with no wait."""
+        self.download(array, address)
 
     def allocate_mapped(self, count: int) -> np.ndarray:
         """An int64 array in host memory, which kernels can write at the same address."""

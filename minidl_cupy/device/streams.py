@@ -68,6 +68,13 @@ class Event:
         self._waited, self._timed, self._recorded = waited, enable_timing, False
         self.cupy_event = cupy.cuda.Event(block=blocking, disable_timing=not enable_timing)
 
+    @property
+    def cuda_event(self) -> int:
+        return self.cupy_event.ptr
+
+    def __repr__(self) -> str:
+        return f"<minidl.cuda.Event {self.cuda_event:#x}>"
+
     def record(self, stream: Any = None) -> None:
         release_held_work("Event.record()")
         _given_or_current("Event.record", stream).record(self.cupy_event)

@@ -1,10 +1,12 @@
 """The six methods of a backend, on any `Device`. One primitive takes the same path as a whole program."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minidl.core import backend, dtypes
+from minidl.core.capabilities import DeviceSpan
 from minidl.core.dtypes import Number
 from minidl.core.primitives import Pointwise, Primitive, Slice, View
 from minidl.core.primitives.collectives import Ranks
@@ -13,14 +15,24 @@ from minidl.core.spec import Spec
 from minidl.core.switches import switches
 from minidl_cupy.compiler.codegen.members import LateNumber, operand_dtype, scalar_word
 from minidl_cupy.compiler.layout import Layout, Order, default_order, dense_layout, row_major, view_layout
-from minidl_cupy.device.interface import Device
+from minidl_cupy.device.interface import Device, Event
 from minidl_cupy.executor import collectives
 from minidl_cupy.executor.buffer import Buffer
 from minidl_cupy.executor.engine import Engine
 from minidl_cupy.executor.executable import Executable, Routine, remember
 from minidl_cupy.executor.replay import ReplayedExecutable
+from minidl_cupy.executor.timeline import Timeline
+from minidl_cupy.executor.uploads import Uploads
 
 MAX_ROUTINES = 8192
+
+
+def _as_it_lies(array: np.ndarray) -> tuple[Spec, Order, Order]:
+    """Memory goes over as it lies, if it is dense in any order. Returns that order, and the one to keep it in."""
+    spec = Spec(array.shape, dtypes.from_numpy(array.dtype))
+    order = tuple(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+    is_image_like = spec.dtype.is_floating_point and default_order(array.ndim) != row_major(array.ndim)
+    return spec, order, default_order(array.ndim) if is_image_like else order
 
 
 class CupyBackend(backend.Backend):
@@ -30,29 +42,69 @@ class CupyBackend(backend.Backend):
 
     def __init__(self, device: Device, engine: type[Engine] = Engine) -> None:
         self.engine = engine(device)
+        self.uploads = Uploads(self.engine)
         self._routines: dict[tuple[Any, ...], Routine] = {}
         self._copies: dict[Spec, Executable] = {}
 
     def from_host(self, array: np.ndarray) -> Buffer:
-        spec = Spec(array.shape, dtypes.from_numpy(array.dtype))
-        # Memory goes over as it lies, if it is dense in any order.
-        order = tuple(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+        spec, order, kept = _as_it_lies(array)
         engine, stream = self.engine, self.engine.device.stream_key()
         buffer = engine.memory.new_buffer(dense_layout(spec, order))
         engine.order.enter(stream, ())
-        engine.device.upload(buffer.address, np.ascontiguousarray(array.transpose(order)))
+        with engine.span("Memcpy HtoD"):
+            engine.device.upload(buffer.address, np.ascontiguousarray(array.transpose(order)))
         engine.order.leave(stream, (), made=[buffer])
-        is_image_like = spec.dtype.is_floating_point and default_order(array.ndim) != row_major(array.ndim)
-        return self._dense(buffer, default_order(array.ndim)) if is_image_like else buffer
+        return buffer if kept == order else self._dense(buffer, kept)
 
     def to_host(self, buffer: Buffer) -> np.ndarray:
         shape, dtype = buffer.layout.spec
         buffer = self._dense(buffer, row_major(len(shape)))
         array = np.empty(shape, dtype.numpy)
         self.engine.order.enter(self.engine.device.stream_key(), [buffer])
-        self.engine.device.download(array, buffer.address)
+        with self.engine.span("Memcpy DtoH"):
+            self.engine.device.download(array, buffer.address)
         self.engine.faults.raise_failure()
         return array
+
+    def allocate_pinned(self, nbytes: int) -> np.ndarray:
+        return self.engine.device.allocate_pinned(nbytes)
+
+    def start_upload(self, array: np.ndarray) -> tuple[Buffer, Event]:
+        spec, order, kept = _as_it_lies(array)
+        engine, layout, array = self.engine, dense_layout(spec, order), array.transpose(order)
+        buffer = engine.memory.new_buffer(dense_layout(spec, kept))
+        with self.uploads.staged(array) as staged:
+            if staged is not None:
+                self.write(buffer, Buffer(None, staged[0], layout))
+                return buffer, staged[1]
+        del buffer
+        buffer, stream = engine.memory.new_buffer(layout), engine.device.stream_key()
+        engine.order.enter(stream, ())
+        copied = self.uploads.start(buffer.address, array, after=engine.device.mark())
+        engine.order.leave(stream, (), made=[buffer])
+        return self._dense(buffer, kept), copied
+
+    def start_download(self, buffer: Buffer, array: np.ndarray) -> tuple[Event, Callable[[], None]]:
+        engine, stream = self.engine, self.engine.device.stream_key()
+        buffer = self._dense(buffer, row_major(array.ndim))
+        engine.order.enter(stream, [buffer])
+        with engine.span("Memcpy DtoH (Device -> Pinned)"):
+            engine.device.start_download(array, buffer.address)
+        engine.order.leave(stream, [buffer])
+        copied = engine.device.mark()
+
+        def arrival() -> None:
+            copied.synchronize()
+            engine.faults.raise_failure()
+
+        return copied, arrival
+
+    def start_timeline(self) -> None:
+        self.engine.timeline = Timeline(self.engine.device)
+
+    def stop_timeline(self) -> list[DeviceSpan]:
+        timeline, self.engine.timeline = self.engine.timeline, None
+        return timeline.finish() if timeline else []
 
     def run(self, primitive: Primitive, *operands: Any) -> tuple[Buffer, ...]:
         if isinstance(primitive, View):

@@ -25,6 +25,10 @@ class Buffer:
     def __init__(self, owner: Any, address: int, layout: Layout) -> None:
         self.owner, self.address, self.layout = owner, address, layout
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.spec.shape
+
     def view(self, offset: int, layout: Layout) -> "Buffer":
         return Buffer(self if isinstance(self, Block) else self.owner, self.address + offset, layout)
 

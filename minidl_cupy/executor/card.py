@@ -1,8 +1,10 @@
 """The backend on a real card, with the optional protocols of minidl.core.capabilities."""
 
 from typing import Any
+from uuid import UUID
 
 import cupy
+from cuda.bindings import driver
 
 from minidl.core import dtypes
 from minidl.core.capabilities import MemoryFigures
@@ -16,12 +18,33 @@ from minidl_cupy.device.availability import cuda_version, require_card
 from minidl_cupy.device.cache import cache_folder
 from minidl_cupy.device.cubins import nvrtc_version
 from minidl_cupy.device.cupy_device import current_device
+from minidl_cupy.device.nvrtc import checked
 from minidl_cupy.device.streams import Event, Stream, as_cupy_stream
 from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.executor.buffer import Borrowed, Buffer
 from minidl_cupy.executor.graphs import CardEngine
 
 _DLPACK_CUDA = 2
+_PROPERTIES = {  # PyTorch's names for the runtime's
+    "major": "major",
+    "minor": "minor",
+    "total_memory": "totalGlobalMem",
+    "multi_processor_count": "multiProcessorCount",
+    "L2_cache_size": "l2CacheSize",
+    "warp_size": "warpSize",
+    "max_threads_per_block": "maxThreadsPerBlock",
+    "max_threads_per_multi_processor": "maxThreadsPerMultiProcessor",
+    "regs_per_multiprocessor": "regsPerMultiprocessor",
+    "shared_memory_per_block": "sharedMemPerBlock",
+    "shared_memory_per_block_optin": "sharedMemPerBlockOptin",
+    "shared_memory_per_multiprocessor": "sharedMemPerMultiprocessor",
+    "memory_bus_width": "memoryBusWidth",
+    "is_integrated": "integrated",
+    "is_multi_gpu_board": "isMultiGpuBoard",
+    "pci_bus_id": "pciBusID",
+    "pci_device_id": "pciDeviceID",
+    "pci_domain_id": "pciDomainID",
+}
 
 
 def _as_cupy(buffer: Buffer) -> Any:
@@ -111,6 +134,16 @@ class CardBackend(CupyBackend):
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         return properties["major"], properties["minor"]
 
+    def device_properties(self, index: int) -> dict[str, Any]:
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        uuid = checked(driver.cuDeviceGetUuid(checked(driver.cuDeviceGet(index))))  # CuPy's ends at a zero byte
+        named = {name: properties[key] for name, key in _PROPERTIES.items()}
+        return {"name": properties["name"].decode(), **named, "uuid": UUID(bytes=bytes(uuid.bytes))}
+
+    def free_and_total_memory(self) -> tuple[int, int]:
+        self._select()
+        return cupy.cuda.runtime.memGetInfo()
+
     def new_stream(self, priority: int = 0) -> Stream:
         self._select()
         return self.as_stream(cupy.cuda.Stream(priority=priority))
@@ -147,6 +180,7 @@ class CardBackend(CupyBackend):
 
     def empty_cache(self) -> None:
         self._select()
+        self.uploads.release()
         self.engine.memory.release_retired(wait=True)
         cupy.get_default_memory_pool().free_all_blocks()
 

@@ -4,9 +4,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.core.primitives import Primitive
 from minidl.core.program import Program
@@ -21,6 +21,7 @@ from minidl_cupy.executor.arena import Branch
 from minidl_cupy.executor.buffer import Block, Buffer, Memory
 from minidl_cupy.executor.faults import Faults
 from minidl_cupy.executor.stream_order import StreamOrder
+from minidl_cupy.executor.timeline import Timeline
 from minidl_cupy.kernels.conv.autotune import best_plan
 from minidl_cupy.kernels.matmul.dispatch import matmul_plans
 from minidl_cupy.kernels.matmul.problem import MatmulProblem
@@ -54,6 +55,11 @@ class Engine:
         self.arenas: weakref.WeakValueDictionary[Hashable, Arena] = weakref.WeakValueDictionary()
         self.faults = Faults(device)
         self.order = StreamOrder(device)
+        self.timeline: Timeline | None = None
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Names the block's work for a profiler, if one runs."""
+        return nullcontext() if self.timeline is None else self.timeline.span(name)
 
     def start_lowering(
         self, prepare: Prepare, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0
@@ -107,6 +113,18 @@ class Engine:
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
         """Returns a function that runs the tasks, and runs nothing itself."""
         return partial(self.run, tasks, addresses)
+
+    def run_stamped(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[Any]:
+        """Returns a stamp before each task, and one after the last."""
+        stamps = [self.device.stamp()]
+        for task in tasks:
+            self.launcher(task)(addresses)
+            stamps.append(self.device.stamp())
+        return stamps
+
+    def record_stamped(self, tasks: Sequence[Task], addresses: Sequence[int]) -> Callable[[], list[Any]]:
+        """`record` for `run_stamped`. Each replay may take the same stamps again."""
+        return partial(self.run_stamped, tasks, addresses)
 
     def time(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
         """Runs the tasks in order, and returns the seconds that each took."""

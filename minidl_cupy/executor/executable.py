@@ -1,7 +1,7 @@
 """Programs that launch their kernels one by one, on memory that each call allocates."""
 
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from minidl.core.capabilities import KernelTime
@@ -60,8 +60,14 @@ class Routine:
             addresses.append(self.engine.faults.address())
         return blocks
 
+    @cached_property
+    def titles(self) -> list[str]:
+        return [task_title(self.lowered, task) for task in self.lowered.tasks]
+
     def launch(self, addresses: list[int], first: int = 0, end: int | None = None) -> None:
-        for launcher in self.launchers[first:end]:
+        timeline = self.engine.timeline
+        launchers = self.launchers if timeline is None else list(map(timeline.timed, self.titles, self.launchers))
+        for launcher in launchers[first:end]:
             launcher(addresses)
 
     def run(self, operands: Sequence[object], addresses: list[int]) -> tuple[Buffer, ...]:
@@ -72,8 +78,11 @@ class Routine:
         blocks = self.allocate(addresses)
         try:
             if self.gate is None:
-                for launcher in self.launchers:
-                    launcher(addresses)
+                if self.engine.timeline is None:  # `launch`, spelled out where every operation passes
+                    for launcher in self.launchers:
+                        launcher(addresses)
+                else:
+                    self.launch(addresses)
                 if self.can_fail:
                     self.engine.faults.expect()
             else:
@@ -95,7 +104,7 @@ class Routine:
         if self.can_fail:
             self.engine.faults.expect()
         del blocks  # only now, when the kernels are done with them
-        return list(map(KernelTime, [task_title(self.lowered, task) for task in self.lowered.tasks], seconds))
+        return list(map(KernelTime, self.titles, seconds))
 
 
 def copying(engine: Engine, specs: Iterable[Spec]) -> "Executable":

@@ -7,16 +7,13 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import cupy
-from cuda.bindings import driver
 
 from minidl_cupy.compiler.lowering.tasks import Call, Task
-from minidl_cupy.device.nvrtc import checked
 from minidl_cupy.device.streams import capture, on_stream
 from minidl_cupy.executor.arena import Branch
 from minidl_cupy.executor.engine import Engine
 
 _TIMED_RUNS = 5
-_RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 
 
 class CardEngine(Engine):
@@ -75,17 +72,22 @@ class CardEngine(Engine):
             seconds += self._time_graph(piece, addresses) if recordable else super().time(piece, addresses)
         return seconds
 
-    def _time_graph(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
-        events = [cupy.cuda.Event() for _ in range(len(tasks) + 1)]
+    def record_stamped(self, tasks: Sequence[Task], addresses: Sequence[int]) -> Callable[[], list[Any]]:
+        if not all(recordable for recordable, _ in self._segments(tasks)):
+            return super().record_stamped(tasks, addresses)
+        stamps: list[Any] = []
+        graph = capture(lambda _: stamps.extend(self.run_stamped(tasks, addresses)))
 
-        def queue(stream: Any) -> None:
-            for at, event in enumerate(events):
-                checked(driver.cuEventRecordWithFlags(event.ptr, stream.ptr, _RECORD_IN_GRAPH))
-                self.run(tasks[at : at + 1], addresses)
-
-        graph, runs = capture(queue), []
-        for _ in range(_TIMED_RUNS):
+        def replay() -> list[Any]:
             graph.launch()
+            return stamps
+
+        return replay
+
+    def _time_graph(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[float]:
+        replay, runs = self.record_stamped(tasks, addresses), []
+        for _ in range(_TIMED_RUNS):
+            stamps = replay()
             self.device.synchronize()
-            runs.append([cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in pairwise(events)])
+            runs.append([self.device.seconds_between(*pair) for pair in pairwise(stamps)])
         return [sorted(times)[_TIMED_RUNS // 2] for times in zip(*runs, strict=True)]

@@ -11,13 +11,14 @@ from functools import partial
 from minidl.core.capabilities import KernelTime
 from minidl.core.program import Program
 from minidl_cupy.compiler.layout import default_order, dense_layout
-from minidl_cupy.compiler.lowering.printing import describe
+from minidl_cupy.compiler.lowering.printing import describe, task_title
 from minidl_cupy.executor.arena import Branch, find_branches, plan_arena
 from minidl_cupy.executor.buffer import Block, Buffer, any_overlaps
 from minidl_cupy.executor.engine import Arena, Engine
 from minidl_cupy.executor.executable import Executable, Routine, copy_some, copying, written_positions
 from minidl_cupy.executor.gate import collectives_before_checks, find_gate
 from minidl_cupy.executor.static_inputs import with_static_inputs
+from minidl_cupy.executor.timeline import TimedReplay
 
 # An input that was promised to stay, but has moved between so many calls in a row, is copied after all.
 MOVES_BEFORE_COPYING = 3
@@ -57,6 +58,7 @@ class Recording:
         self.recorded_at: list[int] = []
         self.addresses: list[int] = []
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}
+        self.timed: dict[tuple[int, int], TimedReplay] = {}
         self.outputs: list[Buffer] = []
 
     def with_static_inputs(self, inputs: Sequence[Buffer]) -> list[Buffer]:
@@ -77,7 +79,7 @@ class Recording:
         if places != self.recorded_at:
             *addresses, base, _ = places
             addresses += [*(base + self.plan.offsets[slot] for slot in self.lowered.sizes), fault]
-            self.recorded_at, self.graphs, self.addresses = [], {}, addresses
+            self.recorded_at, self.graphs, self.timed, self.addresses = [], {}, {}, addresses
             self.outputs = [
                 Buffer(None, addresses[slot] + at, layout) for (slot, at), layout, _ in self.lowered.outputs
             ]
@@ -85,6 +87,12 @@ class Recording:
 
     def _graph(self, first: int, end: int) -> Callable[[], None]:
         """Replays those tasks."""
+        if (timeline := self.engine.timeline) is not None and first < end:
+            if (first, end) not in self.timed:
+                tasks = self.lowered.tasks[first:end]
+                titles = [task_title(self.lowered, task) for task in tasks]
+                self.timed[first, end] = TimedReplay(titles, partial(self.engine.record_stamped, tasks, self.addresses))
+            return partial(self.timed[first, end], timeline)
         graph = self.graphs.get((first, end))
         if graph is None:
             inside = [branch for branch in self.branches if first <= branch.first < end]

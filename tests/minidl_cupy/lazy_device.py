@@ -4,7 +4,9 @@ So work that is not ordered runs in the worst order. Like CuPy's pool, it gives 
 that allocated it.
 """
 
+import ctypes
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from contextlib import contextmanager
@@ -79,6 +81,18 @@ class LazyDevice(EmulatedDevice):
 
     def upload(self, address, array):
         self.current_stream().work.append(partial(super().upload, address, array.copy()))
+
+    def start_upload(self, address, array):
+        """By address, as on a card: nothing here keeps the array's memory from other uses."""
+        self.current_stream().work.append(partial(ctypes.memmove, address, array.ctypes.data, array.nbytes))
+
+    def start_download(self, array, address):
+        self.current_stream().work.append(partial(ctypes.memmove, array.ctypes.data, address, array.nbytes))
+
+    def stamp(self):
+        self.current_stream().work.append(lambda: setattr(place, "time", time.perf_counter()))
+        place = self.mark()
+        return place
 
     def download(self, array, address):
         self.mark().synchronize()

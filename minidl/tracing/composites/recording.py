@@ -29,6 +29,7 @@ class Recording:
     last_used = 0
 
     def __init__(self, label: str, tracer: CompositeTracer, result: Any, run_traced: RunTraced, atomic: bool) -> None:
+        self.label = label
         outputs: list[Tensor] = []
         structure = flatten(result, outputs)
         self._build, self._strided = builder(structure), strided_tensors(structure)

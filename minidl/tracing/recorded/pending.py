@@ -51,6 +51,7 @@ class Pending(Storage):
 
 def defer(storage: Any, value: Value, owner: Owner) -> None:
     """Makes an ordinary storage wait for a write."""
+    _ = storage.buffer  # one that a card is still filling becomes ordinary
     storage.__class__, storage.value, storage.owner = Pending, value, owner
     storage.changes += 1
 

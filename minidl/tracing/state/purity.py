@@ -44,7 +44,7 @@ _HIDING_NAMES = re.compile(r"(gi|cr|ag|tb)_(frame|code)|tofile|dump|ctypes|_vers
 _DECLARING = re.compile(
     r"minidl(\.(amp|autograd|backends|compiler|core|cuda\.amp|distributed|distributions|jit|linalg|namespaces|nn|ops"
     r"|optim(?!\.lr_scheduler)|tensor(?!\.printing)|tracing|utils\.checkpoint|utils\.data\.(augment|arguments)"
-    r"|vision\.(ops|models(?!\.weights)))(\..*)?)?"
+    r"|profiler\.(hooks|labels)|vision\.(ops|models(?!\.weights)))(\..*)?)?"
 )
 _ALSO_DECLARING = {
     ("minidl.cuda", "is_available"),

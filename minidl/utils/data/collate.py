@@ -1,12 +1,15 @@
 """From a list of samples to one batch."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import operator
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from minidl import ops
 from minidl.tensor import Tensor, from_host
+from minidl.utils.data.pinning import arrived
 
 
 def _mapping_like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -40,7 +43,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
         shapes = {array.shape for array in arrays}
         if len(shapes) > 1:
             raise RuntimeError(f"default_collate: the arrays of a batch must have one shape, got {sorted(shapes)}")
-        return from_host(np.array(arrays))
+        return arrived(np.array(arrays))
     if isinstance(first, Mapping):
         return _mapping_like(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
     if isinstance(first, Sequence):
@@ -52,6 +55,25 @@ def default_collate(batch: Sequence[Any]) -> Any:
         f"default_collate: takes tensors, numeric arrays, numbers, strings, dicts and lists, "
         f"got {type(first).__name__}; convert it in the data set, or pass a collate_fn"
     )
+
+
+def pinned(data: Any) -> Any:
+    """A batch with its host tensors pinned. As in PyTorch, an object with a `pin_memory` method pins itself."""
+    if hasattr(data, "pin_memory") and not _is_numeric(data):
+        return data.pin_memory()
+    if not isinstance(data, Mapping | list | tuple):
+        return data
+    old = list(data.values() if isinstance(data, Mapping) else data)
+    new = list(map(pinned, old))
+    if all(map(operator.is_, old, new)):
+        return data
+    if isinstance(data, MutableMapping):
+        data = copy.copy(data)
+        data.update(zip(list(data), new, strict=True))
+        return data
+    if isinstance(data, Mapping):
+        return _mapping_like(data, dict(zip(data, new, strict=True)))
+    return tuple(new) if type(data) is tuple else _sequence_like(data, new)
 
 
 def default_convert(data: Any) -> Any:

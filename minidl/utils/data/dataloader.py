@@ -8,10 +8,12 @@ from itertools import chain, count, islice
 from typing import Any, Generic, Self
 
 from minidl import ops
+from minidl.tensor.transfers import default_pool
 from minidl.utils.data.arguments import draw_seed, whole_number
-from minidl.utils.data.collate import default_collate, default_convert
+from minidl.utils.data.collate import default_collate, default_convert, pinned
 from minidl.utils.data.dataset import IterableDataset, Sample
 from minidl.utils.data.fetching import Fetcher, Stream
+from minidl.utils.data.pinning import pinning_in
 from minidl.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler, state_of
 from minidl.utils.data.seeding import RandomStates, get_states, outdated, set_states
 from minidl.utils.data.workers import Request, Worker, WorkerInfo, stop_workers
@@ -25,8 +27,8 @@ class DataLoader(Generic[Sample]):
     """Batches of a data set, with PyTorch's arguments, and with `state_dict` for resuming in mid-epoch.
 
     A TensorDataset is indexed a whole batch at a time on its own device, and needs no workers. A worker computes on
-    the host, and its batches arrive on the current backend, in order whatever `in_order` says. `pin_memory` changes
-    nothing, since a backend stages its own transfers.
+    the host, and its batches arrive on the current backend, in order whatever `in_order` says. With `pin_memory`, a
+    batch on the host is pinned, and one that arrives on the card is copied beside the card's work.
     """
 
     def __init__(
@@ -159,6 +161,7 @@ class _Pass:
         self._loader, self._fetcher, self._start = loader, fetcher, start
         self._indices = _indices_after(start, loader._index_source)
         self._ended = False
+        self._pool = default_pool() if loader.pin_memory else None
 
     def __iter__(self) -> Self:
         return self
@@ -168,9 +171,10 @@ class _Pass:
 
     def __next__(self) -> Any:
         if not self._ended:
-            batch, self._loader._place = self._advance()
+            with pinning_in(self._pool):
+                batch, self._loader._place = self._advance()
             if batch is not Stream.END:
-                return batch
+                return batch if self._pool is None else pinned(batch)
         self._ended = True
         raise StopIteration
 

@@ -12,6 +12,7 @@ import numpy as np
 from minidl import ops
 from minidl.tensor import Tensor, from_host
 from minidl.utils.data.arguments import draw_seed
+from minidl.utils.data.pinning import pinned_rows
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -133,4 +134,5 @@ def rows_at(dataset: Any, indices: Sequence[Any]) -> list[Tensor]:
     if outside.size:
         raise IndexError(f"TensorDataset: index {outside[0]} is out of range for {size} samples")
     placed = {backend: from_host(rows % size, backend) for backend in {tensor._backend for tensor in dataset.tensors}}
-    return [ops.index_select(tensor, 0, placed[tensor._backend]) for tensor in dataset.tensors]
+    columns = [(tensor, pinned_rows(tensor, rows % size)) for tensor in dataset.tensors]
+    return [ops.index_select(tensor, 0, placed[tensor._backend]) if got is None else got for tensor, got in columns]

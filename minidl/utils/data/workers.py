@@ -1,7 +1,6 @@
 """Processes that make batches ahead of the training loop. Each answers its requests in order, on a pipe of its own."""
 
 import gc
-import io
 import os
 import pickle
 import signal
@@ -13,11 +12,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minidl.core.registry import EMBEDDED, set_backend
-from minidl.tensor import Tensor, from_host
 from minidl.utils.data.fetching import Fetcher
+from minidl.utils.data.mailbox import Mailbox
+from minidl.utils.data.pinning import stop_pinning
 from minidl.utils.data.seeding import RandomStates, WorkerRandomness
 
 
@@ -43,18 +41,6 @@ class Request(NamedTuple):
     indices: Any
     seed: int
     resume_from: RandomStates | None  # given with a worker's first request of each pass, and only then
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # A worker has the host backend only. Its tensors arrive on the backend that is current for the reader.
-        return (from_host, (np.array(value._to_host()),)) if type(value) is Tensor else NotImplemented
-
-
-def _pack(value: Any) -> memoryview:
-    stream = io.BytesIO()
-    _Pickler(stream, protocol=5).dump(value)
-    return stream.getbuffer()
 
 
 def _portable(error: Exception, number: int) -> Exception:
@@ -89,6 +75,7 @@ def _serve(connection: Any, info: WorkerInfo, fetcher: Fetcher, start: Callable[
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops its workers
     threadpool_limits(1)  # workers share the cores, and OpenMP would wait for ever on threads that a fork lacks
     set_backend(EMBEDDED)
+    stop_pinning()
     randomness = WorkerRandomness()
     randomness.seed(info.seed)
     # Sending from another thread lets the next batch start while a large one waits to be read.
@@ -96,8 +83,9 @@ def _serve(connection: Any, info: WorkerInfo, fetcher: Fetcher, start: Callable[
     threading.Thread(target=_send_all, args=(connection, outbox), daemon=True).start()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
+        mailbox = Mailbox.received(connection)
         while True:
-            indices, seed, resume_from = connection.recv()
+            (indices, seed, resume_from), slot = connection.recv()
             try:
                 if start is not None:
                     randomness.watch(partial(start, info.id))
@@ -107,9 +95,9 @@ def _serve(connection: Any, info: WorkerInfo, fetcher: Fetcher, start: Callable[
                     randomness.set_states(resume_from)
                 if fetcher.stream is None:  # a stream under way may have set a seed of its own
                     randomness.seed(seed)
-                outbox.put(_pack((fetcher.fetch(indices), None, randomness.get_states())))
+                outbox.put(mailbox.pack((fetcher.fetch(indices), None, randomness.get_states()), slot))
             except Exception as error:
-                outbox.put(_pack((None, _portable(error, info.id), randomness.get_states())))
+                outbox.put(mailbox.pack((None, _portable(error, info.id), randomness.get_states()), slot))
 
 
 class Worker:
@@ -126,10 +114,11 @@ class Worker:
         self.process = context.Process(target=_serve, args=(far_end, info, fetcher, start), daemon=True)
         self.process.start()
         far_end.close()
+        self.mailbox = Mailbox.sent(self.connection, self.process.pid)
 
     def request(self, request: Request) -> None:
         with suppress(ConnectionError):  # a death is reported by `receive`, after the batches that came before it
-            self.connection.send(request)
+            self.connection.send((request, self.mailbox.reserve()))
 
     def wait(self, timeout: float | None) -> None:
         """Returns once there is an answer or the process has gone."""
@@ -147,7 +136,7 @@ class Worker:
         if message is None:
             self.died = True
             raise RuntimeError(self._obituary())
-        batch, error, self.random_states = pickle.loads(message)
+        batch, error, self.random_states = self.mailbox.unpack(message)
         try:
             if error is not None:
                 raise error
@@ -172,3 +161,4 @@ def stop_workers(workers: list[Worker], owner: int) -> None:
         worker.process.kill()
         worker.process.join()
         worker.connection.close()
+        worker.mailbox.close()
