@@ -24,7 +24,8 @@ class Cost:
     __array_ufunc__ = None  # so that `array * cost` is a cost
 
     def __init__(self, profile: Profile, cycles: Any, terms: tuple[Term, ...], sharpness: float = 1) -> None:
-        self.profile, self.cycles, self.terms, self.sharpness = profile, cycles, terms, sharpness
+        self.profile, self.cycles, self.sharpness = profile, cycles, sharpness
+        self.terms = terms if profile.keeps_terms else ()
 
     @property
     def us(self) -> Any:

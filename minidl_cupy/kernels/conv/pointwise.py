@@ -17,6 +17,8 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     is_pointwise = all((a.kernel, a.stride, a.before, a.output) == (1, 1, 0, a.input) for a in geometry.window.axes)
     if not is_pointwise or geometry.groups > 1 or problem.splits:
         return
+    if epilogue.gathers_statistics:  # which a product's warps publish one by one, at far more cost
+        return
     inputs, outputs = geometry.in_channels, geometry.out_channels
     pixels = problem.size_of(INPUT) // inputs
     m, n, k, a, b = {
