@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-_MOST_THREADS = 4
+_MOST_THREADS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 _BYTES_FOR_A_THREAD = 2 << 20
 
 
