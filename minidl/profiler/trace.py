@@ -34,5 +34,7 @@ def _records(events: Sequence[FunctionEvent]) -> Iterator[dict[str, Any]]:
 
 
 def write_trace(path: str | os.PathLike[str], events: Sequence[FunctionEvent], metadata: dict[str, Any]) -> None:
-    data = json.dumps({"traceEvents": list(_records(events)), "displayTimeUnit": "ms", "metadata": metadata}).encode()
+    trace = {"traceEvents": list(_records(events)), "displayTimeUnit": "ms", "metadata": metadata}
+    # Perfetto refuses a lone surrogate, and takes a string's last `\\` for an escape of its closing quote.
+    data = json.dumps(trace, ensure_ascii=False).replace(r"\\", r"\u005c").encode(errors="replace")
     Path(path).write_bytes(gzip.compress(data) if os.fspath(path).endswith(".gz") else data)

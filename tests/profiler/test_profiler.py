@@ -41,12 +41,14 @@ def test_labels_nest_and_operations_are_counted():
 
 
 def test_a_label_stays_text_in_the_trace_and_the_table(tmp_path):
-    label = '"}],\\ </script>\n\x1b[2J{0} %s \udc80 é'
+    label = '"}],\\ </script>\n\x1b[2J{0} %s \udc80 é\\'
     with profile(activities=CPU) as recorded, record_function(label):
         pass
     recorded.export_chrome_trace(tmp_path / "trace.json.gz")
-    events = json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
-    assert [event["name"] for event in events if event["ph"] == "X"] == [label]
+    text = gzip.decompress((tmp_path / "trace.json.gz").read_bytes())
+    assert rb'\\"' not in text  # which Perfetto misreads
+    events = json.loads(text)["traceEvents"]
+    assert [event["name"] for event in events if event["ph"] == "X"] == [label.replace("\udc80", "?")]
     lines = recorded.key_averages().table().splitlines()
     assert len(lines) == 6 and all(map(str.isprintable, lines))
 
