@@ -51,9 +51,9 @@ def is_transformed() -> bool:
     return _in_func_transform() or torch.autograd.forward_ad._current_level >= 0
 
 
-def raw_stream_getter() -> Callable[[int], int]:
-    """The function from a card to the handle of its current stream. Only a PyTorch with CUDA has it."""
-    return internal("_C._cuda_getCurrentRawStream")
+def cuda_state_getters() -> list[Any]:
+    """For the current card, a card's current stream, and whether it is captured. Only a PyTorch with CUDA has them."""
+    return [internal(f"_C._cuda_{name}") for name in ("getDevice", "getCurrentRawStream", "isCurrentStreamCapturing")]
 
 
 def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:

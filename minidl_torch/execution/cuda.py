@@ -13,7 +13,7 @@ from minidl_cupy.device.availability import require_card
 from minidl_cupy.device.interface import Prepare
 from minidl_cupy.executor.arena import Branch
 from minidl_torch.execution.card import Card, Result
-from minidl_torch.internals import empty_strided_cuda, raw_stream_getter
+from minidl_torch.internals import cuda_state_getters, empty_strided_cuda
 
 _creating = threading.Lock()
 
@@ -35,12 +35,12 @@ class CudaCard(Card):
         self.engine: CardEngine
         super().__init__(CardEngine(device_at(index)), torch.device("cuda", index))
         self.index, self.cuda = index, cupy.cuda
-        self.torch_stream = raw_stream_getter()
+        self.torch_device, self.torch_stream, self.torch_captures = cuda_state_getters()
         self.streams: dict[int, Any] = {0: cupy.cuda.Stream.null}  # CuPy's views of PyTorch's, by handle
         self.sides: dict[int, Any] = {}  # for the branches of a capture on each
 
     def in_stream(self, function: Callable[..., Result], *arguments: object) -> Result:
-        if torch.cuda.current_device() != self.index:
+        if self.torch_device() != self.index:
             with torch.cuda.device(self.index):
                 return self.in_stream(function, *arguments)
         self.engine.device.select()  # PyTorch may put off telling CUDA of its choice
@@ -62,7 +62,7 @@ class CudaCard(Card):
             yield prepare
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return self.torch_captures()
 
     def run_branched(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> None:
         main = self.cuda.get_current_stream(self.index)

@@ -27,8 +27,8 @@ class Launches(NamedTuple):
     """`lowered.sizes` has every slot but the inputs', and each output begins a slot of its own."""
 
     lowered: Lowered
-    body: range  # the tasks before it and after it are the copies of `_staged`
     stash: Stash | None
+    staged: range | None = None  # the tasks between the copies, once `with_staging` has added those
 
 
 def _stored_as_wanted(program: Program, wanted: Mapping[int, Layout]) -> list[int]:
@@ -93,9 +93,7 @@ def _stashed(lowered: Lowered, request: Request) -> tuple[Lowered, Stash]:
     returned, members = lowered.outputs[: request.returned], lowered.outputs[request.returned :]
     makers = {value: at for at, node in enumerate(request.program.nodes) for value in node.results}
     births = [makers.get(value, 0) for value in request.program.outputs[request.returned :]]
-    stash = pack([array.layout for array in members], births)
-    if request.replay:
-        stash = replace(stash, bundles=tuple(Spec((max(spec.size, SMALL_BYTES + 1),), uint8) for spec in stash.bundles))
+    stash = pack([array.layout for array in members], births, request.replay)
     bundles = [Array(_new_slot(lowered, spec.nbytes), dense_layout(spec, (0,))) for spec in stash.bundles]
     places = {
         array.pointer.buffer: Pointer(bundles[holder].pointer.buffer, offset)
@@ -104,11 +102,14 @@ def _stashed(lowered: Lowered, request: Request) -> tuple[Lowered, Stash]:
     return _moved(lowered, places)._replace(outputs=(*returned, *bundles)), stash
 
 
-def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout]) -> tuple[Lowered, range]:
-    """Has the small ones of these inputs, and the small outputs, pass through scratch memory.
+def with_staging(engine: Engine, prepare: Prepare, program: Program, launches: Launches) -> Launches:
+    """Has the small outputs, and the small inputs that move, pass through scratch memory.
 
     One launch copies them in, and one out. The tasks between know no address from the pool of small allocations.
     """
+    gpu, lowered = engine.device.properties, launches.lowered._replace(sizes=launches.lowered.sizes.copy())
+    read = set().union(*(task.slots for task in lowered.tasks)) - written_positions(program)
+    moving = {at: value for at, value in enumerate(lowered.inputs) if at in read and value not in program.resident}
     places: dict[int, Pointer] = {}
 
     def detours(layouts: Mapping[int, Layout]) -> Iterator[tuple[Array, Array]]:
@@ -118,11 +119,12 @@ def _staged(gpu: DeviceProperties, lowered: Lowered, inputs: Mapping[int, Layout
                 places[slot], raw = _new_slot(lowered, nbytes), dense_layout(Spec((nbytes,), uint8), (0,))
                 yield Array(Pointer(slot), raw), Array(places[slot], raw)
 
-    before = _copies(gpu, list(detours(inputs)))
+    before = _copies(gpu, list(detours({at: lowered.arrays[value].layout for at, value in moving.items()})))
     outputs = {array.pointer.buffer: array.layout for array in lowered.outputs}
     after = _copies(gpu, [(scratch, output) for output, scratch in detours(outputs)])
     lowered, body = _moved(lowered, places), range(len(before), len(before) + len(lowered.tasks))
-    return lowered._replace(tasks=[*before, *lowered.tasks, *after]), body
+    prepare(task.work.kernel for task in (*before, *after) if isinstance(task.work, Launch))
+    return Launches(lowered._replace(tasks=[*before, *lowered.tasks, *after]), launches.stash, body)
 
 
 def start_lowering(
@@ -150,10 +152,5 @@ def start_lowering(
     lowered, stash = _moved(_in_layouts(gpu, lowered, wanted), unpacked), None
     if request.stashed is not None:
         lowered, stash = _stashed(lowered, request)
-    body = range(len(lowered.tasks))
-    if request.replay:
-        read = set().union(*(task.slots for task in lowered.tasks)) - written_positions(program)
-        moving = [at for at, value in enumerate(inputs) if at in read and value not in program.resident]
-        lowered, body = _staged(gpu, lowered, {at: layouts[at] for at in moving})
     prepare(task.work.kernel for task in lowered.tasks if isinstance(task.work, Launch))
-    return Launches(lowered, body, stash)
+    return Launches(lowered, stash)

@@ -18,13 +18,16 @@ from minidl_cupy.device.interface import Launcher, Prepare
 from minidl_cupy.executor.buffer import Buffer, any_overlaps
 from minidl_cupy.executor.executable import MAX_VARIANTS, remember, written_positions
 from minidl_torch.execution.card import Card, Rehearsal
-from minidl_torch.execution.lowering import Launches, start_lowering
+from minidl_torch.execution.lowering import Launches, start_lowering, with_staging
 from minidl_torch.execution.request import Request
 from minidl_torch.execution.segments import Segment, plan_segments
 from minidl_torch.execution.tensors import TORCH_DTYPES, Strides, stand_in, strides_like
 from minidl_torch.internals import assert_async
 
 MAX_GRAPHS = 32  # of one segment
+# A routine is replayed on its tensors where they lie, until it runs out of credit and is staged. A call that finds all
+# its graphs earns 1, for the two copies that it saves. One that doesn't costs several times as much.
+FULL_CREDIT, COST_OF_A_MISS = 96, 4
 _LONGEST_MESSAGE = 250  # that PyTorch's assertion takes
 
 _Key = tuple[tuple[Strides, ...], tuple[int, ...], bool]  # the inputs' strides and misalignments, and `in_place`
@@ -33,7 +36,7 @@ _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 
 
 class _Runner:
-    """Launches one segment."""
+    """Launches one segment, and keeps its graphs by `key(addresses)`."""
 
     def __init__(self, card: Card, segment: Segment) -> None:
         self.card, self.segment = card, segment
@@ -45,11 +48,8 @@ class _Runner:
     def launchers(self) -> list[Launcher]:
         return list(map(self.card.engine.launcher, self.segment.tasks))
 
-    def __call__(self, addresses: list[int], capturing: bool) -> None:
-        key = None if capturing or self.key is None else self.key(addresses)
-        graph = self.graphs.get(key)
-        if graph is not None:
-            return graph()
+    def launch(self, addresses: list[int], capturing: bool, key: Hashable) -> None:
+        """For addresses that have no graph."""
         segment = self.segment
         for slot, owner, offset in segment.places:
             addresses[slot] = addresses[owner] + offset
@@ -77,7 +77,7 @@ class Routine:
         program, strides = request.program, dict(enumerate(request.strides[: request.returned]))
         resident = {at for at, value in enumerate(program.inputs) if value in program.resident}
         segments = plan_segments(launches, resident, request.replay)
-        self.card, self.lowered = card, launches.lowered
+        self.card, self.launches, self.lowered, self.credit = card, launches, launches.lowered, FULL_CREDIT
         self.outputs = {  # by slot
             slot: (shape, strides.get(at) or strides_like(shape, layout.strides), TORCH_DTYPES[dtype])
             for at, ((slot, _), layout, _) in enumerate(self.lowered.outputs)
@@ -102,13 +102,21 @@ class Routine:
         held: list[Any] = inputs + self.unplaced
         addresses += self.unplaced
         inputs.clear()
+        earned = 1
         for births, runner, deaths in self.steps:
             for slot, shape, strides, dtype in births:
                 held[slot] = empty(shape, strides, dtype)
-                addresses[slot] = held[slot].data_ptr()
-            runner(addresses, capturing)
+                addresses[slot] = _address(held[slot])
+            if capturing or runner.key is None:
+                runner.launch(addresses, capturing, None)
+            elif graph := runner.graphs.get(key := runner.key(addresses)):
+                graph()
+            else:
+                runner.launch(addresses, False, key)
+                earned = -COST_OF_A_MISS
             for slot in deaths:  # the allocator gives their memory only to later work on this stream
                 held[slot] = None
+        self.credit = min(self.credit + earned, FULL_CREDIT)
         if self.passed is not None:
             # Our kernels skip a bad index. This fails as PyTorch's own do, with no wait, and in a captured graph too.
             assert_async(self.passed, self.message)
@@ -145,6 +153,10 @@ class CardExecutable:
         if routine is None:
             with self.card.preparing() as prepare:
                 routine = self._lower(key, prepare)
+        elif routine.credit < 0 and routine.launches.staged is None and not self.card.is_capturing():
+            with self.card.preparing() as prepare:
+                launches = with_staging(self.card.engine, prepare, self.request.program, routine.launches)
+                routine = self.routines[key] = Routine(self.card, self.request, launches)
         return routine.run(inputs, addresses)
 
     def _lower(self, key: _Key, prepare: Prepare) -> Routine:

@@ -20,6 +20,7 @@ from minidl_torch.execution.stash import SMALL_BYTES
 
 SLACK = 1 / 32  # of the least possible peak
 LEAST_SLACK_BYTES = 8 << 20
+LEAST_REPLAYED_SLACK_BYTES = 48 << 20  # there each segment also costs the launch of a graph
 _MOST_LEADING_TASKS = 4
 
 
@@ -53,7 +54,7 @@ def _lives(lowered: Lowered, resident: Collection[int]) -> dict[int, _Life]:
     return {slot: _Life(first[slot], last[slot], sizes[slot]) for slot in first}
 
 
-def _cuts(tasks: Sequence[Task], lives: Collection[_Life], span: range) -> list[int]:
+def _cuts(tasks: Sequence[Task], lives: Collection[_Life], span: range, least_slack: int) -> list[int]:
     """Where the segments of these tasks end. Each is the longest whose memory stays near the least possible peak."""
     born, dying, change = defaultdict(list), defaultdict(list), np.zeros(len(tasks) + 2, np.int64)
     for life in lives:
@@ -62,7 +63,7 @@ def _cuts(tasks: Sequence[Task], lives: Collection[_Life], span: range) -> list[
         change[max(life.first, 0)] += life.nbytes
         change[life.last + 1] -= life.nbytes
     peak = int(change.cumsum().max())
-    budget, cuts = peak + max(peak * SLACK, LEAST_SLACK_BYTES), [span.start]
+    budget, cuts = peak + max(peak * SLACK, least_slack), [span.start]
     while (start := cuts[-1]) < span.stop:
         # What lives within the segment shares its scratch block. All else is held from its start to its end.
         held = sum(life.nbytes for life in lives if life.first < start <= life.last)
@@ -80,10 +81,9 @@ def _cuts(tasks: Sequence[Task], lives: Collection[_Life], span: range) -> list[
     return cuts[1:]
 
 
-def _recordable(launches: Launches, resident: Collection[int]) -> range:
+def _recordable(lowered: Lowered, body: range, resident: Collection[int]) -> range:
     """The body, less its first few tasks if only they read inputs that move: a batch may lie anywhere."""
-    tasks, body = launches.lowered.tasks, launches.body
-    moving = set(range(len(launches.lowered.inputs))).difference(resident)
+    tasks, moving = lowered.tasks, set(range(len(lowered.inputs))).difference(resident)
     start = max((at + 1 for at in body if not moving.isdisjoint(tasks[at].slots)), default=body.start)
     while body.start < start < body.stop and tasks[start].units[0] is tasks[start - 1].units[0]:
         start += 1
@@ -94,8 +94,9 @@ def plan_segments(launches: Launches, resident: Collection[int], replay: bool) -
     """The slot after the last of `sizes` is a block for all small values that cross a cut. Later ones are scratch."""
     lowered = launches.lowered
     tasks, lives = lowered.tasks, _lives(lowered, resident)
-    span = _recordable(launches, resident) if replay else launches.body
-    cuts = sorted({0, span.start, *_cuts(tasks, lives.values(), span), len(tasks)})
+    span = range(len(tasks)) if launches.staged is None else _recordable(lowered, launches.staged, resident)
+    slack = LEAST_REPLAYED_SLACK_BYTES if replay else LEAST_SLACK_BYTES
+    cuts = sorted({0, span.start, *_cuts(tasks, lives.values(), span, slack), len(tasks)})
     bounds = list(pairwise(cuts)) or [(0, 0)]
     branches = find_branches(lowered, cuts)
     used = [set().union(*(task.slots for task in tasks[start:end])) & lives.keys() for start, end in bounds]

@@ -20,6 +20,7 @@ SMALL_BYTES = 1 << 20
 # A bundle is freed when its last member is done with. So it takes this share of the whole, or else these bytes.
 BUNDLE_SHARE = 1 / 16
 LEAST_BUNDLE_BYTES = 8 << 20
+LEAST_REPLAYED_BUNDLE_BYTES = 32 << 20  # who asks for replay is short of host time
 
 
 class Place(NamedTuple):
@@ -34,18 +35,19 @@ class Stash:
     places: tuple[Place, ...]
 
 
-def pack(layouts: Sequence[Layout], births: Sequence[int]) -> Stash:
+def pack(layouts: Sequence[Layout], births: Sequence[int], replay: bool) -> Stash:
     """Arrays that are made one after the other share a bundle, since backward uses them one after the other.
 
     The small ones go together, so that none keeps a large one alive.
     """
     sizes = [round_up(layout.extent[1], ALIGNMENT) for layout in layouts]
-    most, places = max(sum(sizes) * BUNDLE_SHARE, LEAST_BUNDLE_BYTES), {}
+    most = max(sum(sizes) * BUNDLE_SHARE, LEAST_REPLAYED_BUNDLE_BYTES if replay else LEAST_BUNDLE_BYTES)
+    places: dict[int, Place] = {}
     bundles: list[int] = []
     for at in sorted(range(len(layouts)), key=lambda at: (sizes[at] > SMALL_BYTES, births[at])):
         if not bundles or bundles[-1] + sizes[at] > most:
             bundles.append(0)
         places[at] = Place(len(bundles) - 1, bundles[-1], layouts[at])
         bundles[-1] += sizes[at]
-    specs = tuple(Spec((max(nbytes, 1),), uint8) for nbytes in bundles)
+    specs = tuple(Spec((max(nbytes, SMALL_BYTES + 1 if replay else 1),), uint8) for nbytes in bundles)
     return Stash(specs, tuple(places[at] for at in range(len(layouts))))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import minidl_torch
 from minidl_torch import execution, internals, region
-from minidl_torch.execution import lowering, segments, stash
+from minidl_torch.execution import lowering, routine, segments, stash
 from tests.minidl_torch.twins import (
     Network,
     assert_agree,
@@ -38,10 +38,11 @@ def test_a_step_agrees_and_autograd_takes_its_gradients_with_no_copy(place, memo
 
 
 def test_results_that_are_still_held_survive_later_replays(card, monkeypatch):
+    monkeypatch.setattr(routine, "FULL_CREDIT", 2 * routine.COST_OF_A_MISS)  # staged from the second step on
     for module in (lowering, segments, stash):  # so that this small model has large tensors too, and many segments
         monkeypatch.setattr(module, "SMALL_BYTES", 1024)
-    monkeypatch.setattr(segments, "LEAST_SLACK_BYTES", 0)
-    monkeypatch.setattr(stash, "LEAST_BUNDLE_BYTES", 0)
+    monkeypatch.setattr(segments, "LEAST_REPLAYED_SLACK_BYTES", 0)
+    monkeypatch.setattr(stash, "LEAST_REPLAYED_BUNDLE_BYTES", 0)
     ours, theirs = twins(Network(), card)
     run, kept = compiled(ours, mode="reduce-overhead"), []
     for _ in range(4):

@@ -80,7 +80,7 @@ def test_backward_needs_no_more_memory_than_eager_and_none_of_cupys(cuda, cudagr
     import cupy
 
     layers = [layer for _ in range(8) for layer in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
-    model, x = nn.Sequential(*layers).to(cuda), torch.randn(64, 32, 64, 64, device=cuda)
+    model, x = nn.Sequential(*layers).to(cuda), torch.randn(256, 32, 64, 64, device=cuda)
     pool, peaks = cupy.get_default_memory_pool().total_bytes(), []
     for run in (compiled(model, options={"cudagraphs": cudagraphs}), model):
         torch.cuda.reset_peak_memory_stats()

@@ -10,7 +10,8 @@ from minidl.core.primitives import Matmul, Permute, Pointwise, Reduce
 from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
 from minidl_torch import execution
-from minidl_torch.execution import executable, segments
+from minidl_torch.execution import executable, routine, segments
+from minidl_torch.execution.routine import COST_OF_A_MISS, FULL_CREDIT
 from minidl_torch.execution.stash import SMALL_BYTES
 
 F32 = dtypes.float32
@@ -42,26 +43,24 @@ def test_an_output_has_the_strides_that_were_asked_for(anywhere, primitive, stri
 def test_the_kernel_that_makes_an_output_stores_it_in_the_wanted_strides(card):
     run = executable(of_node(Pointwise("mul", F32), *values(2, 2, 4, 4)), card, [(1, 2, 8)])
     run(list(whole_numbers(card, 2, 2, 4, 4)))
-    (routine,) = run.routines.values()
-    assert len(routine.lowered.tasks) == 1
+    (only,) = run.routines.values()
+    assert len(only.lowered.tasks) == 1
 
 
-@pytest.mark.parametrize("replay", [False, True])
-def test_one_executable_takes_inputs_in_any_strides_and_at_any_offset(anywhere, replay):
-    run = executable(of_node(Pointwise("add", F32), *values(2, 4, 8)), anywhere, None, replay)
+def test_one_executable_takes_inputs_in_any_strides_and_at_any_offset(anywhere):
+    run = executable(of_node(Pointwise("add", F32), *values(2, 4, 8)), anywhere)
     memory, other = whole_numbers(anywhere, 200), whole_numbers(anywhere, 4, 8)
     for strides, offset in [((8, 1), 0), ((8, 1), 1), ((1, 4), 0), ((0, 1), 4), ((1, 1), 0), ((20, 2), 3), ((8, 1), 0)]:
         view = memory.as_strided((4, 8), strides, offset)
         assert torch.equal(run([view, other])[0], view + other)
 
 
-@pytest.mark.parametrize("replay", [False, True])
-def test_a_write_to_an_input_that_another_overlaps_is_seen_by_no_read(anywhere, replay):
+def test_a_write_to_an_input_that_another_overlaps_is_seen_by_no_read(anywhere):
     target, source = values(2, 16, 16)
     turned = make_node(Permute((1, 0)), source)
     total = make_node(Pointwise("add", F32), target, turned.results[0])
     program = Program((target, source), (turned, total), (), (Write(target, total.results[0]),))
-    run, (x, y) = executable(program, anywhere, None, replay), whole_numbers(anywhere, 2, 16, 16)
+    run, (x, y) = executable(program, anywhere), whole_numbers(anywhere, 2, 16, 16)
     for other in (y, x, y):
         expected = x + other.T
         assert run([x, other]) == [] and torch.equal(x, expected)
@@ -74,6 +73,20 @@ def test_values_are_stashed_alike_whatever_the_strides_of_the_inputs(card):
     for x in (rows, columns):
         bundle, _ = run([x, x])
         assert torch.equal(bundle[: rows.nbytes].view(torch.float32), 2 * rows.flatten())
+
+
+def test_staging_takes_inputs_that_are_expanded_misaligned_or_written(card, monkeypatch):
+    monkeypatch.setattr(routine, "FULL_CREDIT", -1)
+    target, source = values(2, 4, 8)
+    total = make_node(Pointwise("add", F32), target, source)
+    run = executable(Program((target, source), (total,), total.results, (Write(target, source),)), card, None, True)
+    memory = whole_numbers(card, 80)
+    for strides, offset in [((0, 1), 4), ((20, 2), 0), ((8, 1), 1)]:
+        for x in whole_numbers(card, 2, 4, 8):
+            view = memory.as_strided((4, 8), strides, offset)
+            expected = x + view
+            assert torch.equal(run([x, view])[0], expected) and torch.equal(x, view)
+    assert all(each.launches.staged for each in run.routines.values())
 
 
 def test_empty_tensors_pass_through(anywhere):
@@ -132,11 +145,11 @@ def test_a_replay_overwrites_nothing_that_is_still_held(card, monkeypatch):
     record = engine.record
     monkeypatch.setattr(engine, "record", lambda *arguments: records.append(0) or record(*arguments))
     run, kept = executable(chain(3, 16), card, None, True), []
-    for _ in range(8):
+    for _ in range(FULL_CREDIT // COST_OF_A_MISS + 6):
         inputs = permutations(card, 4, 16)
         kept.append((run(inputs.copy()), chained(inputs)))
     assert all(all(map(torch.equal, *pair)) for pair in kept)
-    assert len(records) == 1  # small tensors that the caller keeps have no say in a graph's addresses
+    assert len(records) == 1  # once they are staged, small tensors have no say in a graph's addresses
 
 
 @pytest.mark.parametrize("keeps", [False, True])
@@ -148,10 +161,10 @@ def test_large_tensors_are_replayed_where_they_lie_and_only_there(card, keeps):
         nodes.append(make_node(Reduce("max", (1,), F32), nodes[-1].results[0]))
         nodes.append(make_node(Pointwise("sub", F32), nodes[-2].results[0], nodes[-1].results[0]))
     run = executable(Program((x, factor), tuple(nodes), nodes[-1].results, resident=frozenset([x])), card, None, True)
-    data, kept = whole_numbers(card, 1, size), []
+    data, scale, kept = whole_numbers(card, 1, size), torch.empty(1, 1, device=card), []
     for step in range(1, 5):
-        kept.append((run([data, torch.full((1, 1), float(step), device=card)])[0], step * (data - data.max())))
+        kept.append((run([data, scale.fill_(step)])[0], step * (data - data.max())))
         assert all(torch.equal(*pair) for pair in kept)
         del kept[: 0 if keeps else None]
-    (routine,) = run.routines.values()
-    assert any(runner.graphs for _, runner, _ in routine.steps) != keeps
+    (only,) = run.routines.values()
+    assert any(runner.graphs for _, runner, _ in only.steps) != keeps

@@ -47,9 +47,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(cupy_device, "device_at", lambda index: device)
     monkeypatch.setattr(cupy.cuda, "Stream", Stream)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda index=None: state.cupy_streams[state.card])
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: state.card)
     monkeypatch.setattr(torch.cuda, "device", on_card)
-    monkeypatch.setattr(cuda, "raw_stream_getter", lambda: state.torch_streams.__getitem__)
+    monkeypatch.setattr(cuda, "cuda_state_getters", lambda: (lambda: state.card, state.torch_streams.__getitem__, bool))
     state.where = lambda: (state.card, cupy.cuda.get_current_stream().ptr)
     return state
 
