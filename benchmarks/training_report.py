@@ -109,4 +109,4 @@ def report(results: dict[str, Figures], cold: str) -> str:
                 lines += ["", f"Geometric mean of {len(ratios)}: {mean:.2f}, from {low:.2f} to {high:.2f}."]
                 lost += [f"- {title}: {name}, {ratio:.2f}" for name, ratio in ratios.items() if loses(ratio)]
         lines.append("")
-    return "\n".join([*lines, "Rows that we lose:" if lost else "We lose no row.", *lost])
+    return "\n".join([*lines, "Rows that we lose:" if lost else "We lose none of the rows above.", *lost])

@@ -43,12 +43,20 @@ suggest_memory_format = internal("_prims_common.suggest_memory_format")
 has_storage = internal("_C._has_storage")
 dispatch_mode_count = internal("_C._len_torch_dispatch_stack")
 _in_func_transform = internal("_C._are_functorch_transforms_active")
+_forward_ad = internal("autograd.forward_ad")
 internal("autograd.forward_ad._current_level")
+_TensorGuards = internal("_C._dynamo.guards.TensorGuards")
+
+
+def tensors_like(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A quick test that other tensors have these ones' types, sizes, strides, dtypes and devices, and that PyTorch
+    would dispatch on them alike, given the modes that are on."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+    return _in_func_transform() or _forward_ad._current_level >= 0
 
 
 def cuda_state_getters() -> list[Any]:

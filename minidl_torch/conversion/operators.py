@@ -37,7 +37,8 @@ def _require_alike(input: Tensor, **others: Tensor | None) -> None:
 
 
 def _passes(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]) -> Passes:
-    return passes_for(input, weight, bias, tuple([tuple(item) if type(item) is list else item for item in settings]))
+    frozen = tuple([tuple(item) if type(item) is list else item for item in settings])
+    return passes_for(input, weight, bias, frozen, input.dtype)
 
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:

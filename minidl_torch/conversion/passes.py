@@ -17,6 +17,7 @@ from minidl.nn.functional.convolution import transposed_pass
 from minidl_torch.aten import precisions
 from minidl_torch.conversion.results import Settings, empty_gradients, empty_output, memory_format
 from minidl_torch.execution import Executable, executable
+from minidl_torch.execution.prebound import prebound
 from minidl_torch.execution.tensors import TORCH_DTYPES
 
 FLOATS = {TORCH_DTYPES[dtype]: dtype for dtype in dtypes.FLOATS}
@@ -34,7 +35,7 @@ class _Nodes(list[Node]):
 
 
 class Passes:
-    """The operands are meta tensors. Weight and bias are cast to the input's dtype, as autocast would cast them."""
+    """The operands are meta tensors. They are cast to `dtype`, as autocast would cast them."""
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class Passes:
         bias: Tensor | None,
         settings: Settings,
         device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self.input, self.weight, self.bias, self.settings, self.device = input, weight, bias, settings, device
         stride, padding, dilation, transposed, output_padding, groups = settings
@@ -53,32 +55,33 @@ class Passes:
             ).geometry
         else:
             geometry = conv_geometry(name, *shapes, stride, padding, dilation, groups)
-        self.geometry, self.dtype = geometry, FLOATS[input.dtype]
+        self.geometry, self.dtype = geometry, FLOATS[dtype]
         self.layout = memory_format(input, weight, settings, device)
         self.output = empty_output(input, weight, settings, self.layout)
-        self.casts_weight = weight.dtype is not input.dtype
-        self._executables: dict[tuple[Any, Precision], Executable] = {}
+        self.cast = [at for at, tensor in enumerate((input, weight)) if tensor.dtype is not dtype]
+        self._rounds = dtype is torch.float32  # to TF32, if PyTorch's switch allows
+        self._executables: dict[tuple[Any, Precision], Callable[[list[Tensor]], list[Tensor]]] = {}
 
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, keeps_cast: bool = False) -> list[Tensor]:
-        """The output and, if it is to be kept, the weight in the input's dtype."""
-        run = self._executable(self._make_forward, keeps_cast)
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None, keeps_casts: bool = False) -> list[Tensor]:
+        """The output and, if they are to be kept, the casts of the operands in `cast`."""
+        key = (keeps_casts, precisions().conv if self._rounds else "high")
+        run = self._executables.get(key) or self._executables.setdefault(key, prebound(self._make_forward(*key)))
         return run([input, weight] if bias is None else [input, weight, bias])
 
     def backward(self, grad: Tensor, input: Tensor, weight: Tensor, wanted: tuple[bool, ...]) -> list[Tensor]:
-        """The wanted gradients, of input, weight and bias. All three operands have the input's dtype."""
-        return self._executable(self._make_backward, wanted)([grad, input, weight])
+        """The wanted gradients, of input, weight and bias, each in its own dtype. The operands are cast already."""
+        key = (wanted, precisions().conv if self._rounds else "high")
+        run = self._executables.get(key) or self._executables.setdefault(key, prebound(self._make_backward(*key)))
+        return run([grad, input, weight])
 
-    def _executable(self, make: Callable[[Any, Precision], Executable], results: Any) -> Executable:
-        key = (results, precisions().conv if self.dtype is dtypes.float32 else "high")
-        return self._executables.get(key) or self._executables.setdefault(key, make(*key))
-
-    def _make_forward(self, keeps_cast: bool, precision: Precision) -> Executable:
+    def _make_forward(self, keeps_casts: bool, precision: Precision) -> Executable:
         given = (tensor for tensor in (self.input, self.weight, self.bias) if tensor is not None)
         nodes, inputs = _Nodes(), tuple(Value(Spec(tuple(tensor.shape), FLOATS[tensor.dtype])) for tensor in given)
         operands = [nodes.cast(value, self.dtype) for value in inputs]
         output = nodes.add((ConvInputGrad if self.settings.transposed else Conv)(self.geometry, precision), *operands)
-        program = Program(inputs, tuple(nodes), (output, operands[1]) if keeps_cast else (output,))
-        return executable(program, self.device, [self.output.stride(), None][: len(program.outputs)])
+        kept = [operands[at] for at in self.cast if keeps_casts]
+        program = Program(inputs, tuple(nodes), (output, *kept))
+        return executable(program, self.device, [self.output.stride(), *[None] * len(kept)])
 
     def _make_backward(self, wanted: tuple[bool, ...], precision: Precision) -> Executable:
         inputs = tuple(
@@ -86,7 +89,8 @@ class Passes:
         )
         (grad, input, weight), transposed, nodes, outputs = inputs, self.settings.transposed, _Nodes(), []
         if wanted[0]:
-            outputs.append(nodes.add((Conv if transposed else ConvInputGrad)(self.geometry, precision), grad, weight))
+            product = nodes.add((Conv if transposed else ConvInputGrad)(self.geometry, precision), grad, weight)
+            outputs.append(nodes.cast(product, FLOATS[self.input.dtype]))
         if wanted[1]:
             product = nodes.add(
                 ConvWeightGrad(self.geometry, precision), *((grad, input) if transposed else (input, grad))
@@ -109,17 +113,21 @@ def _meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> T
 
 
 @lru_cache(maxsize=_MAX_SIGNATURES)
-def _passes(input: Any, weight: Any, bias: Any, settings: tuple[Any, ...], device: torch.device) -> Passes:
+def _passes(
+    input: Any, weight: Any, bias: Any, settings: tuple[Any, ...], device: torch.device, dtype: torch.dtype
+) -> Passes:
     rank, named = len(weight[0]) - 2, Settings(*settings)
     if len(input[0]) != rank + 2:
         raise ShapeError(f"convolution: weight {tuple(weight[0])} needs {rank + 2} input axes, got {tuple(input[0])}")
     for label in ("stride", "padding", "dilation", "output_padding"):
         if len(values := getattr(named, label)) != rank:
             raise ShapeError(f"convolution: {label} needs a value for each of {rank} spatial axes, got {values}")
-    return Passes(_meta(*input), _meta(*weight), bias and _meta(*bias), named, device)
+    return Passes(_meta(*input), _meta(*weight), bias and _meta(*bias), named, device, dtype)
 
 
-def passes_for(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Passes:
+def passes_for(
+    input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...], dtype: torch.dtype
+) -> Passes:
     """`settings` are the fields of `Settings`, with tuples for sequences."""
     return _passes(
         (input.shape, input.stride(), input.dtype),
@@ -127,4 +135,5 @@ def passes_for(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tup
         None if bias is None else (bias.shape, bias.stride(), bias.dtype),
         settings,
         input.device,
+        dtype,
     )

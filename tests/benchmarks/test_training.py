@@ -95,8 +95,8 @@ def test_a_process_answers_raises_dies_or_is_given_up(processes):
         remote.start(*call)
         answer = remote.result()
     assert answer == "own"
-    remote.patience = 0.5
     for seconds, message in (("long", "TypeError"), (60, "no answer in 0.5 s"), (0, "ended with status -9")):
+        remote.patience = 0.5 if seconds == 60 else 60
         remote.start("sleep", seconds)
         with pytest.raises(processes.RemoteError, match=message):
             remote.result()

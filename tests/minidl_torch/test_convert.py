@@ -136,6 +136,52 @@ def test_strides_follow_pytorchs_rule(name, of_input, of_weight, place):
     assert got[2].stride() == ours.weight.stride()
 
 
+@pytest.mark.parametrize("of_input", [torch.contiguous_format, torch.channels_last])
+def test_repeated_calls_follow_their_tensors_addresses_strides_and_alignment(of_input, card):
+    ours, theirs, x = twins("1x1", card, torch.float32)
+    theirs.bfloat16().double()
+    shifted, kept = torch.randn(x.numel() + 1, device=card)[1:].view(x.shape), []
+    for call in range(6):
+        given = shifted if call == 4 else torch.randn_like(x, memory_format=of_input)
+        with torch.autocast(card.type, torch.bfloat16):
+            got = results(ours, given.requires_grad_())
+        kept += [got] * (call % 2)  # so that some addresses come back, and some are new
+        assert_close([item.double() for item in got], results(theirs, given.bfloat16().double()), torch.bfloat16)
+
+
+def test_a_repeated_call_is_right_in_another_stream_and_in_a_graph(cuda):
+    ours, theirs, x = twins("1x1", cuda)
+    stream, graph, late = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.zeros_like(x)
+    with torch.no_grad():
+        expected, _ = theirs(x), ours(late)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+            assert_close([ours(late.copy_(x))], [expected])
+        with torch.cuda.graph(graph):
+            result = ours(late)
+        late.neg_()
+        graph.replay()
+        assert_close([result], [theirs(-x)])
+
+
+def test_a_repeated_call_sees_what_has_changed_since_the_last():
+    ours, theirs, x = twins("2d", dtype=torch.float32)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float32):
+        with torch.autocast("cpu", None if dtype is torch.float32 else dtype, dtype is not torch.float32):
+            assert ours(x).dtype is ours(x).dtype is dtype
+    with Operators() as mode:
+        ours(x)
+    assert mode.seen == ["minidl.convolution.default"]
+    changes = [lambda layer: with_tangent(layer, x), lambda layer: layer(x), lambda layer: layer(torch._neg_view(x))]
+    changes += [
+        lambda layer, pair=pair: setattr(layer, *pair) or layer(x) for pair in [("bias", None), ("stride", (1, 1))]
+    ]
+    changes += [lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(16))) or layer(x)]
+    for change in changes:
+        assert_close([change(ours)], [change(theirs)], torch.float32)
+
+
 @pytest.mark.parametrize("frozen", ["input", "weight", "bias", "input weight", "weight bias"])
 def test_only_the_needed_gradients_are_made(frozen, place):
     ours, theirs, x = twins("2d", place)
@@ -151,6 +197,7 @@ def test_only_the_needed_gradients_are_made(frozen, place):
 @pytest.mark.parametrize("lowered", [False, True])
 def test_a_gradient_penalty_has_pytorchs_gradients(name, lowered, place):
     ours, theirs, x = twins(name, place, torch.float32 if lowered else torch.float64)
+    x = x.contiguous(memory_format=torch.channels_last)  # so that its cast is ours too
 
     def penalized(layer, x, lowered, with_output):
         with torch.autocast(place.type, torch.bfloat16, lowered):
