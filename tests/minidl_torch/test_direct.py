@@ -17,7 +17,7 @@ def is_direct(tensor):
 
 def test_activations_are_saved_in_one_bundle_that_a_hook_may_move_anywhere(card):
     def pack(x):
-        if x.dtype is not torch.uint8:
+        if x.dtype is not torch.uint8 or not x.numel():  # batch norm on a card saves cuDNN's reserve, which is empty
             return x
         bundles.append(x)
         return torch.cat([x[:1], x])[1:]
