@@ -101,8 +101,13 @@ def _distances(found: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -
     return dict(zip(exact, norms.tolist(), strict=True))
 
 
-def _described(found: dict[str, torch.Tensor]) -> set[str]:
-    return {f"{name} as {tensor.dtype} {tuple(tensor.shape)}" for name, tensor in found.items()}
+def _described(found: dict[str, torch.Tensor], dtype: torch.dtype) -> set[str]:
+    """An output may be float32 or `dtype`: CUDA's autocast widens an interpolation, but not in any backend's trace."""
+    described = set()
+    for name, tensor in found.items():
+        kind = dtype if name.startswith("output ") and tensor.dtype is torch.float32 else tensor.dtype
+        described.add(f"{name} as {kind} {tuple(tensor.shape)}")
+    return described
 
 
 def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, channels_last: bool = False) -> Verdict:
@@ -121,7 +126,7 @@ def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, 
         for side in sides:
             side.net.load_state_dict(net.state_dict())
         exact, eager, ours = (side.results(inputs, mode != "inference") for side in sides)
-        failures = [f"only one side has {each}" for each in sorted(_described(ours) ^ _described(eager))]
+        failures = [f"only one side has {each}" for each in sorted(_described(ours, dtype) ^ _described(eager, dtype))]
         if failures:
             break
         sizes = _distances({name: value.masked_fill(value.isfinite(), 0) for name, value in exact.items()}, exact)

@@ -68,3 +68,12 @@ def test_our_kernels_agree_on_what_the_two_graphs_pass_between_them(card, dtype)
         return nn.Sequential(*first, nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2))
 
     assert not check(Model(build, 6), card.type, dtype, "train", 4).failures
+
+
+def test_an_output_may_be_float32_in_eager_mode_alone():
+    class Widening(nn.Conv2d):
+        def forward(self, x):
+            output = super().forward(x)
+            return output if torch.compiler.is_compiling() else output.float()
+
+    assert not verdict_of(Model(lambda: Widening(3, 2, 1), 4), torch.bfloat16).failures
