@@ -12,9 +12,11 @@ def run(*arguments):
 
 
 def test_the_example_backend_passes_the_conformance_suite():
-    summary = run("-m", "pytest", "-q", "-p", "no:cacheprovider", EXAMPLE).splitlines()[-1]
-    assert " passed" in summary
-    assert "skipped" not in summary
+    lines = run("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", EXAMPLE).splitlines()
+    assert " passed" in lines[-1]
+    assert {line.rpartition(": ")[2] for line in lines if line.startswith("SKIPPED")} == {
+        "the core stands in for Attention"  # which is optional
+    }
 
 
 def test_a_model_learns_on_the_example_backend():

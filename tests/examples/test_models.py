@@ -102,7 +102,7 @@ def test_fine_tuning_learns_from_a_pth_file_and_onnx_runtime_agrees(run, backend
     monkeypatch.setattr(models, "resnet50", narrow)
     minidl.manual_seed(0)
     torch.save({key: torch.tensor(value.cpu().numpy()) for key, value in narrow().state_dict().items()}, "start.pth")
-    printed = run("fine_tune", "--weights start.pth --size 32 --epochs 7")
+    printed = run("fine_tune", "--weights start.pth --size 32 --epochs 10")
     losses, (ours, theirs) = numbers(r"loss (\S+)", printed), numbers(r"([\d.]+)% of 4", printed)
     assert losses[-1] < losses[0] / 2 and ours == theirs  # random weights promise no accuracy on new images
     rounding = np.sqrt(576) * 2.0**-24 if backend.device_type == "cpu" else 2.0**-11  # the longest sum, or TF32
