@@ -39,7 +39,9 @@ const char* launch(const void* bytes, int size, const int* grid, int cluster, in
 }
 """
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions", "-fwrapv"]
-KERNEL_FLAGS = ["-Og", "-fvisibility=hidden", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+# Linking the standard libraries would double a kernel's time, so the machine brings them for all.
+MACHINE_FLAGS = ["-O2", "-Wl,--no-as-needed"]
+KERNEL_FLAGS = ["-Og", "-nostdlib", "-fvisibility=hidden", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 
 _libc = ctypes.CDLL(None)
 _running = threading.Lock()
@@ -69,7 +71,7 @@ def _shared_library(source, key, flags, mode=ctypes.DEFAULT_MODE):
 @cache
 def _load_machine():
     source = '#include "scheduler.cpp"\n#include "instructions.cpp"\n'
-    return _shared_library(source, "machine", ["-O2"], ctypes.RTLD_GLOBAL)
+    return _shared_library(source, "machine", MACHINE_FLAGS, ctypes.RTLD_GLOBAL)
 
 
 class GuardedMemory:
