@@ -86,6 +86,7 @@ def test_an_index_out_of_range_raises_and_the_backend_carries_on(
         ((6, 37), 1, float32, "contiguous"),
         ((37, 3, 2), 0, bfloat16, "sliced"),
         ((5000,), 0, float64, "reversed"),
+        ((2, 14_100), 1, int32, "contiguous"),
         ((3, 300), 1, int32, "transposed"),
         ((9,), 0, bool_, "contiguous"),
         ((3, 0), 1, float32, "contiguous"),

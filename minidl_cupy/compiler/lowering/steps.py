@@ -8,7 +8,6 @@ from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 
 _ORDERING = header("compiler/codegen/ordering.cuh")
-_FIRST_RUN = 32  # sorted by counting
 _NONZERO_BLOCKS = 8192
 
 
@@ -70,16 +69,16 @@ def lower_sort(builder: Builder, step: Step, primitive: Sort) -> None:
     if not result.spec.size:
         return
     keys, length = builder.dense(source, order), source.shape[primitive.axis]
-    runs = [_FIRST_RUN, *(_FIRST_RUN << level for level in range(((length - 1) // _FIRST_RUN).bit_length()))]
-    sides = (target.pointer, builder.scratch(result.spec.nbytes if runs[1:] else 0))
-    sort = _ORDERING.SortPass(source.dtype)
-    kernel, grid = Kernel("sort_pass", sort), (ceil_div(result.spec.size, sort.THREADS),)
-    params = Fields(keys=keys.pointer, size=result.spec.size, length=length, descending=primitive.descending)
-    launches, previous = [], Pointer(None)
-    for number, run in enumerate(runs):
-        side = sides[(len(runs) - 1 - number) % 2]
-        launches.append(Launch(kernel, grid, sort.THREADS, Fields(params, source=previous, target=side, run=run)))
-        previous = side
+    rows, tiles, threads = result.spec.size // length, ceil_div(length, _ORDERING.SORT_TILE), _ORDERING.SORT_THREADS
+    team, merges = min(1 << ((length - 1) // _ORDERING.SORT_ITEMS).bit_length(), threads), (tiles - 1).bit_length()
+    sides = (target.pointer, builder.scratch(result.spec.nbytes if merges else 0))
+    params = Fields(keys=keys.pointer, length=length, descending=primitive.descending)
+    sort, grid = Kernel("sort_tiles", _ORDERING.SortTiles(source.dtype)), (ceil_div(rows * tiles * team, threads),)
+    launches = [Launch(sort, grid, threads, Fields(params, target=sides[merges % 2], rows=rows, team=team))]
+    for level in range(merges):
+        merge, left = Kernel("merge_runs", _ORDERING.MergeRuns(source.dtype)), merges - level
+        own = Fields(params, source=sides[left % 2], target=sides[(left - 1) % 2], run=_ORDERING.SORT_TILE << level)
+        launches.append(Launch(merge, (rows * tiles,), threads, own))
     builder.add(launches, step)
 
 
