@@ -1,32 +1,55 @@
-"""The timm and torchvision models of `benchmarks.models`: a small member of each family, with random weights."""
+"""Models with random weights: a small member of each family to check, and twelve at their full size to time."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.nn import functional as F
 
+from benchmarks.own_models import BOX_SIDES, NOISE_LEVELS, Detector, DiffusionUNet
 from benchmarks.vision import timm, torchvision
 
 CLASSES = 16
-VIDEO_FRAMES = 4
+DETECTED_CLASSES = 80
 SHALLOW = (1, 1, 1, 1)  # blocks in each stage, for models that take long to trace and only repeat themselves
 
 
 class Model(NamedTuple):
     build: Callable[[], torch.nn.Module]
     side: int  # of its images
-    task: Literal["classifier", "segmentation", "detection", "video"] = "classifier"
+    task: Literal["classifier", "segmentation", "detection", "video", "denoising", "cells"] = "classifier"
+    frames: int = 4  # of a video
+    batch: int = 128  # in which it is trained, when it is timed
 
     def inputs(self, batch: int) -> tuple[Any, ...]:
         """Random ones, on the CPU. Around 0, the first batch norm's means would be sums that cancel."""
-        frames = (VIDEO_FRAMES,) * (self.task == "video")
+        frames = (self.frames,) * (self.task == "video")
         images = torch.randn(batch, 3, *frames, self.side, self.side) + 0.5
+        if self.task == "denoising":
+            return images, torch.randint(NOISE_LEVELS, (batch,))
         if self.task != "detection":
             return (images,)
         corners = torch.rand(batch, 2, 2, 2).cumsum(2).add(torch.tensor([[0.0], [0.5]])).flatten(2) * self.side / 2.5
         targets = [{"boxes": boxes, "labels": torch.randint(1, CLASSES, (2,))} for boxes in corners]
         return list(images.sigmoid()), targets
+
+    def target(self, batch: int) -> torch.Tensor:
+        """A random one for `loss`."""
+        if self.task == "denoising":
+            return torch.randn(batch, 3, self.side, self.side)
+        if self.task == "cells":
+            cells = sum((self.side // stride) ** 2 for stride in (8, 16, 32))
+            return torch.rand(batch, BOX_SIDES + DETECTED_CLASSES, cells)
+        return torch.randint(CLASSES, (batch, *(self.side,) * 2 * (self.task == "segmentation")))
+
+
+def prediction(output: Any) -> torch.Tensor:
+    return output["out"] if isinstance(output, dict) else output
+
+
+def loss(output: Any, target: torch.Tensor) -> torch.Tensor:
+    return (F.mse_loss if target.is_floating_point() else F.cross_entropy)(prediction(output), target)
 
 
 def _timm(name: str, side: int = 64, **options: Any) -> dict[str, Model]:
@@ -44,7 +67,7 @@ def _torchvision(name: str, side: int = 64, task: Any = "classifier", **options:
     return {name: Model(partial(torchvision.models.get_model, name, num_classes=CLASSES, **options), side, task)}
 
 
-# In the order of running: forty with the slowest first, and then eight more, which a short run may not reach.
+# In the order of running: forty with the slowest first, and then more, which a short run may not reach.
 MODELS: dict[str, Model] = {
     **_torchvision("retinanet_resnet50_fpn", 128, "detection", min_size=128, max_size=128),
     **_torchvision("lraspp_mobilenet_v3_large", 64, "segmentation"),
@@ -94,4 +117,45 @@ MODELS: dict[str, Model] = {
     **_timm("dla46_c"),
     **_torchvision("fcos_resnet50_fpn", 128, "detection", min_size=128, max_size=128),
     **_timm("xception41"),
+    **_timm("convnextv2_nano", depths=SHALLOW),
+    **_timm("tf_efficientnetv2_s"),
+    **_timm("regnetz_c16"),
+    **_timm("dla34"),
+    **_timm("ghostnet_100", drop_rate=0.0),
+    **_sized("coatnet_0_rw_224", depths=(1, 1, 2, 1)),
+    **_sized("deit_base_patch16_224", depth=2),
+    **_torchvision("deeplabv3_resnet50", 32, "segmentation"),
+    "diffusion_unet": Model(partial(DiffusionUNet, (64, 64, 128), 1), 16, "denoising"),
+    "detector": Model(partial(Detector, 8, classes=DETECTED_CLASSES), 64, "cells"),
 }
+
+
+def published(name: str) -> Model:
+    """One of timm's models, or else of torchvision's, as it comes and at the size that it was made for."""
+    if timm.is_model(name):
+        config = timm.get_pretrained_cfg(name)
+        return Model(partial(timm.create_model, name), config.input_size[-1] if config else 224)
+    models = torchvision.models
+    if name in models.list_models(models.segmentation):
+        return Model(partial(models.get_model, name, weights_backbone=None), 512, "segmentation", batch=8)
+    if name in models.list_models(models.video):
+        return Model(partial(models.get_model, name), 112, "video", frames=16, batch=16)
+    if name in models.list_models(models):
+        return Model(partial(models.get_model, name), 224)
+    raise ValueError(f"{name!r} is no model of timm's, and no classifier, video or segmentation model of torchvision's")
+
+
+_PUBLISHED = """
+    tf_efficientnetv2_s regnetz_c16 ghostnet_100 coatnet_0_rw_224 swin_tiny_patch4_window7_224 deeplabv3_resnet50
+    convnextv2_nano dla34 deit_base_patch16_224 r2plus1d_18
+"""
+# Each has a small version in MODELS, under the same name.
+RACED: dict[str, Model] = {
+    "diffusion_unet": Model(DiffusionUNet, 64, "denoising", batch=32),
+    "detector": Model(partial(Detector, classes=DETECTED_CLASSES), 640, "cells", batch=32),
+    **{name: published(name) for name in _PUBLISHED.split()},
+}
+
+
+def full_size(name: str) -> Model:
+    return RACED.get(name) or published(name)
