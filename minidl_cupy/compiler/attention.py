@@ -29,7 +29,7 @@ def has_kernel(primitive: Attention, specs: list[Spec], gpu: DeviceProperties) -
     takes_sizes = all(
         x.size and x.shape[3] <= MAX_WIDTH and x.size // x.shape[3] <= MAX_COUNT for x in (query, key, value)
     )
-    return gpu.architecture == 90 and takes_types and takes_sizes and 1e-30 < primitive.scale < 1e30
+    return gpu.has.wgmma and takes_types and takes_sizes and 1e-30 < primitive.scale < 1e30
 
 
 class _Rewriter:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from minidl_cupy.device import cache as disk
+from minidl_cupy.device.capabilities import capabilities_of
 from minidl_cupy.device.headers import included_headers
 from minidl_cupy.device.kernel import Kernel
 from minidl_cupy.device.nvrtc import Answer, Job, checked, run_job
@@ -39,17 +40,17 @@ def nvrtc_version() -> tuple[int, int]:
     return checked(nvrtc.nvrtcVersion())
 
 
-def target_name(architecture: int) -> str:
-    return "sm_90a" if architecture == 90 else f"sm_{architecture}"
+def target_options(architecture: int) -> tuple[str, ...]:
+    has = capabilities_of(architecture)
+    return f"-arch=sm_{architecture}{'a' * has.wgmma}", *(f"-D{name}={value}" for name, value in has.macros.items())
 
 
 def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
-    target = target_name(architecture)
     uncached = ("--no-cache",) if nvrtc_version() >= (12, 9) else ()  # a hit in NVRTC's own cache has no log
-    options = (f"-arch={target}", *OPTIONS, *uncached)
+    options = (*target_options(architecture), *OPTIONS, *uncached)
     cubin, log = run((kernel.source, included_headers(kernel.source), options))
     if cubin is None:
-        raise CompileError(f"{kernel.operation} did not compile for {target}:\n{log}")
+        raise CompileError(f"{kernel.operation} did not compile for sm_{architecture}:\n{log}")
     if note := _UNSAFE_WGMMA.search(log):
         raise CompileError(
             f"{kernel.operation} would give wrong values as NVRTC {'.'.join(map(str, nvrtc_version()))} compiles it, "
@@ -60,7 +61,7 @@ def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = 
 
 def compile_kernel(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
     """The kernel's machine code, from the disk cache if it is there."""
-    key = disk.key_of(source_key(kernel), str(architecture), str(nvrtc_version()), *OPTIONS)
+    key = disk.key_of(source_key(kernel), str(nvrtc_version()), *target_options(architecture), *OPTIONS)
     stored = disk.read("kernels", key)
     if stored is not None:
         log, _, cubin = stored.partition(b"\0")

@@ -43,8 +43,8 @@ class CupyDevice(Device):
             properties["multiProcessorCount"],
             properties["sharedMemPerBlockOptin"],
         )
-        # From Hopper on a kernel is started while the one before it drains; `grid_dependency_sync` then waits.
-        self.overlap_launches = self.architecture >= 90
+        # Where it can be, a kernel is started while the one before it drains; `grid_dependency_sync` then waits.
+        self.overlap_launches = self.properties.has.dependent_launch
 
     def select(self) -> None:
         if runtime.getDevice() != self.index:

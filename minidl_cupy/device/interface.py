@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from minidl_cupy.device.batch import Batch
+from minidl_cupy.device.capabilities import Capabilities, capabilities_of
 from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
 
 # Where each buffer that a launch's pointers name begins: by name, or by position.
@@ -18,7 +19,6 @@ Addresses = Mapping[Any, int] | Sequence[int]
 Launcher = Callable[[Addresses], None]
 Prepare = Callable[[Iterable[Kernel]], None]
 
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _LAUNCHERS_KEPT = 1024
 _ADDRESSES_KEPT = 64  # for each tensor map; a memory pool hands out the same few again and again
 
@@ -32,9 +32,14 @@ class DeviceProperties:
     sm_count: int
     shared_bytes: int  # the most that one block may have
 
+    @property
+    def has(self) -> Capabilities:
+        return capabilities_of(self.architecture)
+
     def blocks_that_fit(self, shared_bytes: int) -> int:
         """How many blocks with this much shared memory one SM holds."""
-        return (self.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES)
+        reserved = self.has.sm_shared_bytes - self.has.block_shared_bytes
+        return (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
 
 
 class Allocation(Protocol):

@@ -27,7 +27,7 @@ class Kernel:
     name: str
     operation: Scope
     waits_itself: bool = False  # it calls `grid_dependency_sync` in every thread, after set-up that reads no buffer
-    cluster: int = 1  # adjacent blocks that run together, from sm_90 on
+    cluster: int = 1  # adjacent blocks that run together, on a card that has clusters
 
     @cached_property
     def source(self) -> str:

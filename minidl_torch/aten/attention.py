@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
+from minidl_cupy.device.capabilities import capabilities_of
 from minidl_cupy.kernels.attention.dispatch import MAX_WIDTH
 from minidl_torch.aten.library import define
 from minidl_torch.aten.table import aten
@@ -28,8 +29,11 @@ attention_backward = define(
 )
 
 
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+def has_kernels(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return capabilities_of(10 * major + minor).wgmma
 
 
 def _empty(like: Tensor, shape: tuple[int, ...], order: Any = _HEADS_INSIDE_ROWS) -> Tensor:
@@ -63,7 +67,7 @@ def _operands(kind: str, given: dict[str, Any]) -> list[Any] | None:
     mask = given.get("attn_bias", given.get("attn_mask"))
     is_taken = (
         query.dtype in (torch.float16, torch.bfloat16)
-        and is_hopper(query.device)
+        and has_kernels(query.device)
         and all(
             x is None or (x.dtype is query.dtype and not x.is_nested and x.numel()) for x in (query, key, value, mask)
         )

@@ -16,7 +16,7 @@ import pytest
 
 from minidl_cupy.device import cache as disk
 from minidl_cupy.device.cubins import CompileError, source_key
-from minidl_cupy.device.headers import HEADER_FOLDER, TENSOR_MAP
+from minidl_cupy.device.headers import HEADER_FOLDER, TENSOR_MAP, included_headers
 from minidl_cupy.device.interface import Device, DeviceProperties
 from minidl_cupy.device.kernel import round_up
 
@@ -24,9 +24,19 @@ FOLDER = Path(__file__).parent
 MEMORY_BYTES = 2 << 30
 
 # Few multiprocessors, so that small problems make persistent blocks loop.
+BLACKWELL = DeviceProperties("emulated Blackwell", 120, 4, 99 << 10)
 HOPPER = DeviceProperties("emulated Hopper", 90, 4, 227 << 10)
 AMPERE = DeviceProperties("emulated Ampere", 86, 4, 99 << 10)
 TURING = DeviceProperties("emulated Turing", 75, 4, 64 << 10)
+
+# The machine's functions that only a card with the capability may call, as a library's symbols spell them.
+NEEDED_FOR = {
+    "cp_async": [b"8emulator8cp_async"],
+    "tma": [b"8emulator11load_tensor", b"8emulator12store_tensor", b"8emulator13mbarrier_wait"],
+    "tma_multicast": [b"8emulator16multicast_tensor"],
+    "clusters": [b"8emulator12cluster_sync"],
+    "wgmma": [b"8emulator5wgmma"],
+}
 
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
@@ -48,10 +58,27 @@ _running = threading.Lock()
 
 
 @cache
+def _shim_texts():
+    return [path.read_text() for path in sorted(FOLDER.rglob("*")) if path.suffix in (".cuh", ".h", ".cpp")]
+
+
+@cache
 def _shim_key():
-    return disk.key_of(
-        *(path.read_text() for path in sorted(FOLDER.rglob("*")) if path.suffix in (".cuh", ".h", ".cpp"))
-    )
+    return disk.key_of(*_shim_texts())
+
+
+def _macros(kernel, has):
+    """Only those that the kernel tests, so that cards share a library where they can."""
+    headers = [text for name, text in included_headers(kernel.source).items() if not (FOLDER / name).exists()]
+    text = "".join([kernel.source, *headers, *_shim_texts()])
+    return [f"-D{name}={value}" for name, value in has.macros.items() if name in text]
+
+
+def _check_instructions(kernel, library, gpu):
+    code = Path(library._name).read_bytes()
+    lacking = [name for name in NEEDED_FOR if not getattr(gpu.has, name) and any(s in code for s in NEEDED_FOR[name])]
+    if lacking:
+        raise CompileError(f"{kernel.operation} needs {', '.join(lacking)}, which sm_{gpu.architecture} lacks")
 
 
 def _shared_library(source, key, flags, mode=ctypes.DEFAULT_MODE):
@@ -122,7 +149,10 @@ class EmulatedDevice(Device):
     def compiler(self):
         def build(kernel):
             entry = ENTRY.replace("KERNEL_NAME", kernel.name)
-            function = _shared_library(kernel.source + entry, source_key(kernel) + entry, KERNEL_FLAGS).launch
+            flags = KERNEL_FLAGS + _macros(kernel, self.properties.has)
+            library = _shared_library(kernel.source + entry, source_key(kernel) + entry, flags)
+            _check_instructions(kernel, library, self.properties)
+            function = library.launch
             function.restype = ctypes.c_char_p
             return function
 

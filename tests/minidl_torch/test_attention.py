@@ -17,8 +17,8 @@ ROUNDINGS = 3 * 2.0**-9  # the output, the weights and the result itself
 @pytest.fixture
 def hopper(card, monkeypatch):
     if card.type == "cpu":
-        monkeypatch.setattr(attention, "is_hopper", lambda device: True)
-    elif not attention.is_hopper(card):
+        monkeypatch.setattr(attention, "has_kernels", lambda device: True)
+    elif not attention.has_kernels(card):
         pytest.skip("needs a Hopper card")
     return card
 
@@ -107,7 +107,7 @@ def test_what_our_kernels_do_not_take_stays_in_pytorch(hopper, width, dtype):
     "backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 )
 def test_whichever_kernel_pytorch_chooses_is_replaced(cuda, backend):
-    if not attention.is_hopper(cuda):
+    if not attention.has_kernels(cuda):
         pytest.skip("needs a Hopper card")
     function = biased if backend == SDPBackend.EFFICIENT_ATTENTION else causal
     operands = leaves(cuda, *[(40, 49, 3, 4, 32), (1, 4, 49, 49)][: 1 + (function is biased)])

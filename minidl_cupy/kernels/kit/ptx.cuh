@@ -3,11 +3,15 @@
 #pragma once
 #include <kernels/kit/types.cuh>
 
+#ifndef HAS_TMA
+#error "the HAS_ macros of device/capabilities.py must be defined"
+#endif
+
 // ---- Blocks and warps
 
 // Programmatic dependent launch: waits for the previous kernel's results, then lets the next one be started early.
 DEVICE void grid_dependency_sync() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -30,7 +34,7 @@ DEVICE bool any_in_block(bool condition) { return __syncthreads_or(condition); }
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 // The same for a range of bytes, by TMA; older cards do nothing. Address and size are multiples of 16.
 DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
+#if HAS_TMA
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 #endif
 }
@@ -46,7 +50,7 @@ DEVICE float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 1
 // Two floats as a pair of 16-bit T, `low` at the lower address.
 template <class T> DEVICE u32 pack(float low, float high) {
   u32 pair;
-#if __CUDA_ARCH__ >= 800
+#if HAS_BFLOAT16
   if constexpr (same_type<T, half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
@@ -63,7 +67,7 @@ template <class T> DEVICE u32 pack(float low, float high) {
 }
 // A float's bits, rounded to the nearest TF32. Tensor cores would truncate.
 DEVICE u32 round_to_tf32(u32 bits) {
-#if __CUDA_ARCH__ >= 900  // one instruction, where rounding ties away from zero takes two
+#if HAS_TF32_NEAREST_EVEN  // one instruction, where rounding ties away from zero takes two
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -75,7 +79,7 @@ DEVICE u32 round_to_tf32(u32 bits) {
 
 // The larger or the smaller of two floats, or NaN if either is.
 template <bool LARGER> DEVICE float extreme(float a, float b) {
-#if __CUDA_ARCH__ >= 800
+#if HAS_NAN_EXTREMES
   if constexpr (LARGER) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   else asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -136,7 +140,7 @@ template <class T> DEVICE void mma_half_k(float (&d)[4], u32 a_0, u32 a_1, u32 b
 #undef MMA
 }
 
-// ---- Hopper (sm_90a): mbarriers and warp specialization
+// ---- mbarriers and warp specialization, on cards with TMA; setmaxnreg comes with wgmma
 
 DEVICE void mbarrier_init(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
 DEVICE void mbarrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
@@ -165,7 +169,7 @@ DEVICE bool elect_one() {
 template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// ---- Hopper: clusters of blocks, which run together and can read each other's shared memory
+// ---- Clusters of blocks, which run together and can read each other's shared memory
 
 // A barrier among the cluster's threads that have not exited. It waits for no access to memory.
 DEVICE void cluster_sync_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
@@ -190,12 +194,18 @@ DEVICE Vector<float, 4> load_from_cluster(u32 address, int rank) {
   return to;
 }
 
-// ---- Hopper: TMA. Coordinates have the innermost axis first; elements outside the array read as zero.
+// ---- TMA. Coordinates have the innermost axis first; elements outside the array read as zero.
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// The cluster's form is the older one. Where TMA cannot reach other blocks, only the block's form is one instruction.
+#if HAS_TMA_MULTICAST
+#define BULK_TARGET ".shared::cluster"
+#else
+#define BULK_TARGET ".shared::cta"
+#endif
 #define BULK_LOAD(mode, operands, ...) \
-  asm volatile("cp.async.bulk.tensor." mode ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], " operands ";" \
+  asm volatile("cp.async.bulk.tensor." mode BULK_TARGET ".global.mbarrier::complete_tx::bytes [%0], " operands ";" \
                ::"r"(target), "l"(&map), "r"(barrier), __VA_ARGS__ : "memory")
 // Loads a tiled map's box.
 template <int RANK> DEVICE void tma_load(u32 target, const TensorMap& map, u32 barrier, const int (&at)[RANK]) {
@@ -214,6 +224,7 @@ template <int RANK> DEVICE void tma_load_im2col(u32 target, const TensorMap& map
               "h"(offset[0]), "h"(offset[1]), "h"(offset[2]));
 }
 #undef BULK_LOAD
+#undef BULK_TARGET
 // Loads a box once for all the cluster's blocks that have a bit in `ranks`. Each gets it at `target`, and at `barrier`.
 DEVICE void tma_load_multicast(u32 target, const TensorMap& map, u32 barrier, const int (&at)[5], u16 ranks) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "

@@ -30,7 +30,7 @@ def _vectors(problem: MatmulProblem) -> tuple[int, ...]:
 
 
 def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple[str, Scope]]:
-    dtype, has_cp_async = problem.dtype, gpu.architecture >= 80
+    dtype, has_cp_async = problem.dtype, gpu.has.cp_async
     yield "fma", _FMA.Fma(dtype, has_cp_async)
     if has_cp_async and problem.allows_tensor_cores:
         shortest = min(_vectors(problem)[:2]) * dtype.itemsize

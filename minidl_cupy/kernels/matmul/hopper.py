@@ -246,7 +246,7 @@ def serves(problem: MatmulProblem, gpu: DeviceProperties) -> bool:
     def suits_tma(matrix: Matrix) -> bool:
         return matrix.alignment(problem.dtype) == 16 and matrix.pitch > 0 and min(matrix.batch_strides, default=0) >= 0
 
-    if gpu.architecture != 90 or not problem.allows_tensor_cores or not problem.k:
+    if not gpu.has.wgmma or not problem.allows_tensor_cores or not problem.k:
         return False
     only_a_is_transposed = problem.a.transposed and not problem.b.transposed
     return suits_tma(problem.a) and suits_tma(problem.b) and not (problem.dtype is float32 and only_a_is_transposed)

@@ -48,7 +48,7 @@ class Block:
 
 def plans(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     y, x = images.y, images.x
-    if gpu.architecture < 80 or images.itemsize != 2 or images.channels % 8 or images.problem.splits:
+    if not gpu.has.mma_k16 or images.itemsize != 2 or images.channels % 8 or images.problem.splits:
         return
     if max(y.down, y.up, x.down, x.up) > 1 or images.taps < _MIN_TAPS or max(y.taps, x.taps) > _MAX_FILTER_SIDE:
         return
@@ -71,7 +71,7 @@ def _toeplitz(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue, rows
     if not (block := Block(images, gpu, storage, rows, columns)).resident:
         return None
     # Early loads need registers, and pay where they cover much of a tile. Otherwise a second wave evens the SMs out.
-    has_registers = gpu.architecture >= 90 and not epilogue.is_fused
+    has_registers = not gpu.has.extra_registers and not epilogue.is_fused
     early = has_registers and block.thread_loads(storage.Layout) <= (3 if whole_rows else 2)
     grid = block.grid(waves=1 if early or epilogue.gathers_statistics else 2)
     shape = {"R": y.taps, "S": x.taps, "DEPTH": depth, "ACROSS": across, "Band": _TOEPLITZ.Band(panels, low, high)}

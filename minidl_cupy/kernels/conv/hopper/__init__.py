@@ -10,7 +10,7 @@ from minidl_cupy.tuning.problem import Epilogue, Problem
 
 
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
-    if gpu.architecture != 90 or not problem.allows_tensor_cores:
+    if not gpu.has.wgmma or not problem.allows_tensor_cores:
         return
     problem, epilogue = folded(problem, epilogue)
     geometry = problem.geometry

@@ -27,7 +27,7 @@ def _vectors(problem: Problem, walk: Walk) -> list[int]:
 
 def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[tuple[str, Scope]]:
     """Each algorithm's name, and its `BlockMma`."""
-    dtype, has_cp_async = problem.dtype, gpu.architecture >= 80
+    dtype, has_cp_async = problem.dtype, gpu.has.cp_async
     yield "fma:64x64", _FMA.Fma(dtype, ASYNC=has_cp_async)
     if not (has_cp_async and problem.allows_tensor_cores):
         return

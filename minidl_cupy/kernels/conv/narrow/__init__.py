@@ -14,7 +14,7 @@ _NARROW_CHANNELS = 64
 
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     narrower = min(problem.geometry.group_in_channels, problem.geometry.group_out_channels)
-    if gpu.architecture < 80 or not problem.allows_tensor_cores or not 2 <= narrower <= _NARROW_CHANNELS:
+    if not gpu.has.cp_async or not problem.allows_tensor_cores or not 2 <= narrower <= _NARROW_CHANNELS:
         return
     if walk := walk_of(problem):
         kernel = wgrad if problem.conv_pass == "weight_grad" else fprop_dgrad

@@ -42,7 +42,7 @@ def _stack(walk: Walk, source: Operand, rows: int, warp_n: int, tap_vectors: int
 def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk) -> Iterator[Workload]:
     cost, groups, dtype, pointer = CostModel("narrow", gpu), problem.geometry.groups, problem.dtype, problem.operands[0]
     sources, results = problem.shape_of(pointer)[-1], problem.shape_of(problem.result)[-1]
-    quad_statistics_bytes, uses_tma = 4 * statistics_bytes(epilogue, width=8), gpu.architecture == 90
+    quad_statistics_bytes, uses_tma = 4 * statistics_bytes(epilogue, width=8), gpu.has.tma
     for rows, warp_n in _WARP_TILES:
         order = _HEADER.ChannelOrder(warp_n)
         tilings = channel_tilings(groups, sources // groups, results // groups, _VECTOR_BYTES // dtype.itemsize, warp_n)

@@ -36,7 +36,7 @@ def _stack(walk: Walk, input: Operand, gradient: Operand, rows: int, m_fragments
 
 
 def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk) -> Iterator[Workload]:
-    cost, geometry, dtype, uses_tma = CostModel("narrow", gpu), problem.geometry, problem.dtype, gpu.architecture == 90
+    cost, geometry, dtype, uses_tma = CostModel("narrow", gpu), problem.geometry, problem.dtype, gpu.has.tma
     if geometry.out_channels * dtype.itemsize % _HEADER.VECTOR_BYTES or (problem.splits or 0) > MAX_GRID_Y:
         return
     groups = (geometry.groups, geometry.group_in_channels, geometry.group_out_channels)

@@ -22,7 +22,7 @@ class Tiling:
         self.layer, self.patches, self.warps, self.warp_m, self.tile_n = layer, patches, warps, warp_m, tile_n
         self.k_steps = ceil_div(patches.entries * layer.itemsize, _HEADER.K_STEP_BYTES)
         self.n_tiles = ceil_div(layer.out_channels, tile_n)
-        spare = 48 if layer.gpu.architecture < 120 else 64  # the compiler needs more for sm_120
+        spare = 48 + layer.gpu.has.extra_registers
         registers = max((warp_m + _HEADER.MMA_M) * tile_n // WARP + spare, 96)
         self.min_blocks = blocks_by_registers(warps, registers + tile_n * layer.epilogue.gathers_statistics)
         # Where every tile can have a block of its own, nothing needs a second stage.

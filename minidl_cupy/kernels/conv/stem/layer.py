@@ -42,7 +42,7 @@ class Layer(NamedTuple):
 def layer_of(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Layer | None:
     """None if the family does not serve the problem."""
     geometry, itemsize, axes = problem.geometry, problem.dtype.itemsize, problem.geometry.window.axes
-    if gpu.architecture < 80 or not problem.allows_tensor_cores or geometry.groups > 1 or len(axes) > 2:
+    if not gpu.has.cp_async or not problem.allows_tensor_cores or geometry.groups > 1 or len(axes) > 2:
         return None
     longest_row = max(axis.input + axis.before + abs(axis.after) + axis.stride for axis in axes)
     too_wide = geometry.in_channels > _MAX_IN_CHANNELS or geometry.out_channels > _MAX_OUT_CHANNELS

@@ -194,6 +194,6 @@ TILE_CASES = [
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tile", "dtype", "transposed"), TILE_CASES, ids=lambda value: getattr(value, "name", None))
 def test_every_wgmma_tile_is_exact_with_a_fused_bias(card, device, tile, dtype, transposed):
-    if device.properties.architecture != 90:
-        pytest.skip("these kernels need sm_90")
+    if not device.properties.has.wgmma:
+        pytest.skip("these kernels need wgmma")
     check_tile(tile, dtype, transposed, batch=128)

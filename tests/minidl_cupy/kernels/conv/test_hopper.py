@@ -22,8 +22,8 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def _needs_hopper(device):
-    if device.properties.architecture != 90:
-        pytest.skip("these kernels need sm_90")
+    if not device.properties.has.wgmma:
+        pytest.skip("these kernels need wgmma")
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from minidl.core import dtypes
 from minidl_cupy.tuning.problem import PASSES
-from tests.emulator.device import AMPERE, HOPPER, TURING
+from tests.emulator.device import AMPERE, BLACKWELL, HOPPER, TURING
 from tests.minidl_cupy.kernels.conv.harness import (
     check_family,
     check_plan,
@@ -56,6 +56,16 @@ def test_tiles_load_by_cp_async_before_hopper(device, name, dtype, conv_pass):
     check_plan(device, problem, plan, integers=False)
 
 
+@pytest.mark.parametrize("conv_pass", PASSES)
+def test_blackwell_loads_by_tma_into_its_smaller_shared_memory(device, conv_pass):
+    problem = layer("dense", conv_pass)
+    plan = best_plan(problem, BLACKWELL)
+    assert "TmaLoader" in plan.launches[0].kernel.operation.name
+    if not device.properties.has.tma:
+        pytest.skip("this kernel needs TMA")
+    check_plan(device, problem, plan)
+
+
 @pytest.mark.parametrize("name", ["half a K step", "groups of 24"])
 def test_bias_and_statistics_reach_every_channel(device, name):
     check_family(device, layer(name, "forward"), "narrow", limit=1, bias=True, statistics=True)
@@ -84,7 +94,7 @@ def test_declines_what_it_cannot_serve():
 
 @given(
     conv_pass=st.sampled_from(PASSES),
-    gpu=st.sampled_from([HOPPER, AMPERE]),
+    gpu=st.sampled_from([HOPPER, AMPERE, BLACKWELL]),
     sizes=st.tuples(st.integers(1, 4096), st.integers(5, 600), st.integers(5, 600)),
     channels=st.sampled_from([8, 16, 24, 32]),
     groups=st.integers(1, 40),

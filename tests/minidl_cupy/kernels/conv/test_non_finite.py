@@ -71,8 +71,8 @@ def test_cells_and_whole_samples_stay_within_their_reach(device, name, conv_pass
 @pytest.mark.parametrize("ending", ["-halo", "-halo-split4"])
 @pytest.mark.parametrize("batch", [3, 12], ids=["one launch", "split-K"])
 def test_a_halo_keeps_an_edge_from_the_taps_that_never_read_it(device, batch, ending):
-    if device.properties.architecture != 90:
-        pytest.skip("these kernels need sm_90")
+    if not device.properties.has.wgmma:
+        pytest.skip("these kernels need wgmma")
     problem = make_problem("weight_grad", (batch, 12, 10, 80), (144, 3, 3, 40), padding=1, groups=2)
     plans = plans_of(problem, replace(device.properties, sm_count=132), "wgmma")
     (plan,) = (plan for plan in plans if plan.algorithm.endswith(ending))

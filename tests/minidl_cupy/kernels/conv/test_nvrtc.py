@@ -11,26 +11,25 @@ from benchmarks.shapes import table_layers
 from minidl.core import dtypes
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import compile_kernel
-from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.tuning.problem import PASSES, Problem
+from tests.cards import BY_ARCHITECTURE
 from tests.minidl_cupy.kernels.conv.fused import fused_plans
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
-SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 EVERY_VARIANT = bool(os.environ.get("MINIDL_COMPILE_ALL"))
 SOME_TARGETS = {dtypes.bfloat16: (75, 90), dtypes.float16: (80, 120), dtypes.float32: (89, 90, 100)}
 TARGETS = [
     (architecture, dtype)
     for dtype in dtypes.FLOATS
-    for architecture in (SHARED_KIB if EVERY_VARIANT else SOME_TARGETS.get(dtype, ()))
+    for architecture in (BY_ARCHITECTURE if EVERY_VARIANT else SOME_TARGETS.get(dtype, ()))
 ]
 
 
 def kernels_for(architecture, dtype):
     """A covering set has one variant of each kernel template for each pass, with and without a cluster."""
-    gpu = DeviceProperties("test", architecture, 132, SHARED_KIB[architecture] << 10)
+    gpu = BY_ARCHITECTURE[architecture]
     kernels = {}
     for problem in (Problem(conv_pass, layer.geometry, dtype) for layer in table_layers() for conv_pass in PASSES):
         plans = candidate_plans(problem, gpu)

@@ -18,7 +18,7 @@ CASES = {
 
 @pytest.fixture
 def device(device):
-    if device.properties.architecture < 80:
+    if not device.properties.has.cp_async:
         pytest.skip("padding serves the tensor cores")
     return device
 

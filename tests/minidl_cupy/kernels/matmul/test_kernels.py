@@ -38,7 +38,7 @@ class Case(NamedTuple):
         """None if the card has no such kernel."""
         plans = plans_of(self.problem, replace(gpu, sm_count=self.sm_count), self.kind)
         found = [plan for plan in plans if re.search(self.pattern, plan.algorithm)]
-        assert found or gpu.architecture != 90, [plan.algorithm for plan in plans]
+        assert found or not gpu.has.wgmma, [plan.algorithm for plan in plans]
         return found[0] if found else None
 
 
@@ -82,8 +82,8 @@ def test_bands_of_unequal_width_cover_every_tile(device, monkeypatch):
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad", "weight_grad"])
 def test_a_1x1_convolution_is_a_matrix_product(device, conv_pass):
-    if device.properties.architecture != 90:
-        pytest.skip("these kernels need sm_90")
+    if not device.properties.has.wgmma:
+        pytest.skip("these kernels need wgmma")
     problem = conv.make_problem(conv_pass, (3, 7, 5, 72), (40, 1, 1, 72))
     conv.check_family(device, problem, "matmul:", limit=1, bias=conv_pass == "forward")
     for other in ({"stride": 2}, {"padding": 1}, {"stride": 3, "padding": 7}):

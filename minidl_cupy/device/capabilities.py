@@ -1,0 +1,62 @@
+"""What each compute capability has. Planners ask `gpu.has.tma`, and headers `#if HAS_TMA`; neither tests a number."""
+
+from functools import cache
+from typing import NamedTuple
+
+
+class Capabilities(NamedTuple):
+    """Every card has ldmatrix, and mma.sync in the shape m16n8k8 for float16."""
+
+    block_shared_bytes: int  # the most that one block may have
+    sm_shared_bytes: int  # the rest is what the driver reserves for each block
+    sm_threads: int
+    extra_registers: int = 0  # about how many more a thread needs than on Hopper, where the planners count them
+
+    cp_async: bool = False
+    mma_k16: bool = False  # mma.sync in the shape m16n8k16
+    bfloat16: bool = False  # its conversions, and its MMAs
+    tf32: bool = False
+    nan_extremes: bool = False  # max.NaN and min.NaN
+    tf32_nearest_even: bool = False
+    stmatrix: bool = False
+    dependent_launch: bool = False
+    tma: bool = False  # with its mbarriers, the proxy fence and elect.sync
+    tma_multicast: bool = False  # TMA writes the shared memory of other blocks
+    clusters: bool = False
+    wgmma: bool = False  # with setmaxnreg
+
+    @property
+    def instructions(self) -> frozenset[str]:
+        return frozenset(name for name, value in self._asdict().items() if value is True)
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the compiler defines for the headers."""
+        return {f"HAS_{name.upper()}": int(value) for name, value in self._asdict().items() if type(value) is bool}
+
+
+def _row(block_kib: int, sm_kib: int, sm_threads: int, extra_registers: int, instructions: str) -> Capabilities:
+    flags = dict.fromkeys(instructions.split(), True)
+    return Capabilities(block_kib << 10, sm_kib << 10, sm_threads, extra_registers, **flags)
+
+
+_FROM_AMPERE = "cp_async mma_k16 bfloat16 tf32 nan_extremes"
+_FROM_HOPPER = f"{_FROM_AMPERE} tf32_nearest_even stmatrix dependent_launch tma clusters"
+
+CAPABILITIES = {
+    75: _row(64, 64, 1024, 8, ""),
+    80: _row(163, 164, 2048, 8, _FROM_AMPERE),
+    86: _row(99, 100, 1536, 8, _FROM_AMPERE),
+    87: _row(163, 164, 1536, 8, _FROM_AMPERE),
+    89: _row(99, 100, 1536, 8, _FROM_AMPERE),
+    90: _row(227, 228, 2048, 0, f"{_FROM_HOPPER} tma_multicast wgmma"),
+    100: _row(227, 228, 2048, 0, f"{_FROM_HOPPER} tma_multicast"),
+    110: _row(227, 228, 1536, 0, f"{_FROM_HOPPER} tma_multicast"),
+    120: _row(99, 100, 1536, 16, _FROM_HOPPER),
+}
+
+
+@cache
+def capabilities_of(architecture: int) -> Capabilities:
+    """`architecture` is 90 for compute capability 9.0. One with no row of its own takes the row before it."""
+    return CAPABILITIES[max((known for known in CAPABILITIES if known <= architecture), default=min(CAPABILITIES))]
