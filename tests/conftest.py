@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -23,6 +24,11 @@ def backend_or_skip(name):
         return get_backend(name)
     except BackendUnavailableError as error:
         pytest.skip(str(error))
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk through PyTorch and thousands of tests, which stay to the end."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
