@@ -2,11 +2,11 @@
 
 from minidl.core.program import Program
 from minidl.fusion.grouping import form_groups
-from minidl.fusion.ir import Access, Computed, Expression, FusedProgram, Group, Operand, Reduction, Step
+from minidl.fusion.ir import Access, Computed, Expression, FusedProgram, Group, Link, Operand, Reduction, Step
 from minidl.fusion.normalize import normalize
 from minidl.fusion.ordering import order_units
 
-__all__ = ["Access", "Computed", "Expression", "FusedProgram", "Group", "Operand", "Reduction", "Step", "fuse"]
+__all__ = ["Access", "Computed", "Expression", "FusedProgram", "Group", "Link", "Operand", "Reduction", "Step", "fuse"]
 
 
 def fuse(program: Program, in_place: bool = True) -> FusedProgram:

@@ -98,6 +98,11 @@ class Draft:
         return self.anchor is not None and isinstance(self.anchor.primitive, PRODUCTS)
 
     @property
+    def channel_axis(self) -> int:
+        """Of a product."""
+        return len(self.shape) - 1 if self.anchor and isinstance(self.anchor.primitive, Matmul) else 1
+
+    @property
     def can_fail(self) -> bool:
         return any(node.can_fail for part in (self.body, self.finale) if part for node in part.nodes)
 
@@ -115,7 +120,7 @@ class Draft:
             return False
         if not self.is_product:
             return True
-        channels = len(self.shape) - 1 if self.anchor and isinstance(self.anchor.primitive, Matmul) else 1
+        channels = self.channel_axis
         all_but_channels = tuple(axis for axis, size in enumerate(self.shape) if axis != channels and size != 1)
         ops = [primitive.op, *(reduction.primitive.op for reduction in self.reductions)]
         return (

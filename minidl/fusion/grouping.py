@@ -11,6 +11,7 @@ from typing import NamedTuple
 from minidl.core.primitives import Check, MaxPool, Pointwise, Reduce, Scatter
 from minidl.core.program import Value
 from minidl.core.spec import Shape
+from minidl.fusion.chains import RowsAhead
 from minidl.fusion.cut import Choice, Knowledge, choose_cut, loads_of, nodes_of, total_cost
 from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
 from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes, rank_of
@@ -57,6 +58,7 @@ class _Grouper:
         # In a whole step the updates stay free of other work, so that they can all share the last launch.
         self.updates = {write.source for write in program.writes} if program.replayed else program.guarded
         self.guarded = program.guarded
+        self.rows_ahead = RowsAhead(program.steps)
 
     def visit(self, step: Computed | Step) -> None:
         if isinstance(step, Computed):
@@ -122,6 +124,8 @@ class _Grouper:
             for host in self.hosts(root, shape, alone)
             if host.part is host.part.draft.body and host.part.draft.can_reduce(primitive, reduced(host.axes))
         )
+        if primitive.op == "sum":
+            hosts = (host for host in hosts if not self.rows_ahead.will_take(results[0], host.part.draft))
         part, axes, choice = _best(hosts) or (self.start(shape).body, own_axes(shape), alone)
         self.extend(part, choice)
         draft = part.draft

@@ -132,11 +132,33 @@ class Expression(NamedTuple):
     def reads(self) -> list[Value]:
         return [access.value for access in self.loads] + [table.value for table in self.tables]
 
+    def through(self, outer: Axes) -> "Expression":
+        loads, stores = (tuple([access.through(outer) for access in part]) for part in (self.loads, self.stores))
+        return Expression(loads, tuple([node.through(outer) for node in self.nodes]), stores)
+
 
 class Reduction(NamedTuple):
     primitive: Reduce
     operand: Access
     results: tuple[Access, ...]
+
+    def through(self, outer: Axes) -> "Reduction":
+        results = tuple([result.through(outer) for result in self.results])
+        return Reduction(self.primitive, self.operand.through(outer), results)
+
+
+class Link(NamedTuple):
+    """A group's place in a chain: consecutive groups that one kernel may run, a row of `shape` at a time.
+
+    Each of them reduces along `row_axes`, or sums along all the other axes, or reduces nothing. Of what they store,
+    they read only what belongs to the same element or the same row.
+    """
+
+    shape: Shape
+    row_axes: tuple[int, ...]
+    axes: Axes  # the chain's axis for each of the group's
+    private: frozenset[Value]  # stored for the chain's own groups alone
+    is_last: bool
 
 
 class Group(NamedTuple):
@@ -154,6 +176,17 @@ class Group(NamedTuple):
     reduced_axes: tuple[int, ...] = ()
     reductions: tuple[Reduction, ...] = ()
     finale: Expression = Expression()
+    link: Link | None = None
+
+    def through(self, outer: Axes, shape: Shape) -> "Group":
+        """The same group, which must have no anchor, on a domain of `shape`."""
+        return self._replace(
+            shape=shape,
+            body=self.body.through(outer),
+            reduced_axes=tuple(sorted(moved for axis in self.reduced_axes if (moved := outer[axis]) is not None)),
+            reductions=tuple([reduction.through(outer) for reduction in self.reductions]),
+            finale=self.finale.through(outer),
+        )
 
     @property
     def anchor_reads(self) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Puts units in order, decides which writes can go in place, and gathers small groups into shared stages."""
+"""Puts units in order, decides which writes can go in place, links chains, and gathers small groups into stages."""
 
 import heapq
 from collections import defaultdict
@@ -6,12 +6,14 @@ from collections.abc import Container
 
 from minidl.core.primitives import Collective, Concat, UnpackBits, View
 from minidl.core.program import Value, Write
+from minidl.fusion.chains import find_chains
 from minidl.fusion.drafts import Dependencies
 from minidl.fusion.ir import Access, Expression, FusedProgram, Group, Operand, Step, Unit
 from minidl.fusion.normalize import NormalProgram, copy_of
 
 # Casts of weights that are no outputs take memory for longer if they run first.
 MOST_EARLY_BYTES = 64 << 20
+MOST_LAST_REDUCTIONS = 8
 
 
 def _is_view(unit: Unit) -> bool:
@@ -93,12 +95,12 @@ class _Schedule:
         self.graph.add_edges(others, writer)
         return True
 
-    def deferred(self, order: list[int]) -> set[int]:
+    def deferred(self, order: list[int], pinned: Container[int]) -> set[int]:
         """The units that only other such units wait for, and that keep no large array alive by waiting."""
         found: set[int] = set()
         for index in reversed(order):
             unit = self.units[index]
-            if index in self.barriers or not self.graph.children[index] <= found:
+            if index in self.barriers or index in pinned or not self.graph.children[index] <= found:
                 continue
             if isinstance(unit, Step):
                 can_wait = isinstance(unit.primitive, View | Concat)
@@ -128,12 +130,30 @@ class _Schedule:
                     room -= extra
         return found
 
+    def chains(self, program: NormalProgram, early: list[int]) -> dict[int, dict[int, Group]]:
+        """The chain of each unit that is in one."""
+        order = _topological(self.graph.children, set(early))
+        # One row's store could reach a target before another row has read it.
+        writers = {self.makers[source] for target, source in program.writes if self.readers[target]}
+        writers.update(self.makers[source] for source in self.guarded)
+        # Many reductions at the end, such as one for each parameter, do better to share their launches.
+        last = [at for at in self.deferred(order, ()) if isinstance(unit := self.units[at], Group) and unit.reductions]
+        apart = writers.union(last if len(last) > MOST_LAST_REDUCTIONS else ())
+        kept = {*(operand.value for operand in program.outputs), *(source for _, source in program.writes)}
+        chains = find_chains(self.units, [index for index in order if index not in apart], self.graph, kept)
+        return {index: chain for chain in chains for index in chain}
+
     def stages(self, program: NormalProgram) -> list[tuple[Unit, ...]]:
         early = self.early(program)
+        chains = self.chains(program, early)
         order = _topological(self.graph.children, set(early))
-        deferred = self.deferred(order)
+        deferred = self.deferred(order, chains)
         stages: list[tuple[Unit, ...]] = [tuple(self.units[index] for index in early)]
-        stages += [(self.units[index],) for index in order if index not in deferred]
+        for index in order:
+            if index in chains:
+                stages += [(group,) for group in chains[index].values() if index == min(chains[index])]
+            elif index not in deferred:
+                stages.append((self.units[index],))
         levels = dict.fromkeys(deferred, 0)
         by_level: dict[int, list[Unit]] = defaultdict(list)
         for index in filter(deferred.__contains__, order):

@@ -24,19 +24,20 @@ from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
 
 SHAPES = [(2, 8, 4, 4), (3, 8, 5, 2), (40, 8), (6, 5), (2, 3, 4)]
+ROW_SHAPES = [(70, 24), (3, 5, 197), (11, 776), (2, 16, 3, 4), (3, 2056), (9, 9), (1, 40)]
 FLOATS = [dtypes.float32, dtypes.bfloat16]
 LARGEST = 16  # products and sums are clamped to this, which keeps all whole numbers exact in bfloat16
 
 
 class Drawing:
     def __init__(self, draw, shape, convolves):
-        self.draw, self.nodes = draw, []
+        self.draw, self.nodes, self.wanted = draw, [], []
         per_channel = (1, shape[1], *[1] * (len(shape) - 2))
         self.inputs = [Value(Spec(size, self.pick(FLOATS))) for size in (shape, shape, per_channel)]
         self.values = list(self.inputs)
         self.moves = [self.binary] * 5 + [self.select, self.cast, self.reduce, self.reduce, self.centre, self.permute]
         self.moves += [self.reshape, self.slice_and_pad, self.concat, self.gather, self.pool, self.pool]
-        self.moves += [self.between_reshapes, self.late_mask, self.late_mask]
+        self.moves += [self.between_reshapes, self.late_mask, self.late_mask, self.normalize, self.normalize]
         self.moves += [self.convolve] * 3 * convolves
 
     def pick(self, choices):
@@ -85,6 +86,18 @@ class Drawing:
         reduced = self.reduce(x)
         self.values.append(reduced)
         return self.clamped(self.add(Pointwise("sub", x.spec.dtype), x, self.add(Broadcast(x.spec.shape), reduced)))
+
+    def normalize(self, x):
+        """Two rounds along the rows, as in a softmax, and then perhaps a sum over them, as for a norm's weight."""
+        rank = len(x.spec.shape)
+        axes = self.pick([(rank - 1,), (rank - 1,), (min(1, rank - 1),), tuple(range(rank))[-2:]])
+        others, source = tuple(axis for axis in range(rank) if axis not in axes), x
+        for _ in range(self.pick([1, 2])):
+            self.values.append(self.clamped(self.add(Reduce(self.pick(["sum", "max"]), axes, dtypes.float32), x)))
+            x = self.clamped(self.add(Pointwise("sub", self.pick(FLOATS)), self.binary(x), self.values[-1]))
+        for summed in self.pick([(), (x,), (source, x)]) if others else ():
+            self.wanted.append(self.add(Reduce("sum", others, dtypes.float32), summed))
+        return x
 
     def permute(self, x):
         return self.add(Permute(tuple(self.draw(st.permutations(range(len(x.spec.shape)))))), x)
@@ -153,11 +166,15 @@ class Drawing:
 
 
 @st.composite
-def programs(draw, most_moves=8, convolves=True):
-    drawing = Drawing(draw, draw(st.sampled_from(SHAPES)), convolves)
-    for _ in range(draw(st.integers(3, most_moves))):
+def programs(draw, most_moves=8, convolves=True, rows=False):
+    """With `rows`, it starts with a norm's work."""
+    drawing = Drawing(draw, draw(st.sampled_from(ROW_SHAPES if rows else SHAPES)), convolves)
+    if rows:
+        drawing.values.append(drawing.normalize(drawing.values[0]))
+        drawing.wanted.append(drawing.values[-1])
+    for _ in range(draw(st.integers(0 if rows else 3, most_moves))):
         drawing.values.append(drawing.pick(drawing.moves)(drawing.pick(drawing.values[:-4:-1])))
-    outputs = (drawing.values[-1], *draw(st.lists(st.sampled_from(drawing.values), max_size=2)))
+    outputs = (drawing.values[-1], *drawing.wanted, *draw(st.lists(st.sampled_from(drawing.values), max_size=2)))
     writes = []
     for target in drawing.inputs[:3]:
         sources = [value for value in reversed(drawing.values) if value.spec.shape == target.spec.shape]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from minidl.core.primitives import Check, Pointwise
-from minidl.fusion import Access, Step
+from minidl.fusion import Access, Group, Step
 from minidl.fusion.ir import NORMAL_CDF
 from minidl.numpy_backend import NumpyBackend
 
@@ -94,4 +94,7 @@ def evaluate(fused, inputs):
     for stage in fused.stages:
         for unit in reversed(stage):
             machine.run_unit(unit)
+            if isinstance(unit, Group) and unit.link and unit.link.is_last:
+                for value in unit.link.private:
+                    del machine.memory[value]
     return [*map(machine.whole, fused.outputs), *(machine.memory[value] for value in fused.inputs)]

@@ -59,7 +59,7 @@ def prologue_strides(array: Array, access: Access, rank: int) -> tuple[Strides, 
     return strides[:2] + (0,) * (rank - 2), strides[2:]
 
 
-def _register_type(dtype: DType) -> str:
+def register_type(dtype: DType) -> str:
     return c_type(compute_dtype(dtype))
 
 
@@ -67,15 +67,15 @@ def reducer_type(reductions: Sequence[Reduction], count: str) -> str:
     if not reductions:
         return "NoReducer"
     primitive: Reduce = reductions[0].primitive
-    first = _REDUCERS[primitive.op].format(_register_type(primitive.dtype), count)
+    first = _REDUCERS[primitive.op].format(register_type(primitive.dtype), count)
     return f"Both<{first}, {reducer_type(reductions[1:], count)}>" if reductions[1:] else first
 
 
-def _reducer_path(number: int, total: int) -> str:
+def reducer_path(number: int, total: int) -> str:
     return ".second" * number + (".first" if number < total - 1 else "")
 
 
-class _Name(NamedTuple):
+class Name(NamedTuple):
     """How lane `i` of a value is spelled. A fixed value is the same for all of a thread's steps."""
 
     text: str
@@ -88,7 +88,7 @@ class _Name(NamedTuple):
 
 
 @dataclass
-class _Block:
+class Block:
     """Statements on whole vectors, then a loop over lanes, then more on vectors."""
 
     before: list[str] = field(default_factory=list)
@@ -96,11 +96,11 @@ class _Block:
     after: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
-        loop = ["EACH_LANE {", *_indent(self.lanes), "}"] if self.lanes else []
+        loop = ["EACH_LANE {", *indent(self.lanes), "}"] if self.lanes else []
         return [*self.before, *loop, *self.after]
 
 
-def _indent(lines: list[str]) -> list[str]:
+def indent(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
@@ -109,15 +109,15 @@ class BodyWriter:
         self.domain, self.arrays = domain, arrays
         self.members = Members(domain.wide)
         self.addressing = Addressing(domain, self.members)
-        self.names: dict[Access, _Name] = {}
+        self.names: dict[Access, Name] = {}
         self.name_count = 0
         self.headers: set[str] = set()
         self.state = [f"Index {self.addressing.coordinates[dim.axis]};" for dim in domain.fixed]
         self.fetched: list[str] = []
         self.reducers = "NoReducer"
-        self.opening = _Block(self.addressing.split(domain.fixed))
+        self.opening = Block(self.addressing.split(domain.fixed))
         self.fetching = self.addressing.split(domain.swept, "[[maybe_unused]] const Index ")
-        self.storing = _Block(list(self.fetching))
+        self.storing = Block(list(self.fetching))
 
     def locate(self, operand: Operand) -> Array:
         return locate(self.arrays, operand)
@@ -126,10 +126,10 @@ class BodyWriter:
         self.name_count += 1
         return f"v{self.name_count}"
 
-    def take_lanes(self, access: Access, vector: str, block: _Block) -> None:
+    def take_lanes(self, access: Access, vector: str, block: Block) -> None:
         name, dtype = self.new_name(), access.value.spec.dtype
-        block.before.append(f"const auto {name} = convert<{_register_type(dtype)}>({vector});")
-        self.names[access] = _Name(f"{name}[i]", dtype, False)
+        block.before.append(f"const auto {name} = convert<{register_type(dtype)}>({vector});")
+        self.names[access] = Name(f"{name}[i]", dtype, False)
 
     def fetch(self, type_name: str, source: str) -> str:
         name = self.new_name()
@@ -145,25 +145,25 @@ class BodyWriter:
             self.take_lanes(access, self.fetch(lanes, source), self.storing)
             return
         name = self.new_name()
-        self.state.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
-        self.opening.before.append(f"{name} = convert<{_register_type(array.dtype)}>({source});")
-        self.names[access] = _Name(f"{name}[i]", array.dtype, True)
+        self.state.append(f"Vector<{register_type(array.dtype)}, COUNT> {name};")
+        self.opening.before.append(f"{name} = convert<{register_type(array.dtype)}>({source});")
+        self.names[access] = Name(f"{name}[i]", array.dtype, True)
 
-    def define(self, access: Access, source: str, is_fixed: bool, block: _Block, exact: bool = False) -> None:
+    def define(self, access: Access, source: str, is_fixed: bool, block: Block, exact: bool = False) -> None:
         name, dtype = self.new_name(), access.value.spec.dtype
         rounding = "{}" if exact or compute_dtype(dtype) is dtype else f"rounded<{c_type(dtype)}>({{}})"
         if is_fixed:
-            self.state.append(f"Vector<{_register_type(dtype)}, COUNT> {name};")
+            self.state.append(f"Vector<{register_type(dtype)}, COUNT> {name};")
             self.opening.lanes.append(f"{name}[i] = {rounding.format(source)};")
-            self.names[access] = _Name(f"{name}[i]", dtype, True)
+            self.names[access] = Name(f"{name}[i]", dtype, True)
         else:
-            block.lanes.append(f"const {_register_type(dtype)} {name} = {source};")
-            self.names[access] = _Name(rounding.format(name), dtype, False, name)
+            block.lanes.append(f"const {register_type(dtype)} {name} = {source};")
+            self.names[access] = Name(rounding.format(name), dtype, False, name)
 
     def operand(self, operand: Access | Number, dtype: DType) -> str:
         return self.names[operand].to(dtype) if isinstance(operand, Access) else self.members.scalar(operand, dtype)
 
-    def compute(self, node: Computed, block: _Block) -> None:
+    def compute(self, node: Computed, block: Block) -> None:
         primitive, dtype = node.primitive, node.result.value.spec.dtype
         is_fixed = all(self.names[access].is_fixed for access in node.accesses)
         if isinstance(primitive, Pointwise):
@@ -186,7 +186,7 @@ class BodyWriter:
             block.lanes.append(f"check({values.text}, {valid.text}, {code}, {self.members.fault()});")
         elif isinstance(primitive, MaxPoolGrad):
             self.headers.add("compiler/codegen/pooling.cuh")
-            types_and_count = f"<{_register_type(dtype)}, COUNT>"
+            types_and_count = f"<{register_type(dtype)}, COUNT>"
             arguments = indexed.spell_pool_gradient(node, self.locate, self.addressing)
             sums = self.fetch(f"Vector{types_and_count}", f"max_pool_grad{types_and_count}({arguments})")
             self.define(node.result, f"{sums}[i]", False, block, exact=pool_overlap(primitive) == 1)
@@ -204,7 +204,7 @@ class BodyWriter:
         """Makes the results of a max pool known. Its operand is computed anew for each tap."""
         assert isinstance(anchor.primitive, MaxPool)
         self.headers.add("compiler/codegen/pooling.cuh")
-        tap = _Block()
+        tap = Block()
         for access in prologue.loads:
             array = self.arrays[access.value]
             strides, cell_strides = prologue_strides(array, access, self.domain.rank)
@@ -215,22 +215,29 @@ class BodyWriter:
         for node in prologue.nodes:
             self.compute(node, tap)
         values, taps = map(Access.of, anchor.results)
-        types_and_count = f"<{_register_type(values.value.spec.dtype)}, COUNT>"
+        types_and_count = f"<{register_type(values.value.spec.dtype)}, COUNT>"
         tap.before.append(f"Vector{types_and_count} lanes;")
         tap.lanes.append(f"lanes[i] = {self.names[anchor.operands[0].access].text};")
         window = indexed.spell_window(anchor.primitive.window, values, self.addressing)
-        reader = "\n      ".join(["[&](PoolCell cell) {", *_indent([*tap.lines(), "return lanes;"]), "}"])
+        reader = "\n      ".join(["[&](PoolCell cell) {", *indent([*tap.lines(), "return lanes;"]), "}"])
         pooled = self.fetch(f"Pooled{types_and_count}", f"max_pool{types_and_count}({window}, {reader})")
         self.names.clear()  # the prologue's accesses belong to another domain
         self.define(values, f"{pooled}.values[i]", False, self.storing, exact=True)
         self.define(taps, f"{pooled}.taps[i]", False, self.storing)
 
-    def take_summaries(self, reductions: Sequence[Reduction]) -> None:
+    def take_summaries(self, reductions: Sequence[Reduction], summary: str = "given") -> None:
         """Makes the results of reductions known, from the merged summary that a finale is given."""
         for number, reduction in enumerate(reductions):
             for which, result in enumerate(reduction.results):
-                source = f"given{_reducer_path(number, len(reductions))}.result({which})"
+                source = f"{summary}{reducer_path(number, len(reductions))}.result({which})"
                 self.define(result, source, False, self.storing)
+
+    def gathered(self, access: Access, block: Block) -> str:
+        """A value's lanes, as a vector of its own type."""
+        value, name, dtype = self.names[access], self.new_name(), access.value.spec.dtype
+        block.before.append(f"Vector<{register_type(dtype)}, COUNT> {name};")
+        block.lanes.append(f"{name}[i] = {value.unrounded or value.text};")
+        return f"convert<{c_type(dtype)}>({name})"
 
     def evaluate(self, expression: Expression) -> None:
         rank = self.domain.rank
@@ -239,10 +246,7 @@ class BodyWriter:
         for node in expression.nodes:
             self.compute(node, self.storing)
         for access in expression.stores:
-            array, value, name = self.arrays[access.value], self.names[access], self.new_name()
-            self.storing.before.append(f"Vector<{_register_type(array.dtype)}, COUNT> {name};")
-            self.storing.lanes.append(f"{name}[i] = {value.unrounded or value.text};")
-            lanes = f"convert<{c_type(array.dtype)}>({name})"
+            array, lanes = self.arrays[access.value], self.gathered(access, self.storing)
             self.storing.after.append(self.addressing.store(array, array.strides_in(access.axes, rank), lanes))
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
@@ -252,33 +256,34 @@ class BodyWriter:
             name, dtype = self.new_name(), compute_dtype(reduction.primitive.dtype)
             self.storing.before.append(f"Vector<{c_type(dtype)}, COUNT> {name};")
             self.storing.lanes.append(f"{name}[i] = {self.operand(reduction.operand, dtype)};")
-            self.storing.after.append(f"reducers{_reducer_path(number, len(reductions))}.add({name}, at, {lane_step});")
+            self.storing.after.append(f"reducers{reducer_path(number, len(reductions))}.add({name}, at, {lane_step});")
 
-    def finish(self, *constants: str) -> Struct:
+    def struct(self, constants: Sequence[str], code: list[str]) -> Struct:
         """`SELF` in the text stands for the struct's name."""
         declarations, params = self.members.finish()
+        lines = [
+            f"using Index = {'i64' if self.domain.wide else 'int'};",
+            *(f"static constexpr int {constant};" for constant in constants),
+            *declarations,
+            *code,
+        ]
+        return Struct("\n".join(["struct SELF {", *indent(lines), "};\n"]), params, frozenset(self.headers))
+
+    def finish(self, *constants: str) -> Struct:
         fragment = [
             f"using Reducers = {self.reducers};",
             f"struct Fetched {{ {' '.join(self.fetched)} }};",
             "Reducers reducers;",
             *self.state,
             "DEVICE Fragment(const SELF& body, Index at) {",
-            *_indent(["reducers.clear();", *self.opening.lines()]),
+            *indent(["reducers.clear();", *self.opening.lines()]),
             "}",
             "DEVICE Fetched fetch(const SELF& body, Index at) const {",
-            *_indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
+            *indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
             "}",
             "template <class Given>",
             "DEVICE void store(const SELF& body, Index at, const Given& given, const Fetched& fetched) {",
-            *_indent(self.storing.lines()),
+            *indent(self.storing.lines()),
             "}",
         ]
-        lines = [
-            f"using Index = {'i64' if self.domain.wide else 'int'};",
-            *(f"static constexpr int {constant};" for constant in constants),
-            *declarations,
-            "template <int COUNT> struct Fragment {",
-            *_indent(fragment),
-            "};",
-        ]
-        return Struct("\n".join(["struct SELF {", *_indent(lines), "};\n"]), params, frozenset(self.headers))
+        return self.struct(constants, ["template <int COUNT> struct Fragment {", *indent(fragment), "};"])

@@ -82,13 +82,14 @@ class Addressing:
             for number, dim in enumerate(dims)
         }
 
-    def split(self, dims: list[Dim], declaration: str = "") -> list[str]:
-        """Statements that take the flat index `at` apart into the coordinates of `dims`."""
+    def split(self, dims: list[Dim], declaration: str = "", index: str = "at") -> list[str]:
+        """Statements that take a flat index apart into the coordinates of `dims`."""
+        rest = "rest" if index == "at" else f"{index}_rest"
         names = [self.coordinates[dim.axis] for dim in dims]
         sizes = [self.members.size(dim.size, dim.axis) for dim in dims[:-1]]
-        values = [*(f"{size}.divmod(rest)" for size in sizes), "rest"]
+        values = [*(f"{size}.divmod({rest})" for size in sizes), rest]
         lines = [f"{declaration}{name} = {value};" for name, value in zip(names, values, strict=False)]
-        return ["Index rest = at;", *lines] if lines else []
+        return [f"Index {rest} = {index};", *lines] if lines else []
 
     def stride(self, strides: Strides, axis: int | None) -> str:
         if axis is None or not strides[axis]:
@@ -118,14 +119,14 @@ class Addressing:
         terms = [f"cell.{name} * {self.members.index('stride', stride)}" for name, stride in cell]
         return f"({' + '.join([self.offset(strides), *terms])})"
 
-    def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
+    def load(self, array: Array, strides: Strides, cell_strides: Strides = (), count: str = "COUNT") -> str:
         """With `cell_strides`, the load is also offset by the pooling coordinates in `cell`."""
         tensor, offset = self.members.tensor(array), self._offset_with_cell(strides, cell_strides)
         is_vector = self._is_vector(array, strides, cell_strides)
         step = "" if is_vector else f", {self.stride(strides, self.domain.lane_axis)}"
         if array.is_packed:
-            return f"load_bits<COUNT>({tensor}, {offset}{step})"
-        return f"load_{'vector' if is_vector else 'strided'}<COUNT>({tensor} + {offset}{step})"
+            return f"load_bits<{count}>({tensor}, {offset}{step})"
+        return f"load_{'vector' if is_vector else 'strided'}<{count}>({tensor} + {offset}{step})"
 
     def store(self, array: Array, strides: Strides, values: str) -> str:
         tensor, offset = self.members.tensor(array), f"({self.offset(strides)})"

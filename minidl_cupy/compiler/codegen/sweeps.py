@@ -32,7 +32,7 @@ class Sweep(NamedTuple):
     shared_bytes: int = 0
 
 
-def _expression_strides(expression: Expression, arrays: Arrays, rank: int) -> set[Strides]:
+def expression_strides(expression: Expression, arrays: Arrays, rank: int) -> set[Strides]:
     found = {arrays[access.value].strides_in(access.axes, rank) for access in (*expression.loads, *expression.stores)}
     for node in expression.nodes:
         found.update(indexed.node_strides(node, partial(locate, arrays), rank))
@@ -46,12 +46,12 @@ def _pool_positions(group: Group) -> list[Strides]:
     return [strides for result in results for strides in indexed.pool_positions(result, len(group.shape))]
 
 
-def _is_wide(group: Group, arrays: Arrays) -> bool:
+def is_wide(group: Group, arrays: Arrays) -> bool:
     values = (*(group.prologue.reads if group.prologue else ()), *group.body.reads, *group.finale.reads, *group.stores)
     return needs_wide_indices(group.shape, [arrays[value] for value in values])
 
 
-def _lane_count(group: Group, arrays: Arrays, domain: Domain) -> int:
+def lane_count(group: Group, arrays: Arrays, domain: Domain) -> int:
     """As many lanes as fill 16 bytes of the narrowest tensor, if the domain and the stores allow."""
     axis, rank = domain.lane_axis, domain.rank
     if axis is None or any(strides[axis] for strides in _pool_positions(group)):
@@ -59,7 +59,7 @@ def _lane_count(group: Group, arrays: Arrays, domain: Domain) -> int:
     accesses = (*group.body.loads, *group.body.stores, *(group.prologue.loads if group.prologue else ()))
     sizes = [access.value.spec.dtype.itemsize for access in accesses if axis in access.axes] or [4]
     widest = max(
-        *sizes, *[_summary_bytes([reduction], 2) - _summary_bytes([reduction], 1) for reduction in group.reductions], 1
+        *sizes, *[summary_bytes([reduction], 2) - summary_bytes([reduction], 1) for reduction in group.reductions], 1
     )
     count = min(MAX_LANES, VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes), 4 * VECTOR_BYTES // widest)
     count = math.gcd(count, (domain.swept if domain.lanes_are_swept else domain.fixed)[0].size)
@@ -77,7 +77,7 @@ def _body_domain(group: Group, arrays: Arrays, order: Order) -> Domain:
     loads = [arrays[access.value].strides_in(access.axes, rank) for access in group.body.loads]
     if group.prologue:
         loads += [prologue_strides(arrays[access.value], access, rank)[0] for access in group.prologue.loads]
-    strides = {*_expression_strides(group.body, arrays, rank), *loads, *_pool_positions(group)}
+    strides = {*expression_strides(group.body, arrays, rank), *loads, *_pool_positions(group)}
     if group.reductions:
         fixed = merge_axes(shape, [axis for axis in order if axis not in group.reduced_axes], strides)
         swept = merge_axes(shape, [axis for axis in order if axis in group.reduced_axes], strides)
@@ -87,8 +87,8 @@ def _body_domain(group: Group, arrays: Arrays, order: Order) -> Domain:
         per_channel = len(dims) > 1 and any([dim for dim in dims if load[dim.axis]] == dims[:1] for load in loads)
         fixed, swept = (dims[:1], dims[1:]) if per_channel else ([], dims)
         lanes_are_swept = not per_channel
-    domain = Domain(rank, fixed, swept, lanes_are_swept, 1, _is_wide(group, arrays))
-    return domain._replace(lanes=_lane_count(group, arrays, domain))
+    domain = Domain(rank, fixed, swept, lanes_are_swept, 1, is_wide(group, arrays))
+    return domain._replace(lanes=lane_count(group, arrays, domain))
 
 
 def can_pack_masks(group: Group, arrays: Arrays, order: Order) -> bool:
@@ -106,7 +106,7 @@ def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
     return 4 if steps >= 4 and len(group.body.nodes) < 12 else 2 if steps >= 2 else 1
 
 
-def _summary_bytes(reductions: Sequence[Reduction], count: int) -> int:
+def summary_bytes(reductions: Sequence[Reduction], count: int) -> int:
     """No less than the size of the summary of `count` lanes."""
     total = 0
     for reduction in reductions:
@@ -117,14 +117,14 @@ def _summary_bytes(reductions: Sequence[Reduction], count: int) -> int:
 
 
 def partials_bytes(group: Group, slots: int) -> int:
-    return slots * group.reductions[0].results[0].value.spec.size * _summary_bytes(group.reductions, 1)
+    return slots * group.reductions[0].results[0].value.spec.size * summary_bytes(group.reductions, 1)
 
 
 def _finale(group: Group, arrays: Arrays, order: Order) -> tuple[Struct, Domain]:
     rank = len(group.shape)
     kept = [axis for axis in order if axis not in group.reduced_axes]
-    dims = merge_axes(group.shape, kept, _expression_strides(group.finale, arrays, rank))
-    domain = Domain(rank, dims, [], False, 1, _is_wide(group, arrays))
+    dims = merge_axes(group.shape, kept, expression_strides(group.finale, arrays, rank))
+    domain = Domain(rank, dims, [], False, 1, is_wide(group, arrays))
     writer = BodyWriter(domain, arrays)
     writer.take_summaries(group.reductions)
     writer.evaluate(group.finale)
@@ -141,7 +141,7 @@ def merging_sweep(group: Group, arrays: Arrays, order: Order, partials: Pointer,
     tiling_params = Fields(tiles.params(domain), swept_size=slots)
     params = Fields(partials=_partials(partials, domain.fixed_size), finale=finale.params, tiling=tiling_params)
     template = f"Merging<{reducer_type(group.reductions, '1')}, {{}}>"
-    return Sweep(template, (finale,), params, tiles.blocks, tiling.THREADS * _summary_bytes(group.reductions, 1))
+    return Sweep(template, (finale,), params, tiles.blocks, tiling.THREADS * summary_bytes(group.reductions, 1))
 
 
 def group_sweeps(
@@ -165,7 +165,7 @@ def group_sweeps(
         params = Fields(body=body.params, tiling=tiles.params(domain), last_block=tiles.blocks - 1)
         return [Sweep("Tiled<{}>", (body,), params, tiles.blocks)]
     tiles = tiling.tile_reduction(domain, sm_count, unroll)
-    shared_bytes = tiling.THREADS * _summary_bytes(group.reductions, 1 if domain.lanes_are_swept else domain.lanes)
+    shared_bytes = tiling.THREADS * summary_bytes(group.reductions, 1 if domain.lanes_are_swept else domain.lanes)
 
     def reducing(sink: str, structs: tuple[Struct, ...], sink_params: Fields) -> Sweep:
         template = f"Reducing<{{}}, {sink}, {str(domain.lanes_are_swept).lower()}>"
@@ -192,10 +192,10 @@ def fused_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | N
     """A product's group as the functor that its kernel calls. `order` ends with the channels."""
     assert group.anchor is not None
     rank, channels, (result,) = len(group.shape), group.shape[order[-1]], group.anchor.results
-    strides = _expression_strides(group.body, arrays, rank)
+    strides = expression_strides(group.body, arrays, rank)
     fixed, swept = merge_axes(group.shape, order[-1:], strides), merge_axes(group.shape, order[:-1], strides)
     # The kernel chooses the lanes; this is the most that it can.
-    domain = Domain(rank, fixed, swept, False, math.gcd(channels, VECTOR_BYTES), _is_wide(group, arrays))
+    domain = Domain(rank, fixed, swept, False, math.gcd(channels, VECTOR_BYTES), is_wide(group, arrays))
     writer = BodyWriter(domain, arrays)
     writer.take_lanes(Access.of(result), "given", writer.storing)
     writer.evaluate(group.body)

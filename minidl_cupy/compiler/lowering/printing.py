@@ -1,18 +1,20 @@
 """A lowered program as text, for `describe` and `profile`."""
 
+from minidl.fusion import Group
 from minidl.fusion.printing import Printer, title
 from minidl_cupy.compiler.lowering.program import Lowered
 from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Task
 
 
 def task_title(lowered: Lowered, task: Task) -> str:
-    first = task.units[0]
+    first, count = task.units[0], len(task.units)
+    is_batch = count > 1 and not (isinstance(first, Group) and first.link)
+    name = f"batch of {count} groups" if is_batch else "; ".join(map(title, task.units))
     if task.note == FOLLOW_UP:
-        return f"second pass of {title(first) if len(task.units) == 1 else f'{len(task.units)} reductions'}"
+        return f"second pass of {f'{count} reductions' if is_batch else name}"
     values = {value for unit in task.units for value in (*unit.reads, *unit.stores)}
     packed = {value for value in values if value in lowered.arrays and lowered.arrays[value].is_packed}
     megabytes = sum(value.spec.nbytes / (8 if value in packed else 1) for value in values) / 1e6
-    name = title(first) if len(task.units) == 1 else f"batch of {len(task.units)} groups"
     return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
 
 

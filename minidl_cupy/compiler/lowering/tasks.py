@@ -1,6 +1,6 @@
 """A program as launches on numbered slots of memory, and the builder that collects them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.core.dtypes import Number
@@ -13,6 +13,7 @@ from minidl.fusion.normalize import copy_of
 from minidl_cupy.compiler.codegen.body import locate
 from minidl_cupy.compiler.codegen.launches import launch_together
 from minidl_cupy.compiler.codegen.members import FAULT
+from minidl_cupy.compiler.codegen.rows import chain_launches
 from minidl_cupy.compiler.codegen.sweeps import Sweep, group_sweeps
 from minidl_cupy.compiler.codegen.transposing import transposing_sweep
 from minidl_cupy.compiler.layout import Array, Order, dense_layout
@@ -68,6 +69,7 @@ class Builder:
         self.sizes: dict[int, int] = {}
         self.tasks: list[Task] = []
         self.converted: dict[tuple[Array, Order], Array] = {}
+        self.chain: list[tuple[Group, Order]] = []  # the linked groups that wait for their last
 
     def scratch(self, nbytes: int) -> Pointer:
         slot = self.given_slots + len(self.sizes)
@@ -81,7 +83,33 @@ class Builder:
         return locate(self.arrays, operand)
 
     def job(self, group: Group, arrays: Mapping[Value, Array], order: Order) -> Job:
-        return Job(group, group_sweeps(group, arrays, order, self.gpu.sm_count, self.scratch))
+        """A linked group has nothing to run. Its whole chain is run when the last of them comes."""
+        if not group.link:
+            return Job(group, group_sweeps(group, arrays, order, self.gpu.sm_count, self.scratch))
+        self.chain.append((group, order))
+        if group.link.is_last:
+            self.run_chain(group.link.private)
+        return Job(group, [])
+
+    def run_chain(self, private: Collection[Value]) -> None:
+        members, self.chain = self.chain, []
+        launches = chain_launches(members, self.arrays, self.gpu.sm_count, self.scratch)
+        if not launches:
+            for group, order in members:
+                self.run([self.job(group._replace(link=None), self.arrays, order)])
+            return
+        passed_on = {value for group, _ in members for value in group.stores}
+
+        def in_memory(part: Expression) -> Expression:
+            loads = tuple(access for access in part.loads if access.value not in passed_on)
+            return Expression(loads, part.nodes, tuple(item for item in part.stores if item.value not in private))
+
+        units = tuple(
+            group._replace(body=in_memory(group.body), finale=in_memory(group.finale)) for group, _ in members
+        )
+        self.tasks += [Task(launch, units, FOLLOW_UP if number else "") for number, launch in enumerate(launches)]
+        for value in private:
+            self.sizes[self.arrays.pop(value).pointer.buffer] = 0
 
     def copy_job(self, source: Array, target: Array) -> Job:
         value = Value(source.layout.spec)

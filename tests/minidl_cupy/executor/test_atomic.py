@@ -9,7 +9,7 @@ import pytest
 import minidl
 from minidl.core import dtypes
 from minidl.core.geometry import conv_geometry
-from minidl.core.primitives import Check, Collective, ConvWeightGrad, Gather, Pointwise, Reduce
+from minidl.core.primitives import Check, Collective, ConvWeightGrad, Gather, Pointwise, Reduce, Slice
 from minidl.core.primitives.collectives import Exchange
 from minidl.testing.checks import ProgramBuilder
 from minidl.testing.suite import checking
@@ -37,7 +37,8 @@ def step(check, replayed=True):
     x = node(CHECK, x, node(LE, 0, x)) if check == "argument" else x
     first = node(Reduce("sum", (0,), dtypes.float32), x)
     first = node(CHECK, first, node(LE, 0, first)) if check == "result" else first
-    second = node(Reduce("sum", (0,), dtypes.float32), node(ADD, x, first))
+    flipped = node(Slice((7,), (-1,), (8,)), x)  # so that the two sums cannot share a kernel
+    second = node(Reduce("sum", (0,), dtypes.float32), node(ADD, flipped, first))
     return replace(node.build(writes={weight: node(ADD, weight, second)}, replayed=replayed), atomic=True)
 
 
