@@ -27,11 +27,12 @@ from benchmarks.tuning_problems import conv_problem, layer_of, listed, planned, 
 from minidl_cupy.device.availability import require_card
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import CompileError
-from minidl_cupy.device.interface import Device
+from minidl_cupy.device.interface import Device, DeviceProperties
+from minidl_cupy.device.rates import Rates
 from minidl_cupy.tuning.cost import Cost
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import PASSES
-from minidl_cupy.tuning.profile import H200, Profile, ProfiledCard, profile_of, read_profile
+from minidl_cupy.tuning.profile import H200, Profile, ProfiledCard, parse_profile, profile_of, read_profile
 
 TIMINGS = Path(__file__).with_name("timings") / "h200.jsonl"
 STEPS = ("compile", "measure", "fit")
@@ -57,7 +58,12 @@ def read_timings(path: Path) -> tuple[ProfiledCard, Rows]:
     card, *rows = map(json.loads, path.read_text().splitlines())
     then, now = card["profile"]["weights"], read_profile(H200).weights
     weights = {model: {name: then.get(model, {}).get(name, now[model][name]) for name in now[model]} for model in now}
-    return ProfiledCard(**card | {"profile": Profile(**card["profile"] | {"weights": weights})}), dict(rows)
+    profile, rates = parse_profile(card["profile"] | {"weights": weights}), Rates(**card.get("rates", {}))
+    return ProfiledCard(**card | {"profile": profile, "rates": rates}), dict(rows)
+
+
+def is_h200(gpu: DeviceProperties) -> bool:
+    return "H200" in gpu.name and gpu.has.wgmma  # and so it acts as no other card
 
 
 def leading(plans: tuple[Plan, ...], count: int, slowest: float) -> list[Plan]:
@@ -190,7 +196,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--measure-seconds", type=float, default=120)
     parser.add_argument("--problems", type=int, default=800, help="the most to plan")
     parser.add_argument("--in-full", nargs="+", default=[], help="layers of the table, to time every plan of")
-    parser.add_argument("--bandwidth", type=float, help="TB/s that kernels reach, if not the H200's 4.0")
+    parser.add_argument("--bandwidth", type=float, help="TB/s that kernels reach, if not 83% of the driver's figure")
     parser.add_argument("--keep", nargs="+", default=[], choices=read_profile(H200).weights, help="models not to refit")
     parser.add_argument("--profile", type=Path, help="the file to write; for an H200, the package's by default")
     options = parser.parse_args(arguments)
@@ -203,13 +209,13 @@ def main(arguments: list[str] | None = None) -> None:
 
     if "compile" in steps:
         device = card()
-        if options.timings == TIMINGS and "H200" not in device.properties.name:
+        if options.timings == TIMINGS and not is_h200(device.properties):
             parser.error(f"{TIMINGS} is for an H200; give --timings for {device.properties.name}")
         profile = profile_of(device.properties)
         if options.bandwidth:
             rate = options.bandwidth * 1e6 / device.properties.sm_count
             profile = dataclasses.replace(profile, bytes_per_us_per_sm=rate)
-        gpu = ProfiledCard(**dataclasses.asdict(device.properties), profile=profile)
+        gpu = ProfiledCard(**vars(device.properties), profile=profile)
         in_full = [conv_problem(layers[name], conv_pass) for name in options.in_full for conv_pass in PASSES]
         rows = compile_candidates(device, gpu, problems(options.problems), in_full, options.compile_seconds)
         write_timings(estimates, gpu, rows)
@@ -218,7 +224,7 @@ def main(arguments: list[str] | None = None) -> None:
     if "fit" in steps:
         gpu, rows = read_timings(options.timings)
         profile = fit(gpu, rows, options.keep)
-        if path := options.profile or (H200 if "H200" in gpu.name else None):
+        if path := options.profile or (H200 if is_h200(gpu) else None):
             facts = read_profile(path) if path.exists() else profile
             path.write_text(json.dumps(dataclasses.asdict(facts) | {"weights": profile.weights}, indent=2) + "\n")
             print(f"Wrote {path}")

@@ -1,7 +1,9 @@
 """What each compute capability has. Planners ask `gpu.has.tma`, and headers `#if HAS_TMA`; neither tests a number."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Row = TypeVar("Row")
 
 
 class Capabilities(NamedTuple):
@@ -56,7 +58,11 @@ CAPABILITIES = {
 }
 
 
+def row_of(table: dict[int, Row], architecture: int) -> Row:
+    """`architecture` is 90 for compute capability 9.0. One with no row of its own takes the row before it."""
+    return table[max((known for known in table if known <= architecture), default=min(table))]
+
+
 @cache
 def capabilities_of(architecture: int) -> Capabilities:
-    """`architecture` is 90 for compute capability 9.0. One with no row of its own takes the row before it."""
-    return CAPABILITIES[max((known for known in CAPABILITIES if known <= architecture), default=min(CAPABILITIES))]
+    return row_of(CAPABILITIES, architecture)

@@ -40,14 +40,18 @@ def nvrtc_version() -> tuple[int, int]:
     return checked(nvrtc.nvrtcVersion())
 
 
-def target_options(architecture: int) -> tuple[str, ...]:
+def target_options(architecture: int, host: int | None = None) -> tuple[str, ...]:
+    """The instructions of `architecture`, as machine code for the card `host` if that one acts as it."""
     has = capabilities_of(architecture)
-    return f"-arch=sm_{architecture}{'a' * has.wgmma}", *(f"-D{name}={value}" for name, value in has.macros.items())
+    macros = (f"-D{name}={value}" for name, value in has.macros.items())
+    return f"-arch=sm_{host or architecture}{'a' * has.wgmma}", *macros
 
 
-def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
+def run_nvrtc(
+    kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job, host: int | None = None
+) -> Compiled:
     uncached = ("--no-cache",) if nvrtc_version() >= (12, 9) else ()  # a hit in NVRTC's own cache has no log
-    options = (*target_options(architecture), *OPTIONS, *uncached)
+    options = (*target_options(architecture, host), *OPTIONS, *uncached)
     cubin, log = run((kernel.source, included_headers(kernel.source), options))
     if cubin is None:
         raise CompileError(f"{kernel.operation} did not compile for sm_{architecture}:\n{log}")
@@ -59,20 +63,22 @@ def run_nvrtc(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = 
     return Compiled(cubin, log)
 
 
-def compile_kernel(kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job) -> Compiled:
+def compile_kernel(
+    kernel: Kernel, architecture: int, run: Callable[[Job], Answer] = run_job, host: int | None = None
+) -> Compiled:
     """The kernel's machine code, from the disk cache if it is there."""
-    key = disk.key_of(source_key(kernel), str(nvrtc_version()), *target_options(architecture), *OPTIONS)
+    key = disk.key_of(source_key(kernel), str(nvrtc_version()), *target_options(architecture, host), *OPTIONS)
     stored = disk.read("kernels", key)
     if stored is not None:
         log, _, cubin = stored.partition(b"\0")
         return Compiled(cubin, log.decode())
-    compiled = run_nvrtc(kernel, architecture, run)
+    compiled = run_nvrtc(kernel, architecture, run, host)
     disk.write("kernels", key, compiled.log.encode() + b"\0" + compiled.cubin)
     return compiled
 
 
 @contextmanager
-def parallel_compiler(architecture: int) -> Iterator[Callable[[Kernel], Compiled]]:
+def parallel_compiler(architecture: int, host: int | None = None) -> Iterator[Callable[[Kernel], Compiled]]:
     """`compile_kernel` for many threads at once. The processes that serve it end with the block."""
     with closing(Workers()) as workers:
-        yield partial(compile_kernel, architecture=architecture, run=workers.run)
+        yield partial(compile_kernel, architecture=architecture, run=workers.run, host=host)

@@ -12,11 +12,14 @@ import numpy as np
 from cuda.bindings import driver
 from cupy.cuda import alloc, alloc_pinned_memory, get_current_stream, runtime
 
+from minidl_cupy.device.acting import acting
+from minidl_cupy.device.capabilities import capabilities_of
 from minidl_cupy.device.cubins import Compiled, parallel_compiler
 from minidl_cupy.device.headers import TENSOR_MAP
 from minidl_cupy.device.interface import Allocation, Device, DeviceProperties, Event
 from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
 from minidl_cupy.device.nvrtc import checked
+from minidl_cupy.device.rates import rates_of
 from minidl_cupy.device.streams import capturing, on_stream
 
 _ELEMENT_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32"}
@@ -27,6 +30,10 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _RECORD_IN_GRAPH = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 _PORTABLE = 1  # cudaHostAllocPortable: for whichever card the process goes on to choose
 _OUT_OF_MEMORY = 2
+_RATE_ATTRIBUTES = [  # as `rates_of` takes them; CUDA 13 has no clocks among a device's properties
+    int(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"))
+    for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH", "L2_CACHE_SIZE")
+]
 
 
 class CupyDevice(Device):
@@ -36,13 +43,10 @@ class CupyDevice(Device):
         super().__init__()
         self.index = index
         properties = runtime.getDeviceProperties(index)
-        self.architecture = 10 * properties["major"] + properties["minor"]
-        self.properties = DeviceProperties(
-            properties["name"].decode(),
-            self.architecture,
-            properties["multiProcessorCount"],
-            properties["sharedMemPerBlockOptin"],
-        )
+        self.architecture = 10 * properties["major"] + properties["minor"]  # its own, whatever it acts as
+        card = properties["name"].decode(), self.architecture, properties["multiProcessorCount"]
+        rates = rates_of(*card, *(runtime.deviceGetAttribute(attribute, index) for attribute in _RATE_ATTRIBUTES))
+        self.properties = acting(DeviceProperties(*card, properties["sharedMemPerBlockOptin"], rates=rates))
         # Where it can be, a kernel is started while the one before it drains; `grid_dependency_sync` then waits.
         self.overlap_launches = self.properties.has.dependent_launch
 
@@ -138,7 +142,7 @@ class CupyDevice(Device):
             cupy.cuda.Device(self.index).synchronize()
 
     def compiler(self) -> AbstractContextManager[Callable[[Kernel], Compiled]]:
-        return parallel_compiler(self.architecture)
+        return parallel_compiler(self.properties.architecture, host=self.architecture)
 
     def load(self, kernel: Kernel, compiled: Compiled) -> Any:
         self.select()
@@ -148,6 +152,11 @@ class CupyDevice(Device):
         static = checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = self.properties.shared_bytes - static
         checked(driver.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+        # An SM of a card that acts as a smaller one should hold no more blocks than that one's would.
+        share = 100 * self.properties.has.sm_shared_bytes // capabilities_of(self.architecture).sm_shared_bytes
+        if share < 100:
+            carveout = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(driver.cuFuncSetAttribute(function, carveout, share))
         return function
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:

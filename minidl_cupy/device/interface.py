@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ import numpy as np
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.capabilities import Capabilities, capabilities_of
 from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
+from minidl_cupy.device.rates import Rates
 
 # Where each buffer that a launch's pointers name begins: by name, or by position.
 Addresses = Mapping[Any, int] | Sequence[int]
@@ -31,6 +32,7 @@ class DeviceProperties:
     architecture: int  # 90 for compute capability 9.0
     sm_count: int
     shared_bytes: int  # the most that one block may have
+    rates: Rates = field(default_factory=Rates, kw_only=True)
 
     @property
     def has(self) -> Capabilities:

@@ -187,7 +187,7 @@ class CardBackend(CupyBackend):
     def setup(self) -> dict[str, str]:
         major, minor = self.device_capability(self._index)
         return {
-            "card": f"{self.device_name(self._index)}, compute capability {major}.{minor}",
+            "card": f"{self.engine.device.properties.name}, compute capability {major}.{minor}",
             "driver": f"CUDA {cuda_version(cupy.cuda.runtime.driverGetVersion())}",
             "CuPy": cupy.__version__,
             "NVRTC": "{}.{}".format(*nvrtc_version()),

@@ -24,7 +24,7 @@ def measure_plans(plans: Sequence[Plan], sizes: Mapping[Pointer, int], dtype: DT
     """Microseconds for each plan, on buffers of so many elements. They rotate, so that they don't stay in L2."""
     device.prepare(launch.kernel for plan in plans for launch in plan.launches)
     *offsets, nbytes = accumulate((round_up(size * dtype.itemsize, _ALIGNMENT) for size in sizes.values()), initial=0)
-    copies = min(_CALLS, ceil_div(3 * cupy.cuda.Device().attributes["L2CacheSize"], nbytes))
+    copies = min(_CALLS, ceil_div(3 * device.properties.rates.l2_bytes, nbytes))
     workspace_bytes = max(plan.workspace_bytes for plan in plans)
     if cupy.cuda.runtime.memGetInfo()[0] < copies * nbytes + workspace_bytes + (16 << 20):
         cupy.get_default_memory_pool().free_all_blocks()  # the pool below cannot reach what that one has cached

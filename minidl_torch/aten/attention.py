@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
+from minidl_cupy.device.acting import acting_architecture
 from minidl_cupy.device.capabilities import capabilities_of
 from minidl_cupy.kernels.attention.dispatch import MAX_WIDTH
 from minidl_torch.aten.library import define
@@ -33,7 +34,7 @@ def has_kernels(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     major, minor = torch.cuda.get_device_capability(device)
-    return capabilities_of(10 * major + minor).wgmma
+    return capabilities_of(acting_architecture(10 * major + minor)).wgmma
 
 
 def _empty(like: Tensor, shape: tuple[int, ...], order: Any = _HEADS_INSIDE_ROWS) -> Tensor:

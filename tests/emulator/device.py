@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from minidl_cupy.device import cache as disk
+from minidl_cupy.device.acting import acting
 from minidl_cupy.device.cubins import CompileError, source_key
 from minidl_cupy.device.headers import HEADER_FOLDER, TENSOR_MAP, included_headers
 from minidl_cupy.device.interface import Device, DeviceProperties
@@ -198,7 +199,10 @@ class EmulatedDevice(Device):
 
 
 @cache
-def emulated_device(gpu=HOPPER):
+def emulated_device(gpu=None):
+    """By default Hopper, or what MINIDL_ACT_AS makes of it."""
+    if gpu is None:
+        return emulated_device(acting(HOPPER))
     if shutil.which("g++") is None:
         pytest.skip("running kernels on the CPU needs g++")
     return EmulatedDevice(gpu)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
-from tests.emulator import HOPPER, EmulatedDevice, emulated_device
+from tests.emulator import EmulatedDevice, emulated_device
 
 
 class Queue:
@@ -45,7 +45,7 @@ class Allocation(SimpleNamespace):
 
 class LazyDevice(EmulatedDevice):
     def __init__(self):
-        super().__init__(HOPPER)
+        super().__init__(emulated_device().properties)
         self.functions = emulated_device().functions
         self.queues, self.local = [Queue()], threading.local()
 

@@ -2,6 +2,7 @@
 
 Each group first runs bare, which compiles its kernels. Then each tool takes each group in a process of its own, which
 starts no compiler and has a time limit. Plans are made for a card of two SMs, so persistent blocks loop at small sizes.
+With MINIDL_ACT_AS=sm_80 in the environment, every process runs that card's kernels.
 
 Don't put several processes under one sanitizer, as `--target-processes all pytest -n 6` does. Some of those that start
 together then wait for ever in their first CUDA call, before any kernel is loaded.

@@ -43,7 +43,7 @@ def folder(tmp_path, monkeypatch):
 def compiles(monkeypatch):
     targets, run_nvrtc = [], cubins.run_nvrtc
     monkeypatch.setattr(
-        cubins, "run_nvrtc", lambda kernel, target, run: targets.append(target) or run_nvrtc(kernel, target, run)
+        cubins, "run_nvrtc", lambda kernel, target, *rest: targets.append(target) or run_nvrtc(kernel, target, *rest)
     )
     return targets
 
@@ -86,7 +86,9 @@ def test_another_card_or_compiler_gets_an_entry_of_its_own(folder, compiles, mon
         cubins.compile_kernel(KERNEL, target)
     monkeypatch.setattr(cubins, "nvrtc_version", lambda: (99, 0))
     cubins.compile_kernel(KERNEL, 80)
-    assert compiles == [80, 90, 80]
+    cubins.compile_kernel(KERNEL, 80, host=90)
+    cubins.compile_kernel(KERNEL, 75, host=90)
+    assert compiles == [80, 90, 80, 80, 75]
 
 
 def test_an_entry_cut_short_or_copied_from_another_is_compiled_again(folder, compiles):

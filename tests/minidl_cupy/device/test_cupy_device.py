@@ -12,6 +12,7 @@ from minidl.core import dtypes
 from minidl_cupy.device.cubins import Compiled
 from minidl_cupy.device.headers import TENSOR_MAP, declarations
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, TensorMap
+from minidl_cupy.device.rates import Rates
 
 pytest.importorskip("cupy")
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -20,6 +21,9 @@ from minidl_cupy.device import cupy_device  # noqa: E402
 
 SOURCE = "struct Operation { struct Params { TensorMap map; int count; float *y, *null; float scale; }; };"
 KERNEL = Kernel("kernel", declarations(SOURCE).Operation)
+OLDER = """#include <kernels/kit/ptx.cuh>
+struct Older { static constexpr int THREADS = 32, MIN_BLOCKS = 1; struct Params { int unused; };
+  static DEVICE void run(const Params&) { static_assert(HAS_CP_ASYNC && !HAS_TMA); } };"""
 MAP = TensorMap(Pointer("x", 16), dtypes.float16, (64, 4096), (128,), (64, 8), (1, 1), 128)
 LAUNCH = Launch(KERNEL, (3, 2), 128, Fields(map=MAP, count=7, y=Pointer("y", 4), null=Pointer(None), scale=0.5))
 
@@ -46,6 +50,12 @@ class Machine:
             "multiProcessorCount": 4,
             "sharedMemPerBlockOptin": 1 << 17,
         }
+
+    def deviceGetAttribute(self, attribute, card):
+        """Only the last card has an L4's figures."""
+        known = {"CLOCK_RATE": 2040_000, "MEMORY_CLOCK_RATE": 6251_000, "GLOBAL_MEMORY_BUS_WIDTH": 192}
+        name = driver.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
+        return (known | {"L2_CACHE_SIZE": 48 << 20})[name] * (card == 3)
 
     def free(self, address):
         self.has_context = True
@@ -74,6 +84,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
+    monkeypatch.delenv("MINIDL_ACT_AS", raising=False)
     monkeypatch.setattr(cupy_device, "runtime", machine)
     monkeypatch.setattr(cupy_device, "get_current_stream", machine.stream)
     monkeypatch.setattr(cupy_device, "alloc", lambda nbytes: machine.card)
@@ -104,7 +115,30 @@ def test_every_card_launches_through_the_driver_and_overlaps_from_hopper_on(mach
     assert len(machine.seen) == 1 and machine.attributes == [overlap] * (major >= 9)
 
 
-def test_a_kernel_is_loaded_on_the_chosen_card_with_all_the_shared_memory_that_is_left(machine, monkeypatch):
+def test_the_rates_are_the_chosen_cards_and_those_that_its_driver_lacks_are_an_h200s(machine):
+    assert machine.device.properties.rates == Rates(2040, 300_048 / 4, l2_bytes=48 << 20)
+    assert cupy_device.CupyDevice(0).properties.rates == Rates()
+
+
+def test_a_card_that_acts_as_an_older_one_plans_and_launches_as_that_and_compiles_for_itself(machine, monkeypatch):
+    monkeypatch.setenv("MINIDL_ACT_AS", "sm_89")
+    device = cupy_device.CupyDevice(3)
+    device.functions.update(machine.device.functions)
+    device.launch(LAUNCH, {"x": 0, "y": 0})
+    gpu = device.properties
+    assert (gpu.name, gpu.architecture, gpu.shared_bytes) == ("card acting as sm_89", 89, 99 << 10)
+    assert gpu.rates == machine.device.properties.rates and machine.attributes == []
+    with device.compiler() as compile_kernel:
+        assert "for 'sm_90'" in compile_kernel(Kernel("older", declarations(OLDER).Older)).log
+
+
+@pytest.mark.parametrize(("acts_as", "expected"), [("", [(1 << 17) - 48]), ("sm_120", [(99 << 10) - 48, 43])])
+def test_a_kernel_is_loaded_on_the_chosen_card_with_all_the_shared_memory_that_is_left(
+    machine, monkeypatch, acts_as, expected
+):
+    """43% of a Hopper SM's 228 KiB round up to 100."""
+    monkeypatch.setenv("MINIDL_ACT_AS", acts_as)
+
     def load(cubin):
         return machine.status if machine.has_context else driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, (
             machine.card,
@@ -116,8 +150,8 @@ def test_a_kernel_is_loaded_on_the_chosen_card_with_all_the_shared_memory_that_i
     monkeypatch.setattr(driver, "cuModuleGetFunction", lambda module, name: (0, (*module, name)))
     monkeypatch.setattr(driver, "cuFuncGetAttribute", lambda attribute, function: (0, 48))
     monkeypatch.setattr(driver, "cuFuncSetAttribute", lambda function, name, value: limits.append(value) or (0,))
-    assert machine.device.load(KERNEL, Compiled(b"code", "")) == (3, b"code", b"kernel")
-    assert limits == [(1 << 17) - 48]
+    assert cupy_device.CupyDevice(3).load(KERNEL, Compiled(b"code", "")) == (3, b"code", b"kernel")
+    assert limits == expected
 
 
 def test_memory_and_copies_are_the_chosen_cards_in_a_new_thread(machine):

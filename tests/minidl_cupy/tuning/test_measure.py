@@ -19,7 +19,7 @@ from minidl_cupy.tuning import measure
 def test_buffers_rotate_inside_the_scratch_memory_and_never_overlap(monkeypatch):
     cupy, device, base = MagicMock(), MagicMock(), 1 << 40
     problem = make_problem("conv", "weight_grad", (3, 9, 9, 40), (24, 3, 3, 40), "float16", splits=2)
-    cupy.cuda.Device().attributes = {"L2CacheSize": problem.nbytes}
+    device.properties.rates.l2_bytes = problem.nbytes
     cupy.cuda.runtime.memGetInfo.return_value, cupy.cuda.get_elapsed_time.side_effect = (1 << 30,), [0.8, 0.4, 0.6]
     cupy.asarray, cupy.tile.return_value.data = lambda array: array, SimpleNamespace(ptr=base)
     for module in (measure, streams):

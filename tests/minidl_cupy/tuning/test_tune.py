@@ -5,7 +5,7 @@ import copy
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -29,7 +29,7 @@ def run(monkeypatch, tmp_path):
     """Runs the command on a card whose clusters are slower than the profile has it, and where one problem traps."""
     weights = copy.deepcopy(read_profile(H200).weights)
     weights["hopper_wgrad"]["cluster_square"] *= 6
-    true_card = ProfiledCard(*astuple(GPU), replace(read_profile(H200), weights=weights))
+    true_card = ProfiledCard(**vars(GPU), profile=replace(read_profile(H200), weights=weights))
     texts = {tuple(planned(text, true_card).sizes.values()): text for text in WIDE_LAYERS}
 
     def measure_plans(plans, sizes, dtype, device):
