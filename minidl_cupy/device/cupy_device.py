@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from ctypes import addressof, c_char_p, string_at
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cupy
@@ -171,6 +171,10 @@ class CupyDevice(Device):
         status = driver.cuLaunchKernelEx(config, function, addressof(arguments), 0)
         if status[0] is not _SUCCESS:
             _checked_in_context(status, driver.cuLaunchKernelEx, config, function, addressof(arguments), 0)
+
+    def bound_start(self, function: Any, launch: Launch, params: bytes, stream: int) -> tuple[Callable[[], Any], Any]:
+        config, arguments = _launch_config(launch, stream, self.overlap_launches), c_char_p(params)
+        return partial(driver.cuLaunchKernelEx, config, function, addressof(arguments), 0), arguments
 
 
 @cache

@@ -12,7 +12,7 @@ import numpy as np
 
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.capabilities import Capabilities, capabilities_of
-from minidl_cupy.device.kernel import Kernel, Launch, TensorMap
+from minidl_cupy.device.kernel import Kernel, Launch, Pointer, TensorMap
 from minidl_cupy.device.rates import Rates
 
 # Where each buffer that a launch's pointers name begins: by name, or by position.
@@ -21,7 +21,7 @@ Launcher = Callable[[Addresses], None]
 Prepare = Callable[[Iterable[Kernel]], None]
 
 _LAUNCHERS_KEPT = 1024
-_ADDRESSES_KEPT = 64  # for each tensor map; a memory pool hands out the same few again and again
+ADDRESSES_KEPT = 64  # for each tensor map; a memory pool hands out the same few again and again
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,13 @@ class Device(ABC):
     @abstractmethod
     def start(self, function: Any, launch: Launch, params: bytes) -> None: ...
 
+    def bound_start(self, function: Any, launch: Launch, params: bytes, stream: int) -> tuple[Callable[[], Any], Any]:
+        """`start` on the stream with this handle, as a call of no arguments; and what must live as long as the call.
+
+        The call needs this card to be current. It returns a tuple whose first item is true if it failed.
+        """
+        return lambda: (self.start(function, launch, params),), None
+
     def select(self) -> None:  # noqa: B027 - an emulator has nothing to choose
         """Makes this the calling thread's current card, for code that calls CUDA by itself."""
 
@@ -176,28 +183,34 @@ class Device(ABC):
         with self.preparing() as prepare:
             prepare(kernels)
 
-    def _new_launcher(self, launch: Launch) -> Launcher:
-        """Does once all the work of a launch that does not depend on addresses."""
-        if launch.kernel not in self.functions:
-            self.prepare([launch.kernel])
-        function = self.functions[launch.kernel]
+    def packer(self, launch: Launch, places: Mapping[Any, Pointer] | None = None) -> Callable[[Addresses], bytes]:
+        """A function from addresses to the launch's parameters. `places` moves every buffer that the launch names."""
         pack, constants, holes = launch.packed.fields()
-        places = [(at, *(hole.pointer if isinstance(hole, TensorMap) else hole)) for at, hole in holes]
+        pointers = [(at, *pointer) for (at, _), pointer in zip(holes, launch.packed.pointers, strict=True)]
+        if places is not None:
+            pointers = [(at, places[name].buffer, places[name].offset + offset) for at, name, offset in pointers]
         encoders = [
-            (at, lru_cache(_ADDRESSES_KEPT)(partial(self.encode, hole)))
+            (at, lru_cache(ADDRESSES_KEPT)(partial(self.encode, hole)))
             for at, hole in holes
             if isinstance(hole, TensorMap)
         ]
 
-        def run(addresses: Addresses) -> None:
+        def params(addresses: Addresses) -> bytes:
             fields = constants.copy()
-            for at, buffer, offset in places:
+            for at, buffer, offset in pointers:
                 fields[at] = addresses[buffer] + offset
             for at, encode in encoders:
                 fields[at] = encode(fields[at])
-            self.start(function, launch, pack(*fields))
+            return pack(*fields)
 
-        return run
+        return params
+
+    def _new_launcher(self, launch: Launch) -> Launcher:
+        """Does once all the work of a launch that does not depend on addresses."""
+        if launch.kernel not in self.functions:
+            self.prepare([launch.kernel])
+        function, params = self.functions[launch.kernel], self.packer(launch)
+        return lambda addresses: self.start(function, launch, params(addresses))
 
     def launch(self, launch: Launch, addresses: Addresses) -> None:
         self.launcher(launch)(addresses)

@@ -81,6 +81,10 @@ class Packed(NamedTuple):
     template: bytes
     holes: tuple[tuple[int, Pointer | TensorMap], ...]
 
+    @property
+    def pointers(self) -> list[Pointer]:
+        return [hole.pointer if isinstance(hole, TensorMap) else hole for _, hole in self.holes]
+
     def fields(self) -> tuple[Callable[..., bytes], list[Any], list[tuple[int, Any]]]:
         """The struct as `pack(*fields)`: that function, the fields, and each hole with the number of its field."""
         codes, fields, holes, end = "=", [], [], 0

@@ -5,7 +5,6 @@ for the addresses that it has seen, and a call only allocates, looks those up an
 """
 
 from collections.abc import Callable
-from ctypes import addressof, c_char_p
 from functools import lru_cache, partial, reduce
 from itertools import starmap
 from operator import itemgetter, or_
@@ -14,31 +13,13 @@ from typing import Any
 import torch
 
 from minidl_cupy.compiler.layout import VECTOR_BYTES
-from minidl_cupy.device.kernel import Launch, TensorMap
+from minidl_cupy.device.interface import ADDRESSES_KEPT
+from minidl_cupy.device.kernel import Launch, Pointer
 from minidl_torch.execution.card import Card
 from minidl_torch.execution.routine import CardExecutable, Routine
 from minidl_torch.internals import cuda_state_getters
 
-_ADDRESSES_KEPT = 64  # equal layers share a program, and each has addresses of its own
-
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
-
-
-def _starter(card: Card, function: Any, launch: Launch) -> Callable[[bytes, int], tuple[Any, ...]]:
-    """A function from packed parameters and a stream to a call that launches, and what that call needs to stay alive.
-
-    The call returns the driver's tuple, whose first item is true if it failed.
-    """
-    device: Any = card.engine.device
-    if card.device.type != "cuda":
-        return lambda params, stream: (lambda: (device.start(function, launch, params),), params, None)
-    from minidl_cupy.device.cupy_device import _launch_config, driver
-
-    def starter(params: bytes, stream: int) -> tuple[Any, ...]:
-        config, pointer = _launch_config(launch, stream, device.overlap_launches), c_char_p(params)
-        return partial(driver.cuLaunchKernelEx, config, function, addressof(pointer), 0), params, pointer
-
-    return starter
 
 
 def _binder(card: Card, launch: Launch, places: dict[int, tuple[int, int]]) -> tuple[Any, ...]:
@@ -46,24 +27,16 @@ def _binder(card: Card, launch: Launch, places: dict[int, tuple[int, int]]) -> t
 
     `places` has each slot's position among a call's addresses, and its offset there.
     """
-    device = card.engine.device
-    function, (pack, constants, holes) = device.functions[launch.kernel], launch.packed.fields()
-    starter = _starter(card, function, launch)
-    pointers = [(at, hole.pointer if isinstance(hole, TensorMap) else hole) for at, hole in holes]
-    offsets = [(at, number, places[slot][1] + offset) for number, (at, (slot, offset)) in enumerate(pointers)]
-    maps = [(at, hole) for at, hole in holes if isinstance(hole, TensorMap)]
-    encoders = [(at, lru_cache(_ADDRESSES_KEPT)(partial(device.encode, hole))) for at, hole in maps]
+    device, slots = card.engine.device, list(dict.fromkeys(pointer.buffer for pointer in launch.packed.pointers))
+    function = device.functions[launch.kernel]
+    pack = device.packer(launch, {slot: Pointer(number, places[slot][1]) for number, slot in enumerate(slots)})
 
-    @lru_cache(_ADDRESSES_KEPT)
+    @lru_cache(ADDRESSES_KEPT)  # equal layers share a program, and each has addresses of its own
     def bind(picked: tuple[int, ...]) -> tuple[Any, ...]:
-        fields = constants.copy()
-        for at, number, offset in offsets:
-            fields[at] = picked[number] + offset
-        for at, encode in encoders:
-            fields[at] = encode(fields[at])
-        return starter(pack(*fields), picked[-1])
+        params = pack(picked)
+        return *device.bound_start(function, launch, params, picked[-1]), params
 
-    pick = itemgetter(*[places[slot][0] for _, (slot, _) in pointers], -1)
+    pick = itemgetter(*[places[slot][0] for slot in slots], -1)
     return pick, bind, partial(card.in_stream, device.start, function, launch)
 
 
@@ -84,7 +57,7 @@ class _Prebound:
         addresses += map(_address, made)
         addresses.append(self.stream(self.index))
         for pick, bind, start in self.launches:
-            call, params, _pointer = bind(pick(addresses))
+            call, _kept, params = bind(pick(addresses))
             if call()[0]:
                 start(params)  # which gives a new thread its context, or else raises
         return made[: self.output_count]

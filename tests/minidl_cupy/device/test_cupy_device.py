@@ -173,6 +173,15 @@ def test_each_threads_default_stream_is_a_queue_of_its_own(machine, monkeypatch)
     assert len(keys()) == 2
 
 
+def test_a_bound_start_gives_the_driver_what_a_launch_does_on_the_stream_that_it_names(machine):
+    device = machine.device
+    device.launch(LAUNCH, {"x": 1024 + 32, "y": 2048})
+    params = device.packer(LAUNCH, {"x": Pointer(1, 32), "y": Pointer(0)})([2048, 1024])
+    call, _kept = device.bound_start(device.functions[KERNEL], LAUNCH, params, 55)
+    del params
+    assert not call()[0] and machine.seen[1] == (3, 55, *machine.seen[0][2:])
+
+
 def test_a_refused_launch_raises(machine):
     machine.status = driver.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
     kernel = Kernel("kernel", declarations("struct Plain { struct Params { char bytes[160]; }; };").Plain)
