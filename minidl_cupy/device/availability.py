@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from minidl.core.errors import BackendUnavailableError
+from minidl_cupy.device.nvrtc import nvrtc_version, supported_architectures
 
 OLDEST_ARCHITECTURE = 75
 OLDEST_DRIVER = 12010  # the first to take more than 4 KB of kernel parameters
@@ -19,7 +20,7 @@ def require_card() -> None:
     """Raises BackendUnavailableError, with the cause and the cure, unless the current card can run our kernels."""
     try:
         runtime = import_module("cupy").cuda.runtime
-        nvrtc = import_module("cuda.bindings.nvrtc")
+        import_module("cuda.bindings.driver")
     except ImportError as error:
         raise BackendUnavailableError(f"the cupy backend cannot import {error.name or 'cupy'}; {_INSTALL}") from error
     properties = _card_properties(runtime)
@@ -31,16 +32,16 @@ def require_card() -> None:
             'use a newer card, or the "numpy" backend'
         )
     try:
-        _, compiler, update = nvrtc.nvrtcVersion()
-    except RuntimeError as error:
+        compiler, update = nvrtc_version()
+    except (RuntimeError, OSError) as error:
         raise BackendUnavailableError(f"the cupy backend cannot load the NVRTC compiler; {_INSTALL}") from error
     driver, needed = runtime.driverGetVersion(), max(OLDEST_DRIVER, 1000 * compiler)
     if driver < needed:
         raise BackendUnavailableError(
             f"the cupy backend found NVRTC {compiler} and so needs a driver for CUDA {cuda_version(needed)}, but this "
-            f"one is for {cuda_version(driver)}; update it, or keep only the NVRTC of the driver's major version"
+            f"one is for {cuda_version(driver)}; update it, or run pip install nvidia-cuda-nvrtc-cu12"
         )
-    if 10 * major + minor not in nvrtc.nvrtcGetSupportedArchs()[1]:
+    if 10 * major + minor not in supported_architectures():
         package = "nvidia-cuda-nvrtc" + "-cu12" * (compiler == 12)
         raise BackendUnavailableError(
             f"the cupy backend found NVRTC {compiler}.{update}, which cannot compile for this compute capability "
