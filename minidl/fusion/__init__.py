@@ -3,6 +3,7 @@
 from minidl.core.program import Program
 from minidl.fusion.grouping import form_groups
 from minidl.fusion.ir import Access, Computed, Expression, FusedProgram, Group, Link, Operand, Reduction, Step
+from minidl.fusion.joins import with_shared_joins
 from minidl.fusion.normalize import normalize
 from minidl.fusion.ordering import order_units
 
@@ -11,5 +12,5 @@ __all__ = ["Access", "Computed", "Expression", "FusedProgram", "Group", "Link", 
 
 def fuse(program: Program, in_place: bool = True) -> FusedProgram:
     """`in_place=False` holds every write back to the end, for inputs that may share memory."""
-    normal = normalize(program)
+    normal = normalize(with_shared_joins(program))
     return order_units(normal, form_groups(normal), in_place)

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from minidl.core.primitives import Primitive
 from minidl.core.program import Program
 from minidl.fusion import fuse
 from minidl_cupy.compiler.attention import with_attention_prepared
-from minidl_cupy.compiler.layout import Layout
+from minidl_cupy.compiler.layout import Layout, Order
 from minidl_cupy.compiler.lowering.program import Lowered, lower
 from minidl_cupy.compiler.lowering.tasks import Call, Task
 from minidl_cupy.device.interface import Addresses, Device, Launcher, Prepare
@@ -62,7 +62,13 @@ class Engine:
         return nullcontext() if self.timeline is None else self.timeline.span(name)
 
     def start_lowering(
-        self, prepare: Prepare, program: Program, layouts: Sequence[Layout], in_place: bool = True, numbers: int = 0
+        self,
+        prepare: Prepare,
+        program: Program,
+        layouts: Sequence[Layout],
+        in_place: bool = True,
+        numbers: int = 0,
+        output_orders: Mapping[int, Order] | None = None,
     ) -> Lowered:
         """The program's tasks, whose kernels have been given to `prepare`."""
 
@@ -75,7 +81,7 @@ class Engine:
             return found
 
         fused = fuse(with_attention_prepared(program, self.device.properties), in_place)
-        lowered = lower(fused, layouts, self.device.properties, plan, numbers)
+        lowered = lower(fused, layouts, self.device.properties, plan, numbers, output_orders)
         for work in (task.work for task in lowered.tasks):
             if isinstance(work, Call) and type(work.primitive) not in self.handlers:
                 raise NotImplementedError(f"the cupy backend has no kernel or handler for {work.primitive.name}")

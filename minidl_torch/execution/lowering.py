@@ -142,7 +142,9 @@ def start_lowering(
         writes=(*program.writes, *(Write(target, program.outputs[at]) for at, target in targets.items())),
     )
     given = [*layouts, *(place.layout for place in request.places), *(wanted[at] for at in targets)]
-    lowered = engine.start_lowering(prepare, writing, given, in_place)
+    returned = [at for at in range(len(strides)) if at not in targets]
+    orders = {number: wanted[at].order for number, at in enumerate(returned) if at in wanted}
+    lowered = engine.start_lowering(prepare, writing, given, in_place, output_orders=orders)
     others = iter(lowered.outputs)
     outputs = [lowered.arrays[targets[at]] if at in targets else next(others) for at in range(len(strides))]
     unpacked = {slot: Pointer(*place[:2]) for slot, place in enumerate(request.places, request.passed)}

@@ -5,18 +5,13 @@ from collections import Counter
 from minidl.core.primitives import Concat, Reshape, Slice
 from minidl.core.primitives.base import with_size
 from minidl.core.program import Value
-from minidl.fusion import FusedProgram, Operand, Step
+from minidl.fusion import FusedProgram, Step
 from minidl_cupy.compiler.codegen.body import locate
-from minidl_cupy.compiler.layout import Array, Order, dense_layout, make_layout, order_of, view_layout
+from minidl_cupy.compiler.layout import Array, Order, dense_layout, order_of, view_layout
 from minidl_cupy.compiler.lowering.attention import suits_tma
+from minidl_cupy.compiler.lowering.placement import as_value
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.kernel import Pointer
-
-
-def _as_value(operand: Operand, array: Array) -> Array:
-    """Where the operand's value lies, if the operand lies in `array`."""
-    strides = [0 if axis is None else array.layout.strides[axis] for axis in operand.access.axes]
-    return array._replace(layout=make_layout(operand.value.spec, strides, array.layout.misalignment))
 
 
 class Packing:
@@ -49,7 +44,7 @@ class Packing:
         if isinstance(primitive, Reshape):
             place = self._place(result, seen.view(primitive), row_size) if view_layout(primitive, seen.layout) else None
             back = Reshape(operand.shape)
-            return _as_value(operand, place.view(back)) if place and view_layout(back, place.layout) else None
+            return as_value(operand, place.view(back)) if place and view_layout(back, place.layout) else None
         assert isinstance(primitive, Concat)
         axis, rank = primitive.axis, len(operand.shape)
         if result not in arrays:  # a new axis goes between the rows and the heads, as a linear layer makes it
@@ -57,4 +52,4 @@ class Packing:
             ranks[axis] = ranks[axis] or 2 * row_size - 1
             arrays[result] = self.builder.new_array(result.spec, order_of(result.spec.shape, tuple(ranks)))
         start = with_size((0,) * rank, axis, sum(earlier.shape[axis] for earlier in step.operands[:at]))
-        return _as_value(operand, arrays[result].view(Slice(start, (1,) * rank, operand.shape)))
+        return as_value(operand, arrays[result].view(Slice(start, (1,) * rank, operand.shape)))

@@ -1,6 +1,6 @@
 """Gives every value of a fused program a layout and a slot, and every unit its launches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from minidl.core.errors import IndexRangeError
 from minidl.core.primitives import (
     Attention,
     AttentionGrad,
-    Concat,
     ConvPass,
     Gather,
     Matmul,
@@ -17,6 +16,7 @@ from minidl.core.primitives import (
     Nonzero,
     PackBits,
     Pad,
+    Reshape,
     Scatter,
     Sort,
     UnpackBits,
@@ -27,9 +27,19 @@ from minidl.fusion import Access, FusedProgram, Group, Step
 from minidl.fusion.ir import Unit
 from minidl_cupy.compiler.codegen.indexed import in_domain
 from minidl_cupy.compiler.codegen.sweeps import can_pack_masks
-from minidl_cupy.compiler.layout import Array, Layout, Order, Strides, channels_last, order_of
+from minidl_cupy.compiler.layout import (
+    VECTOR_BYTES,
+    Array,
+    Layout,
+    Order,
+    Strides,
+    channels_last,
+    dense_layout,
+    order_of,
+)
 from minidl_cupy.compiler.lowering import attention, products, steps
 from minidl_cupy.compiler.lowering.packing import Packing
+from minidl_cupy.compiler.lowering.placement import Placement, is_join
 from minidl_cupy.compiler.lowering.tasks import Builder, Job, Planner, Task
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer
@@ -58,14 +68,19 @@ def _own_order(access: Access, order: Order) -> Order:
     return (*unit, *sorted(varying, key=lambda axis: order.index(access.axes[axis])))
 
 
-def _wanted_orders(program: FusedProgram) -> dict[Value, Order]:
-    """The operands of convolutions are best made channels-last in the first place."""
+def _wanted_orders(program: FusedProgram, output_orders: Mapping[int, Order]) -> dict[Value, Order]:
+    """The operands of convolutions are best made channels-last. A reshape that copies can give an output its order."""
     wanted: dict[Value, Order] = {}
     for unit in program.units:
         step = unit.anchor if isinstance(unit, Group) else unit
         if step and isinstance(step.primitive, ConvPass):
             for access, shape in step.operands[:2]:
                 wanted.setdefault(access.value, _own_order(access, channels_last(len(shape))))
+    reshapes = (unit for unit in program.units if isinstance(unit, Step) and isinstance(unit.primitive, Reshape))
+    reshaped = {step.results[0] for step in reshapes}
+    for at, order in output_orders.items():
+        if (access := program.outputs[at].access).value in reshaped:
+            wanted.setdefault(access.value, _own_order(access, order))
     return wanted
 
 
@@ -93,11 +108,12 @@ def _refuse_scatter_into_nothing(group: Group) -> None:
 
 
 class _Lowering:
-    def __init__(self, program: FusedProgram, builder: Builder) -> None:
+    def __init__(self, program: FusedProgram, builder: Builder, output_orders: Mapping[int, Order]) -> None:
         self.program, self.builder, self.arrays = program, builder, builder.arrays
         self.packable = _private_masks(program)
-        self.wanted = _wanted_orders(program)
+        self.wanted = _wanted_orders(program, output_orders)
         self.arrays.update({source: self.arrays[target] for target, source in program.writes})
+        self.placement = Placement(program, builder, self.wanted)
 
     @cached_property
     def packing(self) -> Packing:
@@ -121,17 +137,27 @@ class _Lowering:
                 candidates.append(in_domain(node.result, self.builder.locate(table).layout.strides, rank))
         return order_of(group.shape, max(candidates, key=lambda strides: -strides.count(0), default=(0,) * rank))
 
-    def allocate(self, group: Group, order: Order) -> None:
-        for access in (*group.body.stores, *group.finale.stores):
-            if access.value not in self.arrays:
-                self.arrays[access.value] = self.builder.new_array(access.value.spec, _own_order(access, order))
+    def allocate(self, group: Group, order: Order) -> Group:
+        body, finale = (
+            self.placement.with_homes(part, [_own_order(access, order) for access in part.stores])
+            for part in (group.body, group.finale)
+        )
+        return group._replace(body=body, finale=finale)
+
+    def stores_in_a_join(self, group: Group, product: products.Product) -> bool:
+        """Whether a product that needs no other epilogue should have one for that. Odd channels would slow it."""
+        if group.body.nodes or group.reductions or not group.stores or product.is_weight_grad:
+            return False
+        (result,) = group.stores
+        if product.problem.is_empty or group.shape[product.order[-1]] * result.spec.dtype.itemsize % VECTOR_BYTES:
+            return False
+        return bool(self.placement.regions(result, dense_layout(result.spec, product.order))[0])
 
     def group(self, group: Group) -> list[Job]:
         if group.anchor and not group.prologue:
             product = products.prepare_product(self.builder, group.anchor)
-            if products.takes_epilogue(self.builder, group, product):
-                self.allocate(group, product.order)
-                products.lower_fused(self.builder, group, product)
+            if products.takes_epilogue(self.builder, group, product) or self.stores_in_a_join(group, product):
+                products.lower_fused(self.builder, self.allocate(group, product.order), product)
                 return []
             products.lower_plain(self.builder, group.anchor, product)
             group = products.without_anchor(group)
@@ -139,7 +165,7 @@ class _Lowering:
             return []
         _refuse_scatter_into_nothing(group)
         order = self.memory_order(group)
-        self.allocate(group, order)
+        group = self.allocate(group, order)
         masks = [access.value for access in group.body.stores if access.value in self.packable]
         for value in masks if masks and can_pack_masks(group, self.arrays, order) else ():
             self.arrays[value] = self.arrays[value]._replace(is_packed=True)
@@ -148,10 +174,10 @@ class _Lowering:
 
     def step(self, step: Step) -> list[Job]:
         builder, primitive = self.builder, step.primitive
-        if isinstance(primitive, Concat):
-            return steps.concat_jobs(builder, step, primitive)
+        if is_join(primitive):
+            return self.placement.join(step)
         if isinstance(primitive, View):
-            steps.lower_view(builder, step, primitive)
+            self.arrays[step.results[0]] = builder.locate(step.operands[0]).view(primitive)
         elif isinstance(primitive, ConvPass | Matmul):
             products.lower_plain(builder, step, products.prepare_product(builder, step))
         elif isinstance(primitive, Attention):
@@ -159,7 +185,7 @@ class _Lowering:
         elif isinstance(primitive, AttentionGrad):
             attention.lower_gradient(builder, step, primitive, self.packing.place_of)
         elif isinstance(primitive, Pad):
-            steps.lower_pad(builder, step, primitive)
+            steps.lower_spread_pad(builder, step, primitive)
         elif isinstance(primitive, PackBits):
             steps.lower_packing(builder, step)
         elif isinstance(primitive, UnpackBits):
@@ -184,12 +210,13 @@ def lower(
     gpu: DeviceProperties,
     planner: Planner | None = None,
     numbers: int = 0,
+    output_orders: Mapping[int, Order] | None = None,
 ) -> Lowered:
-    """Input i is in slot i. The next `numbers` slots are those of late numbers."""
+    """Input i is in slot i. The next `numbers` slots are those of late numbers. `output_orders` are hints."""
     builder = Builder(gpu, planner or partial(products.estimated_plan, gpu), len(layouts) + numbers)
     for slot, (value, layout) in enumerate(zip(program.inputs, layouts, strict=True)):
         builder.arrays[value] = Array(Pointer(slot), layout)
-    lowering = _Lowering(program, builder)
+    lowering = _Lowering(program, builder, output_orders or {})
     for stage in program.stages:
         lowering.stage(stage)
     outputs = tuple(map(builder.locate, program.outputs))

@@ -1,9 +1,9 @@
-"""The primitives that join no group: views, Pad, Concat, packed masks, Sort, Nonzero, and those that are not ours."""
+"""The primitives that join no group: a Pad with gaps, packed masks, Sort, Nonzero, and those that are not ours."""
 
-from minidl.core.primitives import Concat, Nonzero, Pad, Slice, Sort, View
+from minidl.core.primitives import Nonzero, Pad, Sort
 from minidl.fusion import Step
-from minidl_cupy.compiler.layout import Array, dense_layout, row_major, view_layout
-from minidl_cupy.compiler.lowering.tasks import Builder, Call, Job, Task
+from minidl_cupy.compiler.layout import Array, dense_layout, row_major
+from minidl_cupy.compiler.lowering.tasks import Builder, Call, Task
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 
@@ -11,33 +11,11 @@ _ORDERING = header("compiler/codegen/ordering.cuh")
 _NONZERO_BLOCKS = 8192
 
 
-def lower_view(builder: Builder, step: Step, primitive: View) -> None:
-    source = builder.locate(step.operands[0])
-    if view_layout(primitive, source.layout) is None:
-        copy = builder.new_array(source.layout.spec, row_major(len(source.shape)))
-        builder.run([builder.copy_job(source, copy)])
-        source = copy
-    builder.arrays[step.results[0]] = source.view(primitive)
-
-
-def lower_pad(builder: Builder, step: Step, primitive: Pad) -> None:
+def lower_spread_pad(builder: Builder, step: Step, primitive: Pad) -> None:
     source, (result,) = builder.locate(step.operands[0]), step.results
     target = builder.arrays[result] = builder.new_array(result.spec, source.layout.order)
     builder.run([builder.fill_job(target, primitive.value)])
     builder.run([builder.copy_job(source, target.view(primitive.region))])
-
-
-def concat_jobs(builder: Builder, step: Step, primitive: Concat) -> list[Job]:
-    sources, (result,) = [builder.locate(operand) for operand in step.operands], step.results
-    largest = max(sources, key=lambda source: source.layout.spec.size)
-    target = builder.arrays[result] = builder.arrays.get(result) or builder.new_array(result.spec, largest.layout.order)
-    jobs, start = [], [0] * len(target.shape)
-    for source in sources:
-        part = target.view(Slice(tuple(start), (1,) * len(start), source.shape))
-        if source != part:  # or its maker has put it there
-            jobs.append(builder.copy_job(source, part))
-        start[primitive.axis] += source.shape[primitive.axis]
-    return jobs
 
 
 def lower_packing(builder: Builder, step: Step) -> None:

@@ -1,0 +1,227 @@
+"""Makers store straight into concatenations, pads and reshapes. Wrong aliasing would show as wrong values."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minidl.core import dtypes
+from minidl.core.geometry import conv_geometry
+from minidl.core.primitives import Broadcast, Concat, Conv, Pad, Permute, Pointwise, Reduce, Reshape, Slice
+from minidl.core.primitives.base import with_size
+from minidl.core.program import Program, Value, Write, make_node
+from minidl.core.spec import Spec
+from minidl.fusion import fuse
+from minidl.numpy_backend import NumpyBackend
+from minidl.testing.checks import check_program
+from minidl_cupy.compiler.layout import default_order, dense_layout
+from minidl_cupy.compiler.lowering.program import lower
+from tests.emulator.device import HOPPER
+from tests.fusion.drawing import draw_inputs
+from tests.fusion.evaluation import evaluate
+from tests.minidl_cupy.compiler.test_generated_kernels import upload
+
+DTYPE = dtypes.bfloat16
+ONES = (1, 1, 1, 1)
+
+
+class Images:
+    """Writes a program on batches of images, whose values stay small whole numbers."""
+
+    def __init__(self):
+        self.inputs, self.nodes = [], []
+
+    def input(self, *shape):
+        self.inputs.append(Value(Spec(shape, DTYPE)))
+        return self.inputs[-1]
+
+    def add(self, primitive, *operands):
+        self.nodes.append(make_node(primitive, *operands))
+        return self.nodes[-1].results[0]
+
+    def build(self, *outputs, writes=()):
+        return Program(tuple(self.inputs), tuple(self.nodes), outputs, tuple(writes))
+
+    def flipped_sign(self, x):
+        return self.add(Pointwise("sub", DTYPE), 1, x)
+
+    def clamped(self, x):
+        return self.add(Pointwise("minimum", DTYPE), self.add(Pointwise("maximum", DTYPE), x, -4), 4)
+
+    def conv(self, x, channels=8):
+        weight = self.input(channels, x.spec.shape[1], 1, 1)
+        return self.add(Conv(conv_geometry("test", x.spec.shape, weight.spec.shape)), x, weight)
+
+    def cat(self, *parts, axis=1):
+        return self.add(Concat(axis), *parts)
+
+    def region(self, x, axis, start, count):
+        return Slice(with_size((0,) * 4, axis, start), ONES, with_size(x.spec.shape, axis, count))
+
+    def centred(self, x):
+        return self.clamped(self.add(Pointwise("sub", DTYPE), x, self.add(Reduce("max", (0, 2, 3), DTYPE), x)))
+
+    def doubled(self, x):
+        n, c, h, w = x.spec.shape
+        spread = self.add(Broadcast((n, c, h, 2, w, 2)), self.add(Reshape((n, c, h, 1, w, 1)), x))
+        return self.add(Reshape((n, c, 2 * h, 2 * w)), spread)
+
+    def shuffled(self, x):
+        n, c, h, w = x.spec.shape
+        moved = self.add(Permute((0, 1, 4, 2, 5, 3)), self.add(Reshape((n, c // 4, 2, 2, h, w)), x))
+        return self.add(Reshape((n, c // 4, 2 * h, 2 * w)), moved)
+
+    def padded(self, x, axis=2):
+        shape = with_size(x.spec.shape, axis, x.spec.shape[axis] + 3)
+        return self.add(Pad(self.region(x, axis, 1, x.spec.shape[axis]), shape, 2), x)
+
+
+@st.composite
+def joining_programs(draw, most_moves=7):
+    """Parts are used twice, are inputs or outputs too, lie at odd offsets, and are overwritten in place."""
+    images = Images()
+    values = [images.input(2, channels, 2, 4) for channels in (8, 8, draw(st.sampled_from([0, 1, 3, 4])))]
+    lists = []
+
+    def pick(choices):
+        return draw(st.sampled_from(list(choices)))
+
+    def joined(x):
+        axis = pick([1, 1, 1, 0, 2, 3])
+        fitting = [y for y in values if with_size(y.spec.shape, axis, 0) == with_size(x.spec.shape, axis, 0)]
+        start = pick([[], *(parts for at, parts in lists if at == axis and parts[0] in fitting)][::-1])
+        others = draw(st.lists(st.sampled_from(fitting[::-1]), min_size=not start, max_size=2))
+        lists.append((axis, [*start, *draw(st.permutations([x, *others]))]))
+        return images.cat(*lists[-1][1], axis=axis)
+
+    def split(x):
+        axis = pick([1, 3])
+        size = x.spec.shape[axis]
+        regions = [images.region(x, axis, a, b - a) for a, b in pairwise([0, size // 4, size // 2, size]) if a < b]
+        parts = [images.add(region, x) for region in regions]
+        values.extend(parts)
+        if draw(st.booleans()):
+            return images.cat(*parts[pick([0, 1]) % len(parts) :], images.flipped_sign(parts[0]), axis=axis)
+        pads = [images.add(Pad(at, x.spec.shape), images.flipped_sign(y)) for at, y in zip(regions, parts, strict=True)]
+        total, *others = draw(st.permutations(pads))
+        for pad in others:
+            total = images.add(Pointwise("add", DTYPE), total, pad)
+        return total
+
+    def shuffled(x):
+        return images.flipped_sign(x) if x.spec.shape[1] % 4 else images.shuffled(x)
+
+    def convolved(x):
+        values.append(y := images.conv(images.clamped(x)))
+        return y if draw(st.booleans()) and x.spec.shape[1] <= 8 else images.clamped(values.pop())
+
+    moves = [joined] * 5 + [images.flipped_sign, images.centred] * 2 + [images.doubled, shuffled, split, convolved]
+    moves += [lambda x: images.padded(x, pick([1, 2, 3])), lambda x: images.add(Permute((0, 1, 3, 2)), x)]
+    values += [images.flipped_sign(x) for x in values[1:]]
+    for _ in range(draw(st.integers(3, most_moves))):
+        values.append(pick(moves)(pick([x for x in values if 0 < x.spec.size < 2000][:-4:-1])))
+    outputs = [values[-1], *draw(st.lists(st.sampled_from(values[::-1]), max_size=3))]
+    if draw(st.booleans()):
+        outputs.append(images.add(Reshape((values[-2].spec.size,)), values[-2]))
+    writes = [
+        Write(target, images.flipped_sign(pick([x for x in values if x.spec == target.spec])))
+        for target in values[:2]
+        if draw(st.booleans())
+    ]
+    return images.build(*outputs, writes=writes)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(joining_programs(), st.lists(st.booleans(), min_size=16, max_size=16))
+def test_drawn_joins_give_the_bits_of_the_reference(kernel_backend, program, turned):
+    buffers = [upload(kernel_backend, *pair) for pair in zip(draw_inputs(program), turned, strict=False)]
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(joining_programs(12))
+def test_rewritten_joins_keep_their_values(program):
+    inputs = draw_inputs(program)
+    found = evaluate(fuse(program), inputs)
+    expected = [*NumpyBackend().compile(program)(*inputs), *inputs]
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+def u_net(images, x):
+    skip = images.clamped(images.conv(x, x.spec.shape[1]))
+    coarse = images.add(Slice((0,) * 4, (1, 1, 2, 2), (*x.spec.shape[:2], *[n // 2 for n in x.spec.shape[2:]])), x)
+    return images.cat(images.doubled(images.flipped_sign(coarse)), skip), images.conv(skip)
+
+
+def dense_block(images, x):
+    features = [images.flipped_sign(x)]
+    for _ in range(6):
+        features.append(images.conv(images.clamped(images.cat(*features))))
+    return (images.cat(*features),)
+
+
+def split_and_joined(images, x):
+    y, half = images.clamped(images.conv(x, x.spec.shape[1])), x.spec.shape[1] // 2
+    first, second = (images.add(images.region(y, 1, start, half), y) for start in (0, half))
+    return (images.cat(first, second, images.flipped_sign(second)),)
+
+
+def split_gradient(images, x):
+    whole = with_size(x.spec.shape, 1, 2 * x.spec.shape[1])
+    regions = [images.region(x, 1, start, x.spec.shape[1]) for start in (0, x.spec.shape[1])]
+    pads = [
+        images.add(Pad(at, whole), y)
+        for at, y in zip(regions, (images.clamped(x), images.flipped_sign(x)), strict=True)
+    ]
+    return (images.add(Pointwise("add", DTYPE), *pads),)
+
+
+BLOCKS = {u_net: 3, dense_block: 12, split_and_joined: 2, split_gradient: 1}  # with the kernels that compute
+
+
+def block_program(block, shape):
+    images = Images()
+    return images.build(*block(images, images.input(*shape)))
+
+
+def lowered(program):
+    layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
+    return lower(fuse(program), layouts, HOPPER)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_block_launches_no_copy(block):
+    assert len(lowered(block_program(block, (2, 16, 4, 4))).tasks) == BLOCKS[block]
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 4, 4), pytest.param((32, 16, 56, 56), marks=pytest.mark.gpu)])
+def test_an_image_is_doubled_and_joined_in_place(kernel_backend, shape):
+    program = block_program(u_net, shape)
+    buffers = map(kernel_backend.from_host, draw_inputs(program))
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
+
+
+def test_a_part_at_an_odd_offset_is_copied_and_slows_no_convolution():
+    images = Images()
+    program = images.build(images.cat(images.input(2, 3, 4, 4), images.conv(images.input(2, 8, 4, 4))))
+    assert [task.work.kernel.name.startswith("fused") for task in lowered(program).tasks] == [False, True, True]
+
+
+def test_a_dense_block_reduces_each_part_once():
+    images = Images()
+    features = [images.input(2, 8, 4, 4)]
+    for _ in range(4):
+        features.append(images.conv(images.centred(images.cat(*features))))
+    groups = [unit for unit in fuse(images.build(features[-1])).units if getattr(unit, "reductions", ())]
+    assert [group.shape[1] for group in groups] == [8] * 4
+
+
+def test_a_long_chain_of_concatenations_is_planned():
+    images = Images()
+    x = total = images.input(1, 8, 1, 1)
+    for number in range(400):
+        total = images.cat(total, images.add(Pointwise("add", DTYPE), x, number))
+    assert lowered(images.build(total)).outputs[0].shape == (1, 8 * 401, 1, 1)
