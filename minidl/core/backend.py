@@ -27,6 +27,7 @@ class Backend(ABC):
     device_type: str = "cpu"  # what `tensor.device.type` says
     runs_checks: bool = False  # whether `run` and `compile` take `Check`; for any other the core stands in
     runs_attention: bool = False  # whether they take `Attention` and its gradient; any other gets their compositions
+    runs_resampling: bool = False  # likewise for `Resample`
 
     @property
     def takes_checks_in_programs(self) -> bool:

@@ -8,13 +8,15 @@ import math
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from minidl.core.primitives import MaxPoolGrad, Pointwise
+from minidl.core.primitives import MaxPoolGrad, Pointwise, Resample
+from minidl.core.primitives.resampling import tap_count
 from minidl.core.program import Value
 from minidl.fusion.ir import NORMAL_CDF, Access, Computed
 
 CHEAP = 0.04
 COSTLY = 0.6
 INDEXED = 1.2
+TAP = 0.3
 COSTLY_OPS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "atan2", "mod", NORMAL_CDF}
 
 RECOMPUTE_DEPTH = 16  # how many operations deep to look behind a value that could be loaded
@@ -53,6 +55,10 @@ def _operation_cost(node: Computed) -> float:
         return COSTLY if node.primitive.op in COSTLY_OPS else CHEAP
     if isinstance(node.primitive, MaxPoolGrad):
         return INDEXED * pool_overlap(node.primitive)
+    if isinstance(node.primitive, Resample):
+        source, *tables = node.tables
+        read = source.value.spec.nbytes / max(node.result.value.spec.size, 1)
+        return read + TAP * tap_count([table.shape for table in tables])
     return INDEXED if node.tables else CHEAP
 
 

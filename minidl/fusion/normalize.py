@@ -19,6 +19,7 @@ from minidl.core.primitives import (
     Primitive,
     RandomBits,
     Reduce,
+    Resample,
     Reshape,
     Scatter,
     Slice,
@@ -216,7 +217,7 @@ class _Normalizer:
 
     def other(self, primitive: Primitive, operands: list[Operand], results: tuple[Value, ...]) -> Computed | Step:
         result = Access.of(results[0])
-        if isinstance(primitive, Iota | RandomBits | MaxPoolGrad):
+        if isinstance(primitive, Iota | RandomBits | MaxPoolGrad | Resample):
             return Computed(primitive, result, (), tuple(operands))
         if isinstance(primitive, Gather):
             return Computed(primitive, result, (operands[1].access,), (operands[0],))

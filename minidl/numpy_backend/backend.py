@@ -27,7 +27,7 @@ def _run(primitive: Primitive, *operands: Any) -> tuple[np.ndarray, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _composed(primitive: primitives.Attention | primitives.AttentionGrad, *operands: Any) -> tuple[np.ndarray, ...]:
+def _composed(primitive: Any, *operands: Any) -> tuple[np.ndarray, ...]:
     specs = [Spec(operand.shape, dtypes.from_numpy(operand.dtype)) for operand in operands]
     return tuple(primitive.compose(_run, specs, operands))
 
@@ -55,6 +55,7 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     primitives.ConvWeightGrad: products.conv_weight_grad,
     primitives.Attention: _composed,
     primitives.AttentionGrad: _composed,
+    primitives.Resample: _composed,
     primitives.MaxPool: pooling.max_pool,
     primitives.MaxPoolGrad: pooling.max_pool_grad,
     primitives.Collective: collectives.collective,
@@ -65,7 +66,7 @@ class NumpyBackend(Backend):
     """Convolutions and pools leave their results channels-last in memory, and other primitives keep that order."""
 
     name = "numpy"
-    runs_attention = True
+    runs_attention = runs_resampling = True
 
     def __init__(self) -> None:
         # Freeing one large block teaches glibc's malloc to keep smaller ones, so steps reuse their pages.

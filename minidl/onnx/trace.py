@@ -9,7 +9,7 @@ import numpy as np
 from minidl.autograd.modes import ModeChange
 from minidl.core.backend import Backend, Interpreter
 from minidl.core.dtypes import DType, Number
-from minidl.core.primitives import Attention, Check, Pointwise, Primitive, RandomBits
+from minidl.core.primitives import Attention, Check, Pointwise, Primitive, RandomBits, Resample
 from minidl.core.program import Program, Value, make_node
 from minidl.core.registry import EMBEDDED, current_backend, get_backend
 from minidl.core.spec import Spec
@@ -117,7 +117,7 @@ class ModelTracer(Tracer):
         """Shares no results, since which of them are equal may depend on the batch size."""
         if isinstance(primitive, Check) or _copies(primitive, operands):
             return operands[:1]
-        if isinstance(primitive, Attention):
+        if isinstance(primitive, Attention | Resample):
             return tuple(primitive.compose(self.run, [operand.spec for operand in operands], operands))
         if isinstance(primitive, RandomBits):
             raise refusal("the model draws random numbers; pass the noise as an input", user_line())

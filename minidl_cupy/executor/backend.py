@@ -38,7 +38,7 @@ def _as_it_lies(array: np.ndarray) -> tuple[Spec, Order, Order]:
 class CupyBackend(backend.Backend):
     name = "cupy"
     device_type = "cuda"
-    runs_checks = runs_attention = True
+    runs_checks = runs_attention = runs_resampling = True
 
     def __init__(self, device: Device, engine: type[Engine] = Engine) -> None:
         self.engine = engine(device)

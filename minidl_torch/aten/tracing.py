@@ -33,7 +33,7 @@ _PLACEMENT = frozenset({"device", "layout", "memory_format", "non_blocking", "pi
 class _HostTables(Backend):
     """The backend of traced tensors. It runs nothing, and its only buffers are tables that were built on the host."""
 
-    runs_checks = True
+    runs_checks = runs_resampling = True
 
     def __init__(self, device_type: str) -> None:
         self.name, self.device_type = f"traced-{device_type}", device_type

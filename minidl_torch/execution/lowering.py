@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from minidl.core.dtypes import uint8
-from minidl.core.primitives import Gather, MaxPool, MaxPoolGrad, Permute, Pointwise, Reduce, Scatter
+from minidl.core.primitives import Gather, MaxPool, MaxPoolGrad, Permute, Pointwise, Reduce, Resample, Scatter
 from minidl.core.program import Program, Value, Write
 from minidl.core.spec import Spec
 from minidl_cupy.compiler.layout import Array, Layout, default_order, dense_layout, make_layout
@@ -20,7 +20,7 @@ from minidl_cupy.executor.executable import written_positions
 from minidl_torch.execution.request import Request
 from minidl_torch.execution.stash import SMALL_BYTES, Stash, pack
 
-_GENERATED = (Pointwise, Reduce, Gather, Scatter, MaxPool, MaxPoolGrad)  # whose kernels store in any strides
+_GENERATED = (Pointwise, Reduce, Gather, Scatter, MaxPool, MaxPoolGrad, Resample)  # whose kernels store in any strides
 
 
 class Launches(NamedTuple):

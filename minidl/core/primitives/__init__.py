@@ -18,6 +18,7 @@ from minidl.core.primitives.masks import PackBits, UnpackBits
 from minidl.core.primitives.movement import Broadcast, Concat, Pad, Permute, Reshape, Slice
 from minidl.core.primitives.pooling import MaxPool, MaxPoolGrad
 from minidl.core.primitives.products import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul, Precision
+from minidl.core.primitives.resampling import Resample
 
 __all__ = [
     "COMPARISONS",
@@ -47,6 +48,7 @@ __all__ = [
     "Primitive",
     "RandomBits",
     "Reduce",
+    "Resample",
     "Reshape",
     "Scatter",
     "Slice",

@@ -12,7 +12,7 @@ from minidl.core.primitives import MaxPool
 from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import OutputSize, family, require_float, with_batch
 from minidl.nn.functional.pooling import flat_position, pooled_from, tile_means, winner_positions
-from minidl.nn.functional.resampling import AxisMap, Resample, Taps, resample, source_index
+from minidl.nn.functional.resampling import AxisMap, Taps, resample, source_index
 from minidl.tensor import Tensor, apply
 
 
@@ -44,7 +44,7 @@ def _output_size(name: str, input: Tensor, output_size: OutputSize) -> Shape:
 def area_means(input: Tensor, sizes: Shape) -> Tensor:
     pairs = list(zip(input.shape[2:], sizes, strict=True))
     if any(old % new for old, new in pairs):
-        return resample(input, [AxisMap(_window_taps, old, new) for old, new in pairs])
+        return resample(input, {axis: AxisMap(_window_taps, *pair) for axis, pair in enumerate(pairs, 2)})
     kernel = tuple(old // new for old, new in pairs)
     return tile_means(input, kernel, math.prod(kernel))
 
@@ -75,9 +75,7 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
             for at, (old, new) in enumerate(zip(old_size, sizes, strict=True))
             if old % new
         }
-        tiles = input
-        for at, mapping in maps.items():
-            tiles = Resample.apply(tiles, at + 2, mapping, input.dtype)
+        tiles = resample(input, {at + 2: mapping for at, mapping in maps.items()}) if maps else input
         kernel = tuple(length // new for length, new in zip(tiles.shape[2:], sizes, strict=True))
         window = Window(tuple(tiles.shape[2:]), kernel, kernel, ((0, 0),) * rank, (1,) * rank)
         output, taps = apply(MaxPool(window), tiles)

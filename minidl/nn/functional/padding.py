@@ -1,10 +1,16 @@
 """Padding the last axes of a tensor."""
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from minidl import ops
+from minidl.autograd import Function
 from minidl.core.errors import ShapeError
 from minidl.core.primitives import Pad, Slice
+from minidl.nn.functional.resampling import MOST_READS, AxisMap, Taps, resample_gradient
 from minidl.ops.arguments import as_number, integers
 from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import in_format_of, like_copy_of, row_major
@@ -53,15 +59,56 @@ def _borders(input: Tensor, axis: int, before: int, after: int, mode: str) -> tu
     return first, last
 
 
+def _bordered(input: Tensor, sides: Sides, mode: str) -> Tensor:
+    """Each border and corner is a view of the input, so that none waits for another."""
+    if not sides:
+        return input
+    (axis, (before, after)), *others = sides.items()
+    if mode == "circular":  # it alone wraps around what is left after cropping
+        input, before, after = _cropped(input, axis, before, after), max(0, before), max(0, after)
+    first, last = _borders(input, axis, max(0, before), max(0, after), mode)
+    parts = [_bordered(input, dict(others), mode)]
+    if before > 0:
+        parts.insert(0, _bordered(first, dict(others), mode))
+    if after > 0:
+        parts.append(_bordered(last, dict(others), mode))
+    return _cropped(ops.cat(parts, axis), axis, before, after)
+
+
 @composite
 def _with_borders(input: Tensor, sides: Sides, mode: str) -> Tensor:
-    output = input if sides else input.clone()
-    for axis, (before, after) in sides.items():
-        if mode == "circular":  # it alone wraps around what is left after cropping
-            output, before, after = _cropped(output, axis, before, after), max(0, before), max(0, after)
-        first, last = _borders(output, axis, max(0, before), max(0, after), mode)
-        output = _cropped(ops.cat([first, output, last], axis), axis, before, after)
+    output = _bordered(input, dict(sorted(sides.items())), mode) if sides else input.clone()
     return in_format_of(output, input) if mode != "circular" and len(sides) == input.ndim - 2 else row_major(output)
+
+
+def _border_taps(inputs: int, outputs: int, before: int, mode: str) -> Taps:
+    cell, last = np.arange(outputs) - before, inputs - 1
+    index = {"reflect": last - abs(last - abs(cell)), "replicate": cell.clip(0, last), "circular": cell % inputs}[mode]
+    return index[None], np.ones((1, outputs))
+
+
+class _Borders(Function):
+    """Its gradient gathers each cell's few copies in one pass."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, sides: Sides, mode: str) -> Tensor:
+        output = _with_borders(input, sides, mode)
+        ctx.maps = {
+            axis: AxisMap(_border_taps, input.shape[axis], output.shape[axis], (before, mode))
+            for axis, (before, after) in sides.items()
+            if before or after
+        }
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return resample_gradient(gradient, ctx.maps), None, None
+
+
+def _has_few_copies(input: Tensor, sides: Sides, mode: str) -> bool:
+    widths = [max(pair) for pair in sides.values() if any(pair)]
+    grows = bool(widths) and input.numel() > 0 and min(map(min, sides.values())) >= 0
+    return grows and (mode != "replicate" or math.prod(width + 1 for width in widths) <= MOST_READS)
 
 
 @checks_tensors
@@ -77,4 +124,6 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         return _with_constant(input, sides, value or 0)
     if value:
         raise ShapeError(f"pad: only mode 'constant' takes a value, got mode {mode!r} and value {value}")
+    if input.requires_grad and _has_few_copies(input, sides, mode):
+        return _Borders.apply(input, sides, mode)
     return _with_borders(input, sides, mode)

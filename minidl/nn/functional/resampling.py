@@ -1,29 +1,32 @@
-"""A sparse linear map along one axis: each output is a weighted sum of a few inputs.
+"""Sparse linear maps along axes: each output is a weighted sum of a few inputs.
 
-Its transpose is a map of the same kind, so the gradient is a gather too, and never a scatter. Taps of weight 0 are
+The transpose is a map of the same kind, so the gradient is a gather too, and never a scatter. Taps of weight 0 are
 masked and not multiplied, so a NaN reaches only the outputs that depend on it.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl import ops
 from minidl.autograd import Function
 from minidl.core import dtypes
-from minidl.core.dtypes import DType
+from minidl.core.geometry import MAX_SPATIAL_RANK
+from minidl.core.primitives import Resample
+from minidl.core.primitives.resampling import tap_count, weighted_sum
 from minidl.nn.functional.arguments import table
-from minidl.ops.elementary import along, gathered
-from minidl.tensor import Tensor
+from minidl.tensor import Tensor, apply
 from minidl.tracing import composite
 
 # Which input each tap of each output reads, and with what weight. Both are [taps, outputs].
 Taps = tuple[np.ndarray, np.ndarray]
 
-UNROLLED_TAPS = 8  # up to here each tap is a gather of its own, and they fuse into one pointwise pass
 MAX_SCALE = 2**22  # of fixed-point weights, so that a sum of bytes stays within int32
+# In one pass the axes' taps multiply, and a thread takes them in turn. Past these, a pass for each axis is less work.
+MOST_TAPS = 400
+MOST_READS = 24  # for each element of the input or the output, whichever is larger
 
 
 class AxisMap(NamedTuple):
@@ -56,30 +59,37 @@ def source_index(mapping: AxisMap, like: Tensor) -> Tensor:
 
 
 @composite
-def _weighted_sum(input: Tensor, axis: int, index: Tensor, weight: Tensor, dtype: DType) -> Tensor:
-    def terms(positions: Tensor, shares: Tensor) -> Tensor:
-        shares = along(shares, axis, input.ndim)
-        taps = gathered(input, axis, along(positions, axis, input.ndim), in_range=True)
-        return ops.where(shares != 0, taps * shares, 0)
-
-    if len(index) > UNROLLED_TAPS:
-        return terms(index, weight).unflatten(axis, index.shape).sum(axis).to(dtype)
-    first, *others = map(terms, index, weight)
-    return sum(others, first).to(dtype)
+def _weighted_sums(input: Tensor, axes: tuple[int, ...], *tables: Tensor) -> Tensor:
+    primitive, backend, operands = Resample(axes), input._backend, (input, *tables)
+    taps = tap_count([each.shape for each in tables])
+    growth = math.prod(index.shape[1] / input.shape[axis] for axis, index in zip(axes, tables[::2], strict=True))
+    is_short = len(axes) <= MAX_SPATIAL_RANK and taps <= MOST_TAPS and taps * min(growth, 1) <= MOST_READS
+    if is_short and backend.runs_resampling and input.dtype.is_floating_point:
+        return apply(primitive, *operands)[0]
+    return primitive.compose(partial(apply, backend=backend), [each._spec for each in operands], operands)[0]
 
 
-class Resample(Function):
-    """(input, axis, mapping, the result's dtype)."""
+class _Resample(Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
+        ctx.maps, axes, wide = maps, tuple(sorted(maps)), dtypes.compute_dtype(input.dtype)
+        pairs = [
+            (source_index(maps[axis], input), table(input._backend, wide, _column, maps[axis], 1)) for axis in axes
+        ]
+        return _weighted_sums(input, axes, *[each for pair in pairs for each in pair])
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, axis: int, mapping: AxisMap, dtype: DType) -> Tensor:
-        ctx.transpose = axis, mapping._replace(transposed=not mapping.transposed), input.dtype
-        weight = table(input._backend, dtypes.compute_dtype(input.dtype), _column, mapping, 1)
-        return _weighted_sum(input, axis, source_index(mapping, input), weight, dtype)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return resample_gradient(gradient, ctx.maps), None
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return Resample.apply(gradient, *ctx.transpose), None, None, None
+
+def resample(input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
+    """Applies a map to each of these axes. Sums stay wide from axis to axis."""
+    return _Resample.apply(input, maps)
+
+
+def resample_gradient(gradient: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
+    return resample(gradient, {axis: each._replace(transposed=not each.transposed) for axis, each in maps.items()})
 
 
 @lru_cache(maxsize=512)
@@ -102,21 +112,15 @@ def _fixed_point_weights(mapping: AxisMap) -> np.ndarray:
 
 @composite
 def _rounded_sum(input: Tensor, axis: int, index: Tensor, weight: Tensor, scale: int) -> Tensor:
-    sums = _weighted_sum(input, axis, index, weight, dtypes.int32)
+    sums = weighted_sum(
+        partial(apply, backend=input._backend), axis, input._spec.shape, weight._spec, input, index, weight
+    )
     return ((sums + scale // 2) // scale).clamp(0, 255).to(dtypes.uint8)
 
 
-def resample_bytes(input: Tensor, maps: list[AxisMap]) -> Tensor:
+def resample_bytes(input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
     """`resample` for uint8, in integer arithmetic. Each axis rounds and saturates, the last one first."""
-    for axis, mapping in reversed(list(enumerate(maps, 2))):
+    for axis, mapping in sorted(maps.items(), reverse=True):
         weight = table(input._backend, dtypes.int32, _fixed_point_weights, mapping)
         input = _rounded_sum(input, axis, source_index(mapping, input), weight, _fixed_point(mapping)[1])
-    return input
-
-
-def resample(input: Tensor, maps: list[AxisMap]) -> Tensor:
-    """Applies one map to each spatial axis. Sums stay wide from axis to axis."""
-    dtype = input.dtype
-    for axis, mapping in reversed(list(enumerate(maps, 2))):
-        input = Resample.apply(input, axis, mapping, dtype if axis == 2 else dtypes.compute_dtype(dtype))
     return input

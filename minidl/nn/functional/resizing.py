@@ -1,4 +1,4 @@
-"""Interpolation, one axis at a time."""
+"""Interpolation, as a map for each axis."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import in_format_of
 from minidl.ops.joining import repeated
 from minidl.tensor import Tensor
+from minidl.tracing import composite
 
 Factors = float | Sequence[float]
 
@@ -120,22 +121,33 @@ def _goes_by_sizes(input: Tensor, sizes: Sequence[int]) -> bool:
     return len(sizes) > 1 and input.shape[1] > 3 and input.movedim(1, -1).is_contiguous()
 
 
+@composite
+def _enlarged(input: Tensor, sizes: Shape) -> Tensor:
+    counts = [new // old for old, new in zip(input.shape[2:], sizes, strict=True)]
+    return repeated(input, [1, 1, *counts], each_element=True)
+
+
 def _resized(input: Tensor, sizes: Shape, factors: Any, mode: str, align_corners: bool, antialias: bool) -> Tensor:
     axes = list(zip(input.shape[2:], sizes, factors, strict=True))
     if mode == "area":
         return area_means(input, sizes)
+    if math.prod(input.shape[2:]) == 1:  # as after a global pool
+        return _enlarged(input, sizes)
     if mode in FILTERED:
         if input.dtype is dtypes.uint8:  # for which PyTorch skips an axis whose size stays
             axes = [(old, new, None if old == new else factor) for old, new, factor in axes]
         settings = (mode, align_corners, antialias)
-        maps = [AxisMap(_filter_taps, old, new, (factor, *settings)) for old, new, factor in axes]
+        maps = {
+            at: AxisMap(_filter_taps, old, new, (factor, *settings)) for at, (old, new, factor) in enumerate(axes, 2)
+        }
         return (resample_bytes if input.dtype is dtypes.uint8 else resample)(input, maps)
     disputed = any(new in (old, 2 * old) and factor not in (None, new // old) for old, new, factor in axes)
     if mode == "nearest" and disputed and _goes_by_sizes(input, sizes):
         axes = [(old, new, None if new in (old, 2 * old) else factor) for old, new, factor in axes]
     if all(new % old == 0 and factor in (None, new // old) for old, new, factor in axes):
-        return repeated(input, [1, 1, *(new // old for old, new, _ in axes)], each_element=True)
-    return resample(input, [AxisMap(_nearest_taps, old, new, (factor, NEAREST[mode])) for old, new, factor in axes])
+        return _enlarged(input, sizes)
+    maps = {at: AxisMap(_nearest_taps, old, new, (by, NEAREST[mode])) for at, (old, new, by) in enumerate(axes, 2)}
+    return resample(input, maps)
 
 
 @checks_tensors

@@ -23,6 +23,7 @@ _RULES: dict[type[Primitive], Any] = {
     primitives.Concat: movement.concat,
     primitives.Gather: movement.gather,
     primitives.Scatter: movement.scatter,
+    primitives.Resample: movement.resample,
     primitives.Sort: movement.sort,
     primitives.Nonzero: movement.nonzero,
     primitives.Matmul: products.matmul,

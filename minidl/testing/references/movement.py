@@ -1,9 +1,23 @@
 """Moves by explicit positions, without NumPy's slicing rules."""
 
+import math
+
 import numpy as np
 
 from minidl.core import dtypes
-from minidl.core.primitives import Broadcast, Concat, Gather, Nonzero, Pad, Permute, Reshape, Scatter, Slice, Sort
+from minidl.core.primitives import (
+    Broadcast,
+    Concat,
+    Gather,
+    Nonzero,
+    Pad,
+    Permute,
+    Resample,
+    Reshape,
+    Scatter,
+    Slice,
+    Sort,
+)
 from minidl.core.primitives.base import with_size
 from minidl.testing.tolerances import Expected, sum_error
 
@@ -63,6 +77,21 @@ def scatter(primitive: Scatter, base: np.ndarray, index: np.ndarray, values: np.
     if primitive.mode == "set" or not dtype.is_floating_point:
         return Expected(result)
     return Expected(result, sum_error(dtype, values.shape[primitive.axis]) * magnitude)
+
+
+def resample(primitive: Resample, source: np.ndarray, *tables: np.ndarray) -> Expected:
+    def applied(values: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
+        for axis, index, weight in zip(primitive.axes, tables[::2], weights, strict=True):
+            cells = np.moveaxis(values, axis, 0)
+            sums = np.zeros((index.shape[1], *cells.shape[1:]))
+            for tap, output in np.argwhere(weight):
+                sums[output] += weight[tap, output] * cells[index[tap, output]]
+            values = np.moveaxis(sums, 0, axis)
+        return values
+
+    wide, weights = source.astype(np.float64), [weight.astype(np.float64) for weight in tables[1::2]]
+    error = sum_error(dtypes.from_numpy(source.dtype), math.prod(map(len, weights)))
+    return Expected(applied(wide, weights), error * applied(np.abs(wide), list(map(np.abs, weights))))
 
 
 def sort(primitive: Sort, source: np.ndarray) -> Expected:

@@ -13,5 +13,6 @@ from minidl.testing.suite.pointwise import *  # noqa: F403
 from minidl.testing.suite.pooling import *  # noqa: F403
 from minidl.testing.suite.programs import *  # noqa: F403
 from minidl.testing.suite.reductions import *  # noqa: F403
+from minidl.testing.suite.resampling import *  # noqa: F403
 
 __all__ = [name for name in dir() if name.startswith("test_")]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from minidl.core.dtypes import compute_dtype
-from minidl.core.primitives import MaxPoolGrad
+from minidl.core.primitives import MaxPoolGrad, Resample
 from minidl.fusion import Access, Expression, Group, Reduction
 from minidl.fusion.cut import COSTLY_OPS, pool_overlap
 from minidl_cupy.compiler.codegen import indexed, tiling
@@ -43,7 +43,11 @@ def _pool_positions(group: Group) -> list[Strides]:
     results = [node.result for node in group.body.nodes if isinstance(node.primitive, MaxPoolGrad)]
     if group.anchor and group.prologue:
         results.append(Access.of(group.anchor.results[0]))
-    return [strides for result in results for strides in indexed.pool_positions(result, len(group.shape))]
+    found = [strides for result in results for strides in indexed.pool_positions(result, len(group.shape))]
+    for node in group.body.nodes:
+        if isinstance(node.primitive, Resample):
+            found += [indexed.position_on(node.result, axis, len(group.shape)) for axis in node.primitive.axes]
+    return found
 
 
 def is_wide(group: Group, arrays: Arrays) -> bool:
@@ -98,7 +102,7 @@ def can_pack_masks(group: Group, arrays: Arrays, order: Order) -> bool:
 
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
     overlaps = [pool_overlap(node.primitive) for node in group.body.nodes if isinstance(node.primitive, MaxPoolGrad)]
-    if group.prologue or overlaps:
+    if group.prologue or overlaps or any(isinstance(node.primitive, Resample) for node in group.body.nodes):
         return 2 if overlaps == [1] else 1  # a window's loads are many already
     loads = [(arrays[access.value], access.axes) for access in group.body.loads]
     moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))

@@ -16,6 +16,7 @@ from minidl.core.primitives import (
     Nonzero,
     PackBits,
     Pad,
+    Resample,
     Reshape,
     Scatter,
     Sort,
@@ -132,7 +133,7 @@ class _Lowering:
             if access.value in self.arrays
         ]
         for node in group.body.nodes:
-            if isinstance(node.primitive, Gather | Scatter | MaxPoolGrad):
+            if isinstance(node.primitive, Gather | Scatter | MaxPoolGrad | Resample):
                 table = node.tables[isinstance(node.primitive, Scatter)]
                 candidates.append(in_domain(node.result, self.builder.locate(table).layout.strides, rank))
         return order_of(group.shape, max(candidates, key=lambda strides: -strides.count(0), default=(0,) * rank))
