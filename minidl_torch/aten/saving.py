@@ -188,6 +188,25 @@ def trim_norm_gradients(graph: Graph) -> None:
                 node.update_arg(1, source)
 
 
+def save_longest_concatenation(graph: Graph) -> None:
+    """A dense block's batch norms read their input as the start of its last concatenation. The others need no copy."""
+    targets = aten.native_batch_norm_backward.default, library.batch_norm_output
+    longest: dict[Node, list[Node]] = {}
+    for node in reversed(list(_calls(graph, aten.cat.default))):
+        args: Any = node.args
+        readers = [user for user in node.users if user.target in targets and why_unsupported(user) is None]
+        parts, value = list(args[0]), node.meta["val"]
+        if args[1:] != (1,) or not readers or _is_checkpointed(node) or not isinstance(channels := value.shape[1], int):
+            continue
+        whole = next((other for other, its_parts in longest.items() if its_parts[: len(parts)] == parts), None)
+        if whole is None or whole.meta["val"].dtype is not value.dtype:
+            longest[node] = parts
+            continue
+        for reader in (reader for reader in readers if whole < reader):
+            start = _insert(reader, aten.slice.Tensor, (whole, 1, 0, channels), whole.meta["val"][:, :channels])
+            reader.replace_input_with(node, start)
+
+
 PASSES = (
     drop_aliases,
     share_casts,
@@ -196,4 +215,5 @@ PASSES = (
     keep_statistics_wide,
     recompute_batch_norms,
     trim_norm_gradients,
+    save_longest_concatenation,
 )

@@ -33,6 +33,7 @@ from minidl_cupy.device.kernel import Pointer
 
 MOST_REGIONS = 4  # that one maker fills, as that of an image does whose size is then doubled
 _DEEPEST = 64  # joins within joins
+_SMALL_BYTES = 1 << 14
 
 
 def is_join(primitive: Primitive) -> bool:
@@ -99,6 +100,12 @@ class Placement:
         self.homes: dict[Value, list[Array]] = {}
         self.joins: dict[Value, list[tuple[Step, Operand, Slice | Reshape]]] = defaultdict(list)
         self.dense = {operand.value for operand in program.outputs}
+        # Small outputs that lie within each other, as a dense block's statistics do, are copied out at the end.
+        concats = (unit for unit in program.units if isinstance(unit, Step) and isinstance(unit.primitive, Concat))
+        made = (step.results[0] for step in concats)
+        self.late = [value for value in made if value in self.dense and value.spec.nbytes <= _SMALL_BYTES]
+        self.dense.difference_update(self.late)
+        self.owning: set[Value] = set()
         self.read: set[Value] = set()  # by other units than joins
         self.written = {self.arrays[write.target].pointer.buffer for write in program.writes}
         self.waiting: dict[Value, list[Job]] = defaultdict(list)
@@ -137,6 +144,7 @@ class Placement:
         homes = [home for home in homes if not view or view_layout(view, home.layout)]
         if own or needs_own or not homes:
             homes.insert(0, own or self.builder.new_array(value.spec, order))
+            self.owning.add(value)
         self.arrays[value], self.homes[value] = homes[0], homes
         return homes
 
@@ -172,7 +180,7 @@ class Placement:
     def _enclosing(self, value: Value) -> Value | None:
         """The concatenation that holds it everywhere, if nothing else reads it."""
         uses = self.joins.get(value, ())
-        if value in self.read or value in self.dense or len(uses) != 1:
+        if value in self.read or value in self.owning or len(uses) != 1:
             return None
         step, operand, view = uses[0]
         homes = self.homes.get(step.results[0]) if isinstance(step.primitive, Concat) else None
@@ -200,3 +208,12 @@ class Placement:
             return jobs
         self.waiting[outer] += jobs
         return []
+
+    def finish(self) -> None:
+        """Gives memory of its own to each output that has none yet."""
+        jobs = []
+        for value in (value for value in self.late if value not in self.owning):
+            region = self.arrays[value]
+            self.arrays[value] = self.builder.new_array(value.spec, region.layout.order)
+            jobs.append(self.builder.copy_job(region, self.arrays[value]))
+        self.builder.run(jobs)

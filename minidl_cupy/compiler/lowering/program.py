@@ -220,5 +220,6 @@ def lower(
     lowering = _Lowering(program, builder, output_orders or {})
     for stage in program.stages:
         lowering.stage(stage)
+    lowering.placement.finish()
     outputs = tuple(map(builder.locate, program.outputs))
     return Lowered(program.inputs, builder.tasks, builder.sizes, outputs, builder.arrays)

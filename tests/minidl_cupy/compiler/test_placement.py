@@ -17,6 +17,7 @@ from minidl.fusion import fuse
 from minidl.numpy_backend import NumpyBackend
 from minidl.testing.checks import check_program
 from minidl_cupy.compiler.layout import default_order, dense_layout
+from minidl_cupy.compiler.lowering import placement
 from minidl_cupy.compiler.lowering.program import lower
 from tests.emulator.device import HOPPER
 from tests.fusion.drawing import draw_inputs
@@ -134,8 +135,9 @@ def joining_programs(draw, most_moves=7):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(joining_programs(), st.lists(st.booleans(), min_size=16, max_size=16))
-def test_drawn_joins_give_the_bits_of_the_reference(kernel_backend, program, turned):
+@given(joining_programs(), st.lists(st.booleans(), min_size=16, max_size=16), st.sampled_from([0, 1 << 14]))
+def test_drawn_joins_give_the_bits_of_the_reference(kernel_backend, monkeypatch, program, turned, small_bytes):
+    monkeypatch.setattr(placement, "_SMALL_BYTES", small_bytes)
     buffers = [upload(kernel_backend, *pair) for pair in zip(draw_inputs(program), turned, strict=False)]
     check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
 
