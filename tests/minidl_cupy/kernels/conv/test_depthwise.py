@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
+from minidl_cupy.device.cubins import compile_kernel
 from minidl_cupy.device.headers import declarations, include
-from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Pointer
 from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import PASSES, Epilogue
+from tests.cards import H200
 from tests.minidl_cupy.kernels.conv.harness import (
     check_family,
     make_operands,
@@ -16,8 +17,6 @@ from tests.minidl_cupy.kernels.conv.harness import (
     reference,
     run_plan,
 )
-
-H100 = DeviceProperties("H100", 90, 132, 227 << 10)
 
 RESIDUAL_EPILOGUE = """
 struct ResidualEpilogue {
@@ -96,11 +95,28 @@ def test_tensor_core_kernels_are_exact(device, conv_pass, input_shape, kernel, o
         ((2, 5, 11, 14, 3), (2, 3, 4), {"multiplier": 2, "padding": 3, "stride": (1, 2, 4), "dilation": (2, 3, 2)}),
         ((3, 17, 16, 16), (2, 2), {"stride": 3}),
         ((2, 40, 5), (11,), {"padding": 12, "dilation": 3, "dtype": dtypes.float64}),
+        ((2, 4, 7, 23, 12), (3, 5, 3), {"padding": 1}),
+        ((2, 6, 31, 3), (3, 5), {"multiplier": 8, "padding": 2, "stride": 2, "dtype": dtypes.float32}),
+        ((2, 6, 29, 6), (3, 3), {"multiplier": 2, "padding": 2, "dilation": 2}),
+        pytest.param((8, 16, 56, 56, 108), (3, 3, 3), {"padding": 1}, marks=pytest.mark.gpu),
+        pytest.param((32, 56, 56, 48), (3, 3), {"multiplier": 2, "dilation": 2}, marks=pytest.mark.gpu),
     ],
-    ids=["3-d with a multiplier", "stride above the filter", "float64"],
+    ids=["3-d mixed", "stride above the filter", "float64", "3-d", "8 filters", "2 filters", "video", "many filters"],
 )
-def test_direct_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
-    check(device, "direct", depthwise(conv_pass, input_shape, kernel, **options))
+def test_direct_kernels_are_exact_with_every_tile(device, conv_pass, input_shape, kernel, options):
+    problem = depthwise(conv_pass, input_shape, kernel, **options)
+    check_family(device, problem, "depthwise:direct", bias=conv_pass == "forward")
+
+
+@every_pass
+@pytest.mark.parametrize(
+    "options", [{"kernel": (3, 3, 3)}, {"kernel": (3, 3), "dilation": 2, "multiplier": 2}], ids=str
+)
+def test_the_direct_kernels_are_chosen_with_several_columns_and_do_not_spill(conv_pass, options):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    plan = plan_conv(depthwise(conv_pass, (32, *[30] * len(options["kernel"]), 108), **options), H200)
+    assert plan.algorithm in ("depthwise:direct-4x4", "depthwise:direct-4x7")
+    assert " 0 bytes spill stores" in compile_kernel(plan.launches[0].kernel, 90).log
 
 
 @every_pass
@@ -142,4 +158,4 @@ def test_forced_splits_are_honoured(device, kind, splits):
 @pytest.mark.parametrize(("side", "kind"), [(3, "sliding"), (13, "toeplitz"), (31, "toeplitz")])
 def test_dispatch_moves_to_tensor_cores_as_the_filter_grows(conv_pass, side, kind):
     problem = depthwise(conv_pass, (64, 40, 40, 128), (side, side), padding=side // 2)
-    assert plan_conv(problem, H100).algorithm.startswith(prefix_of(kind, conv_pass))
+    assert plan_conv(problem, H200).algorithm.startswith(prefix_of(kind, conv_pass))

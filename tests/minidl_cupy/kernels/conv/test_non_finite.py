@@ -19,6 +19,7 @@ LAYERS = {
     "merged in TF32": (("narrow",), (2, 3, 5, 7, 16), (32, 2, 1, 3, 2), float32, {"padding": 1, "groups": 8}),
     "narrow": (("narrow",), (3, 13, 19, 24), (24, 3, 3, 24), bfloat16, {"padding": 1}),
     "sliding": (("depthwise:sliding",), (5, 19, 13, 72), (72, 3, 3, 1), bfloat16, {"padding": 1, "groups": 72}),
+    "direct": (("depthwise:direct-4x4",), (2, 4, 7, 23, 12), (12, 3, 5, 3, 1), bfloat16, {"padding": 1, "groups": 12}),
     "wide Toeplitz": (
         ("depthwise:toeplitz", "depthwise:hankel"),
         *((2, 37, 41, 24), (24, 7, 7, 1), bfloat16, {"padding": 3, "groups": 24}),
