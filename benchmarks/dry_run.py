@@ -120,7 +120,7 @@ def dry_run() -> Iterator[DryCard]:
     with ExitStack() as stack:
         stack.enter_context(_cudas_autocast())
         stack.enter_context(patch("minidl_torch.execution.card_of", lambda device: card))
-        stack.enter_context(patch("minidl_torch.aten.attention.is_hopper", lambda device: True))
+        stack.enter_context(patch("minidl_torch.aten.attention.has_kernels", lambda device: True))
         stack.enter_context(patch("minidl_cupy.executor.engine.lower", card.lower))
         torch.compiler.reset()
         stack.callback(torch.compiler.reset)

@@ -20,11 +20,15 @@ MAX_ARRAYS = 5  # loaded from memory, with the domain's full shape
 MAX_COLUMN_SUMS = 4
 
 
-def is_short_row(shape: Shape, axes: Collection[int]) -> bool:
+def _is_short_row(shape: Shape, axes: Collection[int]) -> bool:
     """Sums along the first axis, as over a batch, are rarely along what is adjacent in memory."""
     varying = [axis for axis, size in enumerate(shape) if size != 1]
     length = math.prod(shape[axis] for axis in axes)
     return 1 < length <= LONGEST_ROW and (varying[0] not in axes or length == math.prod(shape))
+
+
+def can_start_chain(unit: Unit) -> bool:
+    return isinstance(unit, Group) and _is_short_row(unit.shape, unit.reduced_axes)
 
 
 class RowsAhead:
@@ -42,7 +46,7 @@ class RowsAhead:
                         self.axes[access.value].update(map(access.axes.index, self.axes[step.result.value]))
             elif isinstance(step.primitive, Reduce) and len(axes := step.primitive.axes) == 1:
                 access, shape = step.operands[0]
-                if access.rank == rank_of(shape) > 1 and is_short_row(shape, axes):
+                if access.rank == rank_of(shape) > 1 and _is_short_row(shape, axes):
                     self.axes[access.value].add(access.axes.index(axes[0]))
                     self.awaited.add(access.value)
 
@@ -165,7 +169,7 @@ class _Linker:
 
     def chains(self) -> Iterator[_Chain]:
         for index, seed in list(self.free.items()):
-            if index in self.free and is_short_row(seed.shape, seed.reduced_axes):
+            if index in self.free and can_start_chain(seed):
                 chain = _Chain(index, self.free.pop(index))
                 while self.grow(chain):
                     pass
@@ -181,7 +185,7 @@ def find_chains(
 
     `graph` gains the edges that keep each chain together. Values that are `kept` must reach memory.
     """
-    if not any(isinstance(unit, Group) and is_short_row(unit.shape, unit.reduced_axes) for unit in units):
+    if not any(map(can_start_chain, units)):
         return
     linker, readers = _Linker(units, order, graph), defaultdict(set)
     for index, unit in enumerate(units):

@@ -118,6 +118,9 @@ class _Grouper:
             return tuple(sorted(moved for axis in primitive.axes if (moved := axes[axis]) is not None))
 
         root, shape = operand
+        sizes = (value.spec.size for value in self.in_finales.intersection(self.behind.get(root.value, ())))
+        if results[0].spec.size > 1 and root.value.spec.size in sizes:
+            self.hoist(root, rank_of(shape) + 1, set())  # as sums for each sample, which the input's gradient needs too
         alone = self.cut_alone(root, shape)
         hosts = (
             host

@@ -87,6 +87,13 @@ def _reshaped(operand: Operand, shape: Shape) -> Operand | None:
     return Operand(operand.access.through(moved), shape)
 
 
+def _joins_repeats(operand: Operand, shape: Shape) -> bool:
+    """Whether the reshape joins the last axis, which only repeats, to one that varies. Strides cannot express that."""
+    last = len(operand.shape) - 1
+    ends = set(accumulate(reversed(shape), mul, initial=1))
+    return last not in operand.access.axes and last - 1 in operand.access.axes and operand.shape[last] not in ends
+
+
 def _is_whole(region: Slice, shape: Shape) -> bool:
     return region.shape == shape and not any(region.start)
 
@@ -171,6 +178,10 @@ class _Normalizer:
             source = self.before_reshape(source)
             if (same := self.in_shape(source, shape, {})) is not None:
                 return same
+            # As a copy it can join a group. With more axes it might come out channels-last, and need another.
+            if len(source.shape) <= 3 and 0 not in shape and _joins_repeats(source, shape):
+                self.add(copy := copy_of(source))
+                source = Operand.of(copy.result.value)
             self.reshaped_from[result], self.earlier_shapes[result] = source, source.shape
         self.steps.append(Step(primitive, (source,), (result,)))
         return Operand.of(result)

@@ -1,12 +1,15 @@
 """Puts units in order, decides which writes can go in place, links chains, and gathers small groups into stages."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Container
+from functools import reduce
+from operator import or_
 
 from minidl.core.primitives import Collective, Concat, UnpackBits, View
 from minidl.core.program import Value, Write
-from minidl.fusion.chains import find_chains
+from minidl.fusion.chains import can_start_chain, find_chains
 from minidl.fusion.drafts import Dependencies
 from minidl.fusion.ir import Access, Expression, FusedProgram, Group, Operand, Step, Unit
 from minidl.fusion.normalize import NormalProgram, copy_of
@@ -14,6 +17,8 @@ from minidl.fusion.normalize import NormalProgram, copy_of
 # Casts of weights that are no outputs take memory for longer if they run first.
 MOST_EARLY_BYTES = 64 << 20
 MOST_LAST_REDUCTIONS = 8
+SMALL_ELEMENTS = 1 << 17  # an array of no more may live longer, for its kernel to share a launch
+FEWEST_SMALL_MAPS = 3  # that are worth a launch at the start
 
 
 def _is_view(unit: Unit) -> bool:
@@ -30,6 +35,12 @@ def _is_cast_of(unit: Unit, values: Container[Value]) -> bool:
     if not isinstance(unit, Group) or unit.anchor or unit.reductions or len(unit.body.nodes) != 1:
         return False
     return unit.body.nodes[0].primitive.name == "cast" and any(value in values for value in unit.reads)
+
+
+def _is_small_map(unit: Unit) -> bool:
+    if not isinstance(unit, Group) or unit.anchor or unit.reductions or unit.can_fail:
+        return False
+    return math.prod(unit.shape) <= SMALL_ELEMENTS
 
 
 def _topological(children: list[set[int]], done: Container[int] = ()) -> list[int]:
@@ -106,6 +117,7 @@ class _Schedule:
                 can_wait = isinstance(unit.primitive, View | Concat)
             else:
                 largest = max((value.spec.size for value in unit.stores), default=0)
+                largest = max(largest, SMALL_ELEMENTS) if unit.reductions else largest
                 can_wait = unit.anchor is None and all(
                     value.spec.size <= largest or value not in self.makers or self.readers[self.owner(value)] & found
                     for value in unit.reads
@@ -130,25 +142,40 @@ class _Schedule:
                     room -= extra
         return found
 
-    def chains(self, program: NormalProgram, early: list[int]) -> dict[int, dict[int, Group]]:
+    def small_maps(self, order: list[int]) -> tuple[list[int], list[int]]:
+        """Some views of the inputs, and the small maps that need no more, such as a norm's coefficients in backward."""
+        views = sum(
+            1 << at for at in order if isinstance(unit := self.units[at], Step) and isinstance(unit.primitive, View)
+        )
+        maps = [at for at in order if not self.graph.ancestors[at] & ~views and _is_small_map(self.units[at])]
+        if len(maps) < FEWEST_SMALL_MAPS:
+            return [], []
+        needed = reduce(or_, (self.graph.ancestors[at] for at in maps))
+        return [at for at in order if needed >> at & 1], maps
+
+    def chains(self, program: NormalProgram, order: list[int], last: set[int]) -> dict[int, dict[int, Group]]:
         """The chain of each unit that is in one."""
-        order = _topological(self.graph.children, set(early))
         # One row's store could reach a target before another row has read it.
         writers = {self.makers[source] for target, source in program.writes if self.readers[target]}
         writers.update(self.makers[source] for source in self.guarded)
         # Many reductions at the end, such as one for each parameter, do better to share their launches.
-        last = [at for at in self.deferred(order, ()) if isinstance(unit := self.units[at], Group) and unit.reductions]
-        apart = writers.union(last if len(last) > MOST_LAST_REDUCTIONS else ())
+        many = [at for at in last if can_start_chain(self.units[at])]
+        apart = writers.union(many if len(many) > MOST_LAST_REDUCTIONS else ())
         kept = {*(operand.value for operand in program.outputs), *(source for _, source in program.writes)}
         chains = find_chains(self.units, [index for index in order if index not in apart], self.graph, kept)
         return {index: chain for chain in chains for index in chain}
 
     def stages(self, program: NormalProgram) -> list[tuple[Unit, ...]]:
         early = self.early(program)
-        chains = self.chains(program, early)
         order = _topological(self.graph.children, set(early))
+        last = self.deferred(order, ())
+        chains = self.chains(program, order, last)
+        fixed = {*last, *chains, *(self.makers[source] for _, source in program.writes)}
+        views, maps = self.small_maps([index for index in order if index not in fixed])
+        order = _topological(self.graph.children, {*early, *views, *maps})
         deferred = self.deferred(order, chains)
-        stages: list[tuple[Unit, ...]] = [tuple(self.units[index] for index in early)]
+        stages: list[tuple[Unit, ...]] = [(self.units[index],) for index in views]
+        stages.append(tuple(self.units[index] for index in (*early, *maps)))
         for index in order:
             if index in chains:
                 stages += [(group,) for group in chains[index].values() if index == min(chains[index])]

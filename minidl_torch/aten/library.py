@@ -26,3 +26,6 @@ relu_backward = define("relu_backward(Tensor gradient, Tensor stopped) -> Tensor
 batch_norm_output = define(
     "batch_norm_output(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor inverse) -> Tensor"
 )
+group_norm_output = define(
+    "group_norm_output(Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor inverse) -> Tensor"
+)

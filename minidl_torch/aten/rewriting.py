@@ -1,6 +1,7 @@
 """The pass on Dynamo's graph, before AOTAutograd differentiates it."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -56,8 +57,34 @@ def _interpolation_as_one_operator(node: Node) -> None:
         node.target, node.args, node.kwargs = interpolate, (input, values[1].dtype, size, factors, mode, *switches), {}
 
 
+def _norm_of_each_channel(input: torch.Tensor, weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    wide = torch.promote_types(
+        input.dtype, torch.float32
+    )  # so that the parameters' gradients are not rounded to 16 bits
+    parameters = (None if given is None else given.to(wide) for given in (weight, bias))
+    batch, channels, *spatial = input.shape
+    sizes = batch, channels, math.prod(spatial), channels
+    return torch.native_group_norm(input.to(wide).contiguous(), *parameters, *sizes, eps)[0].to(input.dtype)
+
+
+def _instance_norm_as_group_norm(node: Node) -> None:
+    """ATen would join the batch to the channels, which transposes a channels-last tensor, and its gradient."""
+    bound = inspect.signature(F.instance_norm).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    input, running_mean, running_var, weight, bias, use_input_stats, _, eps = bound.arguments.values()
+    if running_mean is not None or running_var is not None or use_input_stats is not True or not isinstance(eps, float):
+        return
+    value, *parameters = (_example_of(given) for given in (input, weight, bias) if given is not None)
+    if not all(map(_is_plain, (value, *parameters))) or value.ndim < 3 or 0 in map(example, value.shape):
+        return
+    has_fixed_channels = parameters or isinstance(value.shape[1], int)  # a count of groups cannot be symbolic
+    if has_fixed_channels and all(given.shape == value.shape[1:2] for given in parameters):
+        node.target, node.args, node.kwargs = _norm_of_each_channel, (input, weight, bias, eps), {}
+
+
 _REWRITES: dict[Any, Callable[[Node], None]] = {
     **{getattr(F, f"adaptive_avg_pool{rank}d"): partial(_global_pool_as_mean, rank) for rank in (1, 2, 3)},
+    F.instance_norm: _instance_norm_as_group_norm,
     F.interpolate: _interpolation_as_one_operator,
 }
 

@@ -62,6 +62,16 @@ def _uncopied(node: Any) -> Node:
     return node
 
 
+def _unwidened(node: Any) -> Node:
+    """The 16-bit tensor that this is a float32 copy of, or else itself."""
+    wide = _uncopied(node)
+    if wide.target is not aten._to_copy.default or why_unsupported(wide) is not None or _is_checkpointed(wide):
+        return node
+    source = wide.all_input_nodes[0]
+    is_narrow = source.meta["val"].dtype in (torch.float16, torch.bfloat16)
+    return source if is_narrow and wide.meta["val"].dtype is torch.float32 and source.op != "placeholder" else node
+
+
 def drop_aliases(graph: Graph) -> None:
     """Autograd wraps each output that it saves in two of them."""
     for node in _calls(graph, aten.detach.default, aten.alias.default):
@@ -174,18 +184,30 @@ def recompute_batch_norms(graph: Graph) -> None:
             node.update_arg(1, again)
 
 
+def recompute_group_norms(graph: Graph) -> None:
+    """Likewise, also through a cast. Under autocast the norm's output is twice the size of its input."""
+    written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    norms = set(_calls(graph, aten.native_group_norm.default))
+    for node in _calls(graph, *_ACTIVATION_GRADIENTS) if norms else ():
+        kept = _uncopied(node.args[1])
+        is_cast = kept.target is aten._to_copy.default and why_unsupported(kept) is None
+        output = _uncopied(kept.args[0]) if is_cast else kept
+        norm = output.all_input_nodes[0] if output.target is operator.getitem and output.args[1] == 0 else None
+        if norm not in norms or _is_checkpointed(norm) or written.intersection(norm.args[:3]):
+            continue
+        results, is_rounded_twice = _results(norm), is_cast and output.meta["val"].element_size() < 4
+        if {1, 2} <= results.keys() and results[1].meta["val"].element_size() >= 4 and not is_rounded_twice:
+            args = _unwidened(norm.args[0]), *norm.args[1:3], results[1], results[2]
+            node.update_arg(1, _insert(node, library.group_norm_output, args, kept.meta["val"]))
+
+
 def trim_norm_gradients(graph: Graph) -> None:
     """They need the running statistics or the batch's. They widen their input themselves, so autocast's copy can go."""
     for node in _calls(graph, aten.native_batch_norm_backward.default):
         for at in (3, 4) if node.args[7] else (5, 6):
             node.update_arg(at, None)
     for node in _calls(graph, *overloads("native_layer_norm_backward native_group_norm_backward")):
-        input = _uncopied(node.args[1])
-        if input.target is aten._to_copy.default and why_unsupported(input) is None and not _is_checkpointed(input):
-            source = input.all_input_nodes[0]
-            is_narrow = source.meta["val"].dtype in (torch.float16, torch.bfloat16)
-            if is_narrow and input.meta["val"].dtype is torch.float32 and source.op != "placeholder":
-                node.update_arg(1, source)
+        node.update_arg(1, _unwidened(node.args[1]))
 
 
 def save_longest_concatenation(graph: Graph) -> None:
@@ -214,6 +236,7 @@ PASSES = (
     save_masks,
     keep_statistics_wide,
     recompute_batch_norms,
+    recompute_group_norms,
     trim_norm_gradients,
     save_longest_concatenation,
 )

@@ -1,4 +1,9 @@
-"""Batch, instance, group and layer normalization: one formula, over different axes."""
+"""Batch, instance, group and layer normalization: one formula, over different axes.
+
+Where a function takes `groups`, and that is not 0, the statistics are also over each group's channels. They are then
+[N, G, 1] and the parameters [1, G, C / G], while the input keeps its shape: splitting its channels would cut it off
+from the work around it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +14,7 @@ from minidl.autograd import Function, no_grad
 from minidl.core.dtypes import DType, compute_dtype, float32
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.primitives import Reduce
+from minidl.core.spec import Shape
 from minidl.nn.functional.arguments import require_float
 from minidl.nn.functional.padding import pad
 from minidl.ops import finfo
@@ -33,13 +39,41 @@ def times(values: Tensor, factor: Tensor | None) -> Tensor:
     return values if factor is None else values * factor
 
 
+def _by_group(values: Tensor, groups: int) -> Tensor:
+    """[N, C, 1, ...] as [N, G, C / G]."""
+    return values.reshape(values.shape[0], groups, values.shape[1] // groups) if groups else values
+
+
+def _by_channel(values: Tensor, input: Tensor, groups: int) -> Tensor:
+    """The inverse, which repeats what a group's channels share."""
+    if not groups:
+        return values
+    batch, channels, *spatial = input.shape
+    return values.expand(batch, groups, channels // groups).reshape(batch, channels, *(1,) * len(spatial))
+
+
+def grouping(shape: Sequence[int], groups: int) -> tuple[Shape, Axes, int, Shape]:
+    """A group norm's shape for its input, its `axes` and `groups`, and its shape for the parameters."""
+    batch, channels, *spatial = shape
+    split = groups, channels // groups
+    if math.prod(spatial) == 1:  # a value for each sample and channel would be as large as the input
+        return (batch, *split), (2,), 0, (1, *split)
+    return tuple(shape), tuple(range(2, len(shape))), groups, (1, *split)
+
+
 def scale_and_shift(
-    input: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType
+    input: Tensor,
+    mean: Tensor,
+    inverse: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: DType,
+    groups: int = 0,
 ) -> Tensor:
     """(input - mean) * inverse * weight + bias, with all that it can of the work done on the small operands."""
     scale = times(inverse, weight)
     shift = -(mean * scale) if bias is None else bias - mean * scale
-    return (input * scale + shift).to(dtype)
+    return (input * _by_channel(scale, input, groups) + _by_channel(shift, input, groups)).to(dtype)
 
 
 def _shared_axes(axes: Axes, weight: Tensor | None, bias: Tensor | None) -> Axes:
@@ -47,25 +81,38 @@ def _shared_axes(axes: Axes, weight: Tensor | None, bias: Tensor | None) -> Axes
     return tuple(axis for axis in axes if all(given is None or given.shape[axis] == 1 for given in (weight, bias)))
 
 
-def moments(input: Tensor, axes: Axes) -> tuple[Tensor, ...]:
+def moments(input: Tensor, axes: Axes, groups: int = 0) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance."""
-    return apply(Reduce("moments", axes, compute_dtype(input.dtype)), input)
+    mean, variance = (_by_group(x, groups) for x in apply(Reduce("moments", axes, compute_dtype(input.dtype)), input))
+    if not groups or groups == input.shape[1]:
+        return mean, variance
+    mean, between_channels = moments(mean, (2,))
+    return mean, variance.mean(2, keepdim=True) + between_channels
 
 
 def normalized(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse: Tensor, axes: Axes, dtype: DType
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    inverse: Tensor,
+    axes: Axes,
+    dtype: DType,
+    groups: int = 0,
 ) -> Tensor:
-    """`mean` and the `inverse` deviation are over `axes`. All operands have the input's rank."""
-    if _shared_axes(axes, weight, bias):
-        return scale_and_shift(input, mean, inverse, weight, bias, dtype)
+    """`mean` and the `inverse` deviation are over `axes`. With no groups, all operands have the input's rank."""
+    if groups or _shared_axes(axes, weight, bias):
+        return scale_and_shift(input, mean, inverse, weight, bias, dtype, groups)
     output = times((input - mean) * inverse, weight)
     return (output if bias is None else output + bias).to(dtype)
 
 
-def gradient_sums(gradient: Tensor, input: Tensor, mean: Tensor, inverse: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def gradient_sums(
+    gradient: Tensor, input: Tensor, mean: Tensor, inverse: Tensor, axes: Axes, groups: int = 0
+) -> tuple[Tensor, Tensor]:
     """The sums over `axes` of the gradient times the normalized input, and of the gradient."""
-    total = widened(wide_sum(gradient, axes))
-    return wide_sum(gradient * (input - mean), axes) * inverse, total
+    total = _by_group(widened(wide_sum(gradient, axes)), groups)
+    return _by_group(wide_sum(gradient * (input - _by_channel(mean, input, groups)), axes), groups) * inverse, total
 
 
 def input_gradient(
@@ -76,14 +123,17 @@ def input_gradient(
     inverse: Tensor,
     axes: Axes,
     sums: tuple[Tensor, Tensor],
+    groups: int = 0,
 ) -> Tensor:
     """The whole of it, through the statistics too. `sums` are `gradient_sums` over some of `axes`."""
     projection, total = sums
-    rest = tuple(axis for axis in axes if total.shape[axis] != 1)
-    share = inverse * (-1 / max(1, math.prod(input.shape[axis] for axis in axes)))
+    rest = tuple(axis for axis in ((2,) if groups else axes) if total.shape[axis] != 1)
+    count = math.prod(input.shape[axis] for axis in axes) * (total.shape[2] if groups else 1)
+    share = inverse * (-1 / max(1, count))
     slope = wide_sum(times(projection, weight), rest) * inverse * share
     offset = wide_sum(times(total, weight), rest) * share - mean * slope
-    return (gradient * times(inverse, weight) + (input * slope + offset)).to(input.dtype)
+    scale, slope, offset = (_by_channel(factor, input, groups) for factor in (times(inverse, weight), slope, offset))
+    return (gradient * scale + (input * slope + offset)).to(input.dtype)
 
 
 def blended(running: Tensor, seen: Tensor, momentum: Any, factor: float = 1) -> Tensor:
@@ -100,31 +150,40 @@ class _Normalize(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Any, bias: Any, mean: Tensor, inverse: Tensor, axes: Axes, dtype: DType
+        ctx: Any,
+        input: Tensor,
+        weight: Any,
+        bias: Any,
+        mean: Tensor,
+        inverse: Tensor,
+        axes: Axes,
+        dtype: DType,
+        groups: int,
     ) -> Tensor:
         ctx.save_for_backward(input, weight, bias, mean, inverse)
-        ctx.axes = axes
-        return normalized(input, weight, bias, mean, inverse, axes, dtype)
+        ctx.axes, ctx.groups = axes, groups
+        return normalized(input, weight, bias, mean, inverse, axes, dtype, groups)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, bias, mean, inverse = ctx.saved_tensors
-        sums = gradient_sums(gradient, input, mean, inverse, _shared_axes(ctx.axes, weight, bias))
+        shared = ctx.axes if ctx.groups else _shared_axes(ctx.axes, weight, bias)
+        sums = gradient_sums(gradient, input, mean, inverse, shared, ctx.groups)
         needed = ctx.needs_input_grad
         return (
-            input_gradient(gradient, input, weight, mean, inverse, ctx.axes, sums) if needed[0] else None,
+            input_gradient(gradient, input, weight, mean, inverse, ctx.axes, sums, ctx.groups) if needed[0] else None,
             sum_like(sums[0], weight.shape, weight.dtype) if needed[1] else None,
             sum_like(sums[1], bias.shape, bias.dtype) if needed[2] else None,
-            *(None,) * 4,
+            *(None,) * 5,
         )
 
 
 def _normalize(
-    input: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: DType
+    input: Tensor, axes: Axes, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: DType, groups: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The normalized input, its mean and its biased variance."""
-    mean, variance = moments(input, axes)
-    return _Normalize.apply(input, weight, bias, mean, (variance + eps).rsqrt(), axes, dtype), mean, variance
+    mean, variance = moments(input, axes, groups)
+    return _Normalize.apply(input, weight, bias, mean, (variance + eps).rsqrt(), axes, dtype, groups), mean, variance
 
 
 def _output_dtype(input: Tensor) -> DType:
@@ -237,9 +296,9 @@ def _group_norm(input: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
     parameters = channel_parameters("group_norm", input, weight=weight, bias=bias)
     if groups < 1 or input.shape[1] % groups:
         raise ShapeError(f"group_norm: num_groups={groups} must divide the channels of input {tuple(input.shape)}")
-    split = (groups, input.shape[1] // groups)
-    weight, bias = (None if given is None else given.unflatten(1, split) for given in parameters)
-    output, _, _ = _normalize(input.unflatten(1, split), tuple(range(2, input.ndim + 1)), weight, bias, eps, dtype)
+    shape, axes, groups, split = grouping(input.shape, groups)
+    weight, bias = (None if given is None else given.reshape(split) for given in parameters)
+    output, _, _ = _normalize(input.reshape(shape), axes, weight, bias, eps, dtype, groups)
     return in_format_of(output.reshape(input.shape), input)
 
 

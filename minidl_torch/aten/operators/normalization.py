@@ -31,13 +31,15 @@ def _as_promised(call: Call, *results: Optional) -> list[Optional]:
     return [None if result is None else cast(result, call.dtype(at)) for at, result in enumerate(results)]
 
 
-def _forward(input: Tensor, weight: Optional, bias: Optional, axes: norm.Axes, eps: float) -> tuple[Tensor, ...]:
+def _forward(
+    input: Tensor, weight: Optional, bias: Optional, axes: norm.Axes, eps: float, groups: int = 0
+) -> tuple[Tensor, ...]:
     """The output, the mean, the inverse deviation and the variance."""
     if not input.numel():
         raise Unsupported("its input is empty")
-    mean, variance = norm.moments(input, axes)
+    mean, variance = norm.moments(input, axes, groups)
     inverse = (variance + eps).rsqrt()
-    return norm.normalized(input, weight, bias, mean, inverse, axes, input.dtype), mean, inverse, variance
+    return norm.normalized(input, weight, bias, mean, inverse, axes, input.dtype, groups), mean, inverse, variance
 
 
 def _backward(
@@ -47,19 +49,22 @@ def _backward(
     parameter_shape: Shape,
     shapes: tuple[Sequence[int], Sequence[int]],
     needed: Needed,
+    groups: int = 0,
 ) -> list[Optional]:
-    """`operands` are the gradient, input, weight, mean and inverse deviation, all of one rank.
+    """`operands` are the gradient, input, weight, mean and inverse deviation, in the shapes that `norm` takes.
 
     `shapes` are those in which PyTorch has the input and the parameters.
     """
     gradient, input, weight, mean, inverse = operands
     mean, inverse = widened(mean), widened(inverse)
-    shared = tuple(axis for axis in axes if parameter_shape[axis] == 1)
-    sums = norm.gradient_sums(gradient, input, mean, inverse, shared)
+    shared = tuple(axis for axis in axes if groups or parameter_shape[axis] == 1)
+    sums = norm.gradient_sums(gradient, input, mean, inverse, shared, groups)
     results: list[Optional] = [None] * 3
     if needed[0]:
         input = cast(input, call.dtype())  # `saving` passes what autocast had widened
-        results[0] = reshaped(norm.input_gradient(gradient, input, weight, mean, inverse, axes, sums), shapes[0])
+        results[0] = reshaped(
+            norm.input_gradient(gradient, input, weight, mean, inverse, axes, sums, groups), shapes[0]
+        )
     for at in (1, 2):
         if needed[at]:
             results[at] = reshaped(norm.sum_like(sums[at - 1], parameter_shape, call.dtype(at)), shapes[1])
@@ -175,28 +180,29 @@ def _layer_norm_backward(
     return _backward(call, operands, axes, full, (input.shape, shape), needed)
 
 
-def _grouped(input: Tensor, groups: int) -> tuple[Shape, norm.Axes, Shape]:
-    """The input's shape with its channels split, the normalized axes, and the parameters' shape."""
-    batch, channels, *spatial = input.shape
-    split = groups, channels // groups
-    return (batch, *split, *spatial), tuple(range(2, input.ndim + 1)), (1, *split, *(1,) * len(spatial))
-
-
 @translates("native_group_norm")
 def _group_norm(call: Call, input: Tensor, weight: Optional, bias: Optional, *settings: Any) -> list[Optional]:
-    *_, groups, eps = settings
-    shape, axes, full = _grouped(input, groups)
-    weight, bias = _shaped(full, weight, bias)
-    output, mean, inverse, _ = _forward(reshaped(input, shape), weight, bias, axes, eps)
-    return _as_promised(call, reshaped(output, input.shape), *_shaped(shape[:2], mean, inverse))
+    *_, count, eps = settings
+    shape, axes, groups, split = norm.grouping(input.shape, count)
+    weight, bias = _shaped(split, weight, bias)
+    output, mean, inverse, _ = _forward(reshaped(input, shape), weight, bias, axes, eps, groups)
+    return _as_promised(call, reshaped(output, input.shape), *_shaped((shape[0], count), mean, inverse))
+
+
+@translates(library.group_norm_output)
+def _group_norm_output(call: Call, input: Tensor, *vectors: Any) -> Tensor:
+    batch, count = vectors[-1].shape
+    shape, axes, groups, split = norm.grouping(input.shape, count)
+    weight, bias, mean, inverse = *_shaped(split, *vectors[:2]), *_shaped((batch, count, 1), *vectors[2:])
+    output = norm.normalized(reshaped(input, shape), weight, bias, mean, inverse, axes, call.dtype(), groups)
+    return reshaped(output, input.shape)
 
 
 @translates("native_group_norm_backward")
 def _group_norm_backward(
     call: Call, gradient: Tensor, input: Tensor, mean: Tensor, inverse: Tensor, weight: Optional, *settings: Any
 ) -> list[Optional]:
-    *_, groups, needed = settings
-    shape, axes, full = _grouped(input, groups)
-    statistics = _shaped((*shape[:2], *(1,) * len(axes)), mean, inverse)
-    operands = *_shaped(shape, gradient, input), *_shaped(full, weight), *statistics
-    return _backward(call, operands, axes, full, (input.shape, input.shape[1:2]), needed)
+    *_, count, needed = settings
+    shape, axes, groups, split = norm.grouping(input.shape, count)
+    operands = *_shaped(shape, gradient, input), *_shaped(split, weight), *_shaped((shape[0], count, 1), mean, inverse)
+    return _backward(call, operands, axes, split, (input.shape, input.shape[1:2]), needed, groups)

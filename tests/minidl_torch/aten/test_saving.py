@@ -53,6 +53,13 @@ def test_batch_norms_output_is_computed_again_for_a_smooth_activation():
     assert saved_and_checked(nn.Sequential(norm(), nn.SiLU(), nn.Conv2d(8, 2, 1))) == [(8, SHAPE)]
 
 
+@pytest.mark.parametrize("layer", [nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)], ids=["group", "instance"])
+def test_a_group_or_instance_norms_output_is_computed_again_too(layer):
+    nn.init.uniform_(layer.weight, -5, 5)
+    nn.init.normal_(layer.bias)
+    assert saved_and_checked(nn.Sequential(layer, nn.SiLU(), nn.Conv2d(8, 2, 1)), dynamic=True) == [(8, SHAPE)]
+
+
 def test_a_tensor_that_is_converted_twice_is_saved_once():
     def call(net, x):
         return net[0](x.float().double()) + net[1](x.float().double())
