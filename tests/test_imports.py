@@ -32,7 +32,7 @@ LAYERS = {
         layer("minidl", "optim serialization utils"),
         layer("minidl", "amp onnx profiler"),
         layer("minidl", "cuda"),
-        layer("minidl", "accelerator vision"),
+        layer("minidl", "accelerator check vision"),
         {"minidl", "minidl.__main__"},
     ],
     "minidl_cupy": [

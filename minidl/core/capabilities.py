@@ -1,6 +1,6 @@
 """What a backend or its executables may offer beyond the six methods. Each is found by `isinstance`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.core.backend import Buffer
 from minidl.core.primitives.collectives import Ranks
+from minidl.core.program import Program
 from minidl.core.spec import Spec
 
 
@@ -154,6 +155,12 @@ class ReportsMemory(Protocol):
 class ReportsSetup(Protocol):
     def setup(self) -> dict[str, str]:
         """What `python -m minidl` prints: library versions, the card and the cache folder."""
+
+
+@runtime_checkable
+class CompilesAhead(Protocol):
+    def compile_ahead(self, programs: Sequence[Program]) -> list[list[str]]:
+        """Compiles side by side what the programs need for inputs from the host. Returns each one's kernels' names."""
 
 
 class KernelTime(NamedTuple):

@@ -1,6 +1,6 @@
 """The six methods of a backend, on any `Device`. One primitive takes the same path as a whole program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from minidl.core.spec import Spec
 from minidl.core.switches import switches
 from minidl_cupy.compiler.codegen.members import LateNumber, operand_dtype, scalar_word
 from minidl_cupy.compiler.layout import Layout, Order, default_order, dense_layout, row_major, view_layout
+from minidl_cupy.compiler.lowering.printing import kernel_title
 from minidl_cupy.device.interface import Device, Event
 from minidl_cupy.executor import collectives
 from minidl_cupy.executor.buffer import Buffer
@@ -136,6 +137,15 @@ class CupyBackend(backend.Backend):
 
     def compile(self, program: Program) -> backend.Executable:
         return (ReplayedExecutable if program.replayed else Executable)(self.engine, program)
+
+    def compile_ahead(self, programs: Sequence[Program]) -> list[list[str]]:
+        names = []
+        with self.engine.device.preparing() as prepare:
+            for program in programs:
+                layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
+                tasks = self.engine.start_lowering(prepare, program, layouts).tasks
+                names.append(list(map(kernel_title, tasks)))
+        return names
 
     def synchronize(self) -> None:
         self.engine.device.synchronize()

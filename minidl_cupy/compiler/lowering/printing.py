@@ -3,7 +3,7 @@
 from minidl.fusion import Group
 from minidl.fusion.printing import Printer, title
 from minidl_cupy.compiler.lowering.program import Lowered
-from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Task
+from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Call, Task
 
 
 def task_title(lowered: Lowered, task: Task) -> str:
@@ -16,6 +16,12 @@ def task_title(lowered: Lowered, task: Task) -> str:
     packed = {value for value in values if value in lowered.arrays and lowered.arrays[value].is_packed}
     megabytes = sum(value.spec.nbytes / (8 if value in packed else 1) for value in values) / 1e6
     return ", ".join(filter(None, [name, task.note, f"{megabytes:.1f} MB"]))
+
+
+def kernel_title(task: Task) -> str:
+    """The kernel's own name, and its algorithm if it has one."""
+    name = task.work.primitive.name if isinstance(task.work, Call) else task.work.kernel.name
+    return f"{name} ({task.note})" if ":" in task.note else name
 
 
 def describe(lowered: Lowered) -> str:
