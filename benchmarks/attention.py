@@ -128,7 +128,7 @@ class Result(NamedTuple):
 
 
 def measure(engine: Engine, row: Row, lowered: Lowered) -> Result:
-    from benchmarks.timing import copies_needed, time_us  # imports CuPy
+    from minidl_torch.benchmark.timing import copies_needed, time_us  # imports CuPy
 
     buffers = [row.make("cuda")]
     if not (error := error_of(row, ours(engine, lowered, buffers[0]), buffers[0])) <= TOLERANCE:
@@ -147,7 +147,7 @@ def measure(engine: Engine, row: Row, lowered: Lowered) -> Result:
 
 
 def main() -> None:
-    from benchmarks.timing import shared_stream
+    from minidl_torch.benchmark.timing import shared_stream
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose names begin so")

@@ -196,7 +196,7 @@ class Result(NamedTuple):
 
 
 def measure(engine: Engine, name: str, row: Row, lowered: Lowered) -> Result:
-    from benchmarks.timing import copies_needed, time_us  # imports CuPy
+    from minidl_torch.benchmark.timing import copies_needed, time_us  # imports CuPy
 
     suite = SUITES[name]
     torch.set_float32_matmul_precision(suite.precision)
@@ -227,7 +227,7 @@ def print_report(results: list[Result]) -> None:
 def main() -> None:
     import cupy
 
-    from benchmarks.timing import shared_stream
+    from minidl_torch.benchmark.timing import shared_stream
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))

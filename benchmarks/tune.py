@@ -22,9 +22,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.shapes import table_layers
 from benchmarks.tuning_problems import conv_problem, layer_of, listed, planned, problems
-from minidl_cupy.device.availability import require_card
+from minidl_cupy.benchmark.command import card
+from minidl_cupy.benchmark.table import table_layers
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import CompileError
 from minidl_cupy.device.interface import Device, DeviceProperties
@@ -102,13 +102,6 @@ def compile_candidates(device: Device, gpu: ProfiledCard, texts: list[str], in_f
             rows[text] = {plan.algorithm: round(plan.estimate_us, 2) for plan in timed}
     print(f"compiled {len(built)} kernels, for {sum(map(len, rows.values()))} plans of {len(rows)} problems")
     return rows
-
-
-def card() -> Device:
-    require_card()
-    from minidl_cupy.device.cupy_device import current_device
-
-    return current_device()
 
 
 def measure_from(first: int, estimates: Path, timings: Path, deadline: float) -> int | None:

@@ -14,10 +14,10 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.shapes import Layer, table_layers
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl.core.geometry import ConvGeometry, conv_geometry
+from minidl_cupy.benchmark.table import Layer, table_layers
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer
 from minidl_cupy.kernels.conv.dispatch import candidate_plans

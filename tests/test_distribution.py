@@ -77,3 +77,12 @@ print(sys.modules["minidl_torch"].__file__)
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     result, *places = output.splitlines()
     assert result == "3.0" and [Path(place).is_relative_to(site) for place in places] == [True, True]
+
+
+def test_the_wheel_has_the_command_that_times_layers(wheel, tmp_path):
+    wheel.extractall(site := tmp_path / "site")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path]), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "minidl", "layers", "--only", "resnet"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("Nothing was timed: the cupy backend")
+    assert "cudnn = minidl_torch.benchmark.cudnn:CudnnTimer" in next(site.glob("*/entry_points.txt")).read_text()

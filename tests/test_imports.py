@@ -36,7 +36,7 @@ LAYERS = {
         {"minidl", "minidl.__main__"},
     ],
     "minidl_cupy": [
-        *(layer("minidl_cupy", name) for name in ("device", "tuning", "kernels", "compiler", "executor")),
+        *(layer("minidl_cupy", name) for name in ("device", "tuning", "kernels", "compiler", "executor", "benchmark")),
         {"minidl_cupy", "minidl_cupy.backend"},
     ],
     "minidl_torch": [
@@ -48,7 +48,7 @@ LAYERS = {
         layer("minidl_torch", "region"),
         layer("minidl_torch", "graph"),
         layer("minidl_torch", "direct"),
-        layer("minidl_torch", "backend"),
+        layer("minidl_torch", "backend benchmark"),
         {"minidl_torch"},
     ],
 }

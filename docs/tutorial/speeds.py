@@ -19,7 +19,7 @@ from minidl_cupy.tuning.problem import Pass
 FORWARD = (rung1_naive, rung2_tiled, rung3_mma, rung4_cp_async, rung5_tma_wgmma, rung6_halo)
 RUNGS = (*(module.RUNG for module in FORWARD), rung7_split_k.UNSPLIT, rung7_split_k.RUNG)
 TITLES: dict[Pass, str] = {"forward": "Forward", "weight_grad": "Weight gradient"}
-PEAK_FLOPS = 790e12  # of an H100 or an H200, as in benchmarks/layers.py. On both, memory would allow a shorter time.
+PEAK_FLOPS = 790e12  # of an H100 or an H200, as in the layer benchmark. On both, memory would allow a shorter time.
 
 
 def library(conv_pass: Pass) -> Rung:

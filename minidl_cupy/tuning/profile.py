@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,7 +43,7 @@ class ProfiledCard(DeviceProperties):
 
 
 def parse_profile(stored: dict[str, Any]) -> Profile:
-    return Profile(**stored | {"rates": Rates(**stored.get("rates", {}))})
+    return replace(Profile(**stored), rates=Rates(**stored.get("rates", {})))
 
 
 @cache

@@ -11,7 +11,7 @@ import minidl_cupy
 ROOT = Path(minidl_cupy.__file__).parent
 # Each uses only itself and those before it.
 KERNELS = ("kernels/kit", "kernels/matmul", "kernels/conv", "kernels/attention")
-LAYERS = ("device", "tuning", *KERNELS, "compiler", "executor", "backend")
+LAYERS = ("device", "tuning", *KERNELS, "compiler", "executor", "benchmark", "backend")
 FAMILIES = tuple(f"kernels/conv/{path.parent.name}/" for path in ROOT.glob("kernels/conv/*/__init__.py"))
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")

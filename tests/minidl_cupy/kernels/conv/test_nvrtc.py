@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 import minidl.nn.functional as F
-from benchmarks.shapes import table_layers
 from minidl.core import dtypes
+from minidl_cupy.benchmark.table import table_layers
 from minidl_cupy.device.batch import Batch
 from minidl_cupy.device.cubins import compile_kernel
 from minidl_cupy.kernels.conv.dispatch import candidate_plans

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.shapes import table_layers
 from minidl.core.dtypes import bfloat16, float32, float64
 from minidl.core.errors import ShapeError
 from minidl.core.geometry import Axis
+from minidl_cupy.benchmark.table import table_layers
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
 from minidl_cupy.kernels.conv.hopper.im2col import im2col_axis

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 import cupy
 import torch
 
-L2_BYTES = 50 << 20
+_LEAST_ROTATED_BYTES = 150 << 20
 _ROUNDS = 5
 _LEAST_CALLS = 8
 
 
 def copies_needed(nbytes: int) -> int:
     """How many sets of buffers must rotate so that none stays in L2."""
-    return max(2, min(24, -(-3 * L2_BYTES // nbytes)))
+    rotated = max(_LEAST_ROTATED_BYTES, 2 * cupy.cuda.Device().attributes["L2CacheSize"])
+    return max(2, min(24, -(-rotated // nbytes)))
 
 
 def shared_stream() -> tuple[torch.cuda.Stream, cupy.cuda.Stream]:

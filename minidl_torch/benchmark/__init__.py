@@ -1,0 +1,1 @@
+"""Timing beside PyTorch's own kernels. These modules import CuPy."""
