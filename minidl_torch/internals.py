@@ -35,6 +35,7 @@ is_view_tensor = internal("Tensor._is_view")
 release_saved_tensors = internal("_C._FunctionBase.maybe_clear_saved_tensors")  # unless the graph is retained
 wraps_other_tensors = attrgetter("_python_dispatch")
 internal("Tensor._python_dispatch")
+write_count = attrgetter("_version")
 _Overload = internal("_ops.OpOverload")
 
 # For converted layers.

@@ -11,26 +11,17 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.nn import functional as F
 
+from minidl_torch.aten.examples import example_of, has_tangents, is_plain
 from minidl_torch.aten.fakes import example
+from minidl_torch.aten.handwritten_attention import fuse_attention
 from minidl_torch.aten.interpolation import interpolate
-from minidl_torch.aten.support import why_not_tensors
-from minidl_torch.internals import FakeTensor
 
 _RESIZED_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear")
 
 
-def _example_of(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
-def _is_plain(value: Any) -> bool:
-    """A float tensor that minidl could take: no subclass, and none that `torch.func` has wrapped."""
-    return type(value) is FakeTensor and value.is_floating_point() and why_not_tensors([value]) is None
-
-
 def _listed(given: Any) -> list[Any]:
     """An argument that is None, a number or several, as it was in the trace."""
-    given = map_arg(given, _example_of)
+    given = map_arg(given, example_of)
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
@@ -38,7 +29,7 @@ def _global_pool_as_mean(rank: int, node: Node) -> None:
     """ATen takes the mean too, and then restrides a channels-last one with `as_strided`, which minidl leaves to it."""
     input, size = (lambda input, output_size: (input, output_size))(*node.args, **node.kwargs)
     is_global = all(isinstance(length, int) and length == 1 for length in _listed(size) or [None])
-    if is_global and _is_plain(value := _example_of(input)) and value.ndim == rank + 2:
+    if is_global and is_plain(value := example_of(input)) and value.ndim == rank + 2:
         node.target, node.args, node.kwargs = torch.mean, (input, tuple(range(2, rank + 2)), True), {}
 
 
@@ -46,14 +37,14 @@ def _interpolation_as_one_operator(node: Node) -> None:
     bound = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     input, size, factors, mode, *switches = bound.arguments.values()
-    values = _example_of(input), _example_of(node)
+    values = example_of(input), example_of(node)
     if mode not in _RESIZED_MODES or not all(
-        _is_plain(value) and 0 not in map(example, value.shape) for value in values
+        is_plain(value) and 0 not in map(example, value.shape) for value in values
     ):
         return
-    has_tangents = any("_make_dual" in str(other.target) for other in node.graph.nodes)  # forward-mode derivatives
     has_sizes = all(isinstance(length, int | torch.SymInt) for length in _listed(size))
-    if has_sizes and not has_tangents and all(isinstance(factor, int | float) for factor in _listed(factors)):
+    has_factors = all(isinstance(factor, int | float) for factor in _listed(factors))
+    if has_sizes and has_factors and not has_tangents(node.graph):
         node.target, node.args, node.kwargs = interpolate, (input, values[1].dtype, size, factors, mode, *switches), {}
 
 
@@ -74,8 +65,8 @@ def _instance_norm_as_group_norm(node: Node) -> None:
     input, running_mean, running_var, weight, bias, use_input_stats, _, eps = bound.arguments.values()
     if running_mean is not None or running_var is not None or use_input_stats is not True or not isinstance(eps, float):
         return
-    value, *parameters = (_example_of(given) for given in (input, weight, bias) if given is not None)
-    if not all(map(_is_plain, (value, *parameters))) or value.ndim < 3 or 0 in map(example, value.shape):
+    value, *parameters = (example_of(given) for given in (input, weight, bias) if given is not None)
+    if not all(map(is_plain, (value, *parameters))) or value.ndim < 3 or 0 in map(example, value.shape):
         return
     has_fixed_channels = parameters or isinstance(value.shape[1], int)  # a count of groups cannot be symbolic
     if has_fixed_channels and all(given.shape == value.shape[1:2] for given in parameters):
@@ -98,4 +89,5 @@ def rewrite(gm: GraphModule) -> None:
                     _REWRITES[node.target](node)
                 elif str(node.target) == "minidl.convolution.default":  # a converted layer's, with ATen's arguments
                     node.target = torch.convolution
+            fuse_attention(module.graph)
             module.recompile()
