@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import minidl_torch
 from benchmarks.dry_run import H200, DryCard, dry_run
+from benchmarks.layouts import in_channels_last, make_channels_last
 from minidl.core.primitives import Attention, AttentionGrad
 from minidl.fusion import Group
 from minidl.fusion.printing import title
@@ -110,11 +111,6 @@ def _priced(card: DryCard) -> Iterator[Kernel]:
         )
 
 
-def in_channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return tensor.contiguous(memory_format=formats[tensor.ndim]) if tensor.ndim in formats else tensor
-
-
 def _mean_square(output: Any) -> torch.Tensor:
     return sum(leaf.float().square().mean() for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
 
@@ -126,9 +122,7 @@ def estimate(
     loss: Callable[[Any], torch.Tensor] = _mean_square,
 ) -> Estimate:
     """Of the forward and backward pass, or of inference. The module is on the CPU, and is left in channels-last."""
-    module.train(training)
-    for parameter in module.parameters():
-        parameter.data = in_channels_last(parameter.data)
+    make_channels_last(module.train(training))
     inputs = list(map(in_channels_last, inputs))
 
     def forward(*inputs: torch.Tensor) -> Any:

@@ -1,9 +1,10 @@
 """Compares a model under `torch.compile(backend="minidl")` with eager PyTorch, each against float64."""
 
 import copy
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ _FORBIDDEN = re.compile(
 )
 _RANDOM_LAYERS = (torch.nn.modules.dropout._DropoutNd, torchvision.ops.StochasticDepth, timm.layers.DropPath)
 
+Results = dict[str, torch.Tensor]
+
 
 class Verdict(NamedTuple):
     tensors: int
@@ -47,12 +50,14 @@ class Verdict(NamedTuple):
     failures: list[str]
 
 
-def _prepared(model: Model, mode: str) -> torch.nn.Module:
+def prepared(model: Model, mode: str) -> torch.nn.Module:
     """Dropout is off, since the two draw different masks."""
     net = model.build().train(mode == "train")
     for module in net.modules():
         if isinstance(module, _RANDOM_LAYERS):
             module.eval()
+        elif isinstance(getattr(module, "drop_rate", None), float):  # some of timm's models call the function
+            module.drop_rate = 0.0
     with torch.no_grad():
         for parameter in net.parameters():  # a scale that starts at 0 would hide all the gradients behind it
             if parameter.min() == parameter.max():
@@ -78,7 +83,7 @@ class _Side:
         format = self.format if tensor.ndim == 4 else torch.preserve_format
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, memory_format=format)
 
-    def results(self, inputs: tuple[Any, ...], gradients: bool) -> dict[str, torch.Tensor]:
+    def results(self, inputs: tuple[Any, ...], gradients: bool) -> Results:
         self.net.zero_grad()
         with torch.set_grad_enabled(gradients), torch.autocast(self.device, self.autocast, bool(self.autocast)):
             returned = self.call(*tree_map_only(torch.Tensor, self._placed, inputs))
@@ -92,7 +97,7 @@ class _Side:
         return {name: tensor.detach() for name, tensor in (found | dict(self.net.named_buffers())).items()}
 
 
-def _distances(found: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -> dict[str, float]:
+def _distances(found: Results, exact: Results) -> dict[str, float]:
     """Root mean squares. Equal infinities, as in an attention mask, are no distance apart."""
     gaps = [
         torch.where(found[name] == value, 0, found[name].double() - value.double()) for name, value in exact.items()
@@ -101,7 +106,7 @@ def _distances(found: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -
     return dict(zip(exact, norms.tolist(), strict=True))
 
 
-def _described(found: dict[str, torch.Tensor], dtype: torch.dtype) -> set[str]:
+def _described(found: Results, dtype: torch.dtype) -> set[str]:
     """An output may be float32 or `dtype`: CUDA's autocast widens an interpolation, but not in any backend's trace."""
     described = set()
     for name, tensor in found.items():
@@ -110,22 +115,13 @@ def _described(found: dict[str, torch.Tensor], dtype: torch.dtype) -> set[str]:
     return described
 
 
-def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, channels_last: bool = False) -> Verdict:
-    """Outputs, gradients and buffers must be within LEEWAY times eager's error, plus their own rounding."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    net = _prepared(model, mode)
-    channels_last = channels_last and model.task != "video"
-    sides = [_Side(net, device, each, channels_last) for each in (torch.float64, dtype, dtype)]
-    sides[-1].call = torch.compile(sides[-1].net, backend="minidl")
+def compare(trials: Iterable[tuple[Results, Results, Results]], dtype: torch.dtype) -> Verdict:
+    """Each trial has the exact, eager and compiled results of a batch. The next is asked for only if it is needed."""
     shares: dict[str, float] = {}
     eager_errors: dict[str, float] = {}
     batches, failures = 0, []
-    while batches < MOST_BATCHES and not failures and max(shares.values(), default=math.inf) > 1:
-        batches, inputs = batches + 1, model.inputs(batch)
-        for side in sides:
-            side.net.load_state_dict(net.state_dict())
-        exact, eager, ours = (side.results(inputs, mode != "inference") for side in sides)
+    for exact, eager, ours in itertools.islice(trials, MOST_BATCHES):
+        batches += 1
         failures = [f"only one side has {each}" for each in sorted(_described(ours, dtype) ^ _described(eager, dtype))]
         if failures:
             break
@@ -139,12 +135,31 @@ def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, 
             bound = LEEWAY * eager_errors[name] + rounding
             share = our_gaps[name] / bound if bound else math.inf if our_gaps[name] else 0.0
             shares[name] = min(shares.get(name, math.inf), math.inf if math.isnan(share) else share)
+        if failures or max(shares.values()) <= 1:
+            break
     failures += [f"{name} is at {share:.3g} times its bound" for name, share in shares.items() if share > 1]
-    fallbacks = minidl_torch.fallbacks()
-    if model.task == "classifier":
-        failures += [f"must not fall back: {each}" for each in fallbacks if _FORBIDDEN.search(each.operator)]
     errors = sorted(error / sizes[name] for name, error in eager_errors.items() if error and sizes[name]) or [0.0]
     if (median := errors[len(errors) // 2]) > MOST_EAGER_ERROR * torch.finfo(dtype).eps ** 0.5:
         failures.append(f"eager PyTorch's own error is {median:.2g}, which is more than rounding explains")
-    names = sorted({f"{each.operator}: {each.reason}" for each in fallbacks})
-    return Verdict(len(shares), batches, median, max(shares.values(), default=0.0), names, failures)
+    return Verdict(len(shares), batches, median, max(shares.values(), default=0.0), [], failures)
+
+
+def check(model: Model, device: str, dtype: torch.dtype, mode: str, batch: int, channels_last: bool = False) -> Verdict:
+    """Outputs, gradients and buffers must be within LEEWAY times eager's error, plus their own rounding."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    net = prepared(model, mode)
+    channels_last = channels_last and model.task != "video"
+    sides = [_Side(net, device, each, channels_last) for each in (torch.float64, dtype, dtype)]
+    sides[-1].call = torch.compile(sides[-1].net, backend="minidl")
+
+    def trial(inputs: tuple[Any, ...]) -> Any:
+        for side in sides:
+            side.net.load_state_dict(net.state_dict())
+        return tuple(side.results(inputs, mode != "inference") for side in sides)
+
+    verdict = compare((trial(model.inputs(batch)) for _ in itertools.count()), dtype)
+    fallbacks = minidl_torch.fallbacks()
+    if model.task == "classifier":
+        verdict.failures.extend(f"must not fall back: {each}" for each in fallbacks if _FORBIDDEN.search(each.operator))
+    return verdict._replace(fallbacks=sorted({f"{each.operator}: {each.reason}" for each in fallbacks}))

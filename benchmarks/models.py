@@ -10,23 +10,17 @@ float32 means no TF32 and PyTorch's default strides. Each model has a process of
 import argparse
 import itertools
 import logging
-import multiprocessing
-import os
 import sys
-import time
-import traceback
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from functools import partial
 
 import torch
 
 from benchmarks.model_check import MODES, Verdict, check
 from benchmarks.model_zoo import MODELS
+from benchmarks.processes import outcomes
 from minidl_cupy.device.batch import usable_cores
-from minidl_cupy.device.workers import AT_HOME
 
 BATCH = {"cpu": 4, "cuda": 8}
 FAILURES_SHOWN = 5
@@ -34,58 +28,13 @@ FAILURES_SHOWN = 5
 Case = tuple[str, str, str]  # a model, a dtype and a mode
 
 
-def keep_to_cores(slot: int, processes: int) -> None:
-    """Or each process would start a compiler for every core of the machine."""
-    if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        first, count = slot * len(cores) // processes, max(len(cores) // processes, AT_HOME)
-        os.sched_setaffinity(0, {cores[at % len(cores)] for at in range(first, first + count)})
-
-
-def work(cases: list[Case], options: argparse.Namespace, slot: int, results: Connection) -> None:
-    keep_to_cores(slot, options.processes)
-    device = options.device
+def work(options: argparse.Namespace, case: Case) -> Verdict:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)  # Dynamo's notes on graph breaks
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
-    for name, dtype, mode in cases:
-        start = time.perf_counter()
-        try:
-            verdict = check(MODELS[name], device, getattr(torch, dtype), mode, BATCH[device], dtype != "float32")
-        except Exception:
-            verdict = Verdict(0, 0, 0.0, 0.0, [], [traceback.format_exc()])
-        results.send(((name, dtype, mode), verdict, time.perf_counter() - start))
-
-
-def outcomes(cases: list[Case], options: argparse.Namespace) -> Iterator[tuple[Case, Verdict, float]]:
-    """As they come, until the time is up."""
-    context = multiprocessing.get_context("fork")  # this process never uses the card, and has done the slow imports
-    waiting = [list(group) for _, group in itertools.groupby(cases, key=lambda case: case[0])]
-    running: dict[Any, tuple[Any, list[Case], int]] = {}
-    deadline = time.monotonic() + options.seconds
-    try:
-        while (waiting or running) and (left := deadline - time.monotonic()) > 0:
-            while waiting and len(running) < options.processes:
-                (receiver, sender), group = context.Pipe(duplex=False), waiting.pop(0)
-                slot = min(set(range(options.processes)) - {taken for _, _, taken in running.values()})
-                process = context.Process(target=work, args=(group, options, slot, sender))
-                process.start()
-                sender.close()
-                running[receiver] = process, group, slot
-            for receiver in wait(list(running), left):
-                process, group, _ = running[receiver]
-                try:
-                    yield receiver.recv()
-                    group.pop(0)
-                except EOFError:
-                    process.join()
-                    del running[receiver]
-                    ended = Verdict(0, 0, 0.0, 0.0, [], [f"its process ended with status {process.exitcode}"])
-                    yield from ((case, ended, 0.0) for case in group)
-    finally:
-        for process, _, _ in running.values():
-            process.kill()
+    (name, dtype, mode), device = case, options.device
+    return check(MODELS[name], device, getattr(torch, dtype), mode, BATCH[device], dtype != "float32")
 
 
 def report(case: Case, verdict: Verdict, seconds: float) -> None:
@@ -119,7 +68,9 @@ def main() -> int:
     ]
     print(f"{'model':34}{'dtype':10}{'mode':10}tensors batches eager's error error/bound fallbacks seconds", flush=True)
     verdicts, users = {}, defaultdict(set)
-    for case, verdict, seconds in outcomes(cases, options):
+    groups = [list(group) for _, group in itertools.groupby(cases, key=lambda case: case[0])]
+    for case, verdict, error, seconds in outcomes(partial(work, options), groups, options.processes, options.seconds):
+        verdict = verdict or Verdict(0, 0, 0.0, 0.0, [], [error])
         report(case, verdict, seconds)
         verdicts[case] = verdict
         for fallback in verdict.fallbacks:

@@ -12,12 +12,15 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-import networks
-from processes import Remote, RemoteError
-from training_report import Figures, report
-from training_sides import Backend, Convert, Inductor, Minidl
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for when it is run as a script
+
+from benchmarks import networks
+from benchmarks.processes import Remote, RemoteError
+from benchmarks.training_report import TABLES, Figures, report
+from benchmarks.training_sides import Backend, Convert, Inductor, Minidl
 
 SIDES = {"minidl": Minidl, "backend": Backend, "inductor": Inductor, "convert": Convert}
 CONVERTED = ("mobilenet_v2", "convnext_tiny", "resnext50_32x4d")
@@ -234,7 +237,8 @@ def main(arguments: list[str] | None = None) -> int:
             benchmark.time_other_steps()
         finally:  # an interrupted run keeps its rows
             cold = "one network at a time" if options.alone else "a side's networks all at once"
-            print(f"\n## On {benchmark.device}\n\n{report(benchmark.results, cold)}", flush=True)
+            tables = {title.format(cold=cold): columns for title, columns in TABLES.items()}
+            print(f"\n## On {benchmark.device}\n\n{report(benchmark.results, tables)}", flush=True)
             if benchmark.failures:
                 print("\nFailures:", *benchmark.failures, sep="\n", flush=True)
             benchmark.close(list(benchmark.remotes))

@@ -87,11 +87,10 @@ def _cell(column: Column, value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.{column.digits}f}"
 
 
-def report(results: dict[str, Figures], cold: str) -> str:
-    """Each table that has a figure of ours, and then the rows that we lose. `cold` says how first steps were run."""
+def report(results: dict[str, Figures], tables: dict[str, list[Column]]) -> str:
+    """Each table that has a figure of ours, and then the rows that we lose."""
     lines, lost = [], []
-    for title, columns in TABLES.items():
-        title = title.format(cold=cold)
+    for title, columns in tables.items():
         rows = {name: [_value(column, found) for column in columns] for name, found in results.items()}
         if all(math.isnan(row[0]) for row in rows.values()):
             continue

@@ -11,11 +11,11 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import networks
 import numpy as np
-from processes import Turn
 
 import minidl
+from benchmarks import networks
+from benchmarks.processes import Turn
 
 CHECKED_STEPS = 3
 SETTLING_STEPS = 8  # until a step that cannot be replayed is no longer watched
@@ -173,6 +173,41 @@ def import_torch(device: str) -> Any:
     return torch
 
 
+@contextmanager
+def taking_turns(turn: Turn, vacate: Callable[[], None]) -> Iterator[None]:
+    """Holds the card, except while `torch.compile` is at work on a graph. `vacate` is called before each such pause."""
+    from torch._dynamo import callback_handler as handler
+
+    def leave(event: Any) -> None:
+        if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+            vacate()
+            turn.leave()
+
+    take = handler.register_end_callback(lambda event: turn.take())
+    handler.register_start_callback(leave)
+    try:
+        with turn:
+            yield
+    finally:
+        handler.remove_start_callback(leave)
+        handler.remove_end_callback(take)
+
+
+def captured(step: Step) -> Step:
+    """PyTorch's step as one CUDA graph."""
+    from torch import cuda
+
+    graph = cuda.CUDAGraph()
+    with cuda.graph(graph, stream=cuda.current_stream()):
+        result = step()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    return replay
+
+
 class Inductor(Side):
     """`torch.compile` of the forward pass and the loss. "graph" captures the whole step of the default mode."""
 
@@ -183,27 +218,8 @@ class Inductor(Side):
         importlib.import_module(self.compiler)  # no side's clock counts imports
         return self.place_network(import_torch(self.device))
 
-    @contextmanager
-    def taking_turns(self) -> Iterator[None]:
-        """Holds the card, except while a graph is being compiled."""
-        handler = self.framework._dynamo.callback_handler
-
-        def leave(event: Any) -> None:
-            if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
-                self.synchronize()
-                self.turn.leave()
-
-        take = handler.register_end_callback(lambda event: self.turn.take())
-        handler.register_start_callback(leave)
-        try:
-            with self.turn:
-                yield
-        finally:
-            handler.remove_start_callback(leave)
-            handler.remove_end_callback(take)
-
     def prepare(self, label: str) -> float:
-        with self.taking_turns() if label in self.in_turns else nullcontext():
+        with taking_turns(self.turn, self.synchronize) if label in self.in_turns else nullcontext():
             waited = self.turn.waited
             seconds = super().prepare(label) - (self.turn.waited - waited)
             if label == "reduce-overhead":
@@ -212,24 +228,12 @@ class Inductor(Side):
 
     def make(self, label: str) -> Step:
         if label == "graph":
-            return self.captured(self.steps["default"])
+            self.optimizer.zero_grad()
+            return captured(self.steps["default"])
         if label == "eager":
             return self.on_batch(self.step, self.loss)
         mode = None if label == "default" else label
         return self.on_batch(self.step, self.framework.compile(self.loss, backend=self.backend, mode=mode))
-
-    def captured(self, step: Step) -> Step:
-        cuda = self.framework.cuda
-        graph = cuda.CUDAGraph()
-        self.optimizer.zero_grad()
-        with cuda.graph(graph, stream=cuda.current_stream()):
-            loss = step()
-
-        def replay() -> Any:
-            graph.replay()
-            return loss
-
-        return replay
 
 
 class Backend(Inductor):
@@ -243,9 +247,8 @@ class Convert(Side):
     """One of torchvision's models in eager mode, as it comes and converted."""
 
     def open(self) -> str:
-        from vision import torchvision
-
         import minidl_torch
+        from benchmarks.vision import torchvision
 
         torch = import_torch(self.device)
         torch.manual_seed(0)

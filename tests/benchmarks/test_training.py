@@ -1,26 +1,23 @@
 """The training benchmark on the CPU, with two images in a batch."""
 
-import importlib
 import os
 import re
 import sys
 import time
 import traceback
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks import networks, processes
+from benchmarks import training as module
+from benchmarks import training_sides as sides
+from benchmarks.training_report import TABLES, report
+
 
 @pytest.fixture
-def processes(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module("processes")
-
-
-@pytest.fixture
-def training(processes, monkeypatch):
+def training(monkeypatch):
     """With every side in this process, one round, and quick stand-ins for Inductor and for torchvision's models."""
 
     class Local:
@@ -41,11 +38,10 @@ def training(processes, monkeypatch):
 
         join = stop
 
-    module, sides, networks = map(importlib.import_module, ("training", "training_sides", "networks"))
     for name, value in {"Remote": Local, "ROUNDS": 1, "ROUND_SECONDS": 0, "LEAST_STEPS": 1}.items():
         monkeypatch.setattr(module, name, value)
     models = SimpleNamespace(get_model=lambda name: networks.build("fashion", torch.nn))
-    monkeypatch.setitem(sys.modules, "vision", SimpleNamespace(torchvision=SimpleNamespace(models=models)))
+    monkeypatch.setitem(sys.modules, "benchmarks.vision", SimpleNamespace(torchvision=SimpleNamespace(models=models)))
     monkeypatch.setattr(sides, "CONVERTED_SHAPE", networks.INPUT_SHAPES["fashion"])
     monkeypatch.setattr(sides.Inductor, "backend", "eager")
     monkeypatch.setattr(sides.Inductor, "compiler", "torch._dynamo")
@@ -80,15 +76,15 @@ def test_a_wrong_or_failing_side_loses_only_its_own_figures(training, monkeypatc
     assert re.findall(r"(\w+) \w+ [\d.]+ ms", printed) == ["inductor", "convert", "convert", "inductor"]
 
 
-def test_the_report_takes_each_sides_better_mode_and_lists_the_rows_that_we_lose(processes):
+def test_the_report_takes_each_sides_better_mode_and_lists_the_rows_that_we_lose():
     keys = [f"{side} {mode}" for side in ("backend", "inductor") for mode in ("default", "reduce-overhead")]
     results = {"a": dict(zip(keys, (4, 1, 8, 9), strict=True)), "b": dict(zip(keys, (2, 3, 5, 1), strict=True))}
-    printed = importlib.import_module("training_report").report(results | {"c": {keys[0]: 1}}, "alone")
+    printed = report(results | {"c": {keys[0]: 1}}, TABLES)
     assert [row[-1] for row in rows(printed, "The backend and Inductor as users")] == ["8.00", "0.50", "-"]
     assert "Geometric mean of 2: 2.00" in printed and printed.partition("we lose:")[2].endswith("ms: b, 0.50")
 
 
-def test_a_process_answers_raises_dies_or_is_given_up(processes):
+def test_a_process_answers_raises_dies_or_is_given_up():
     remote = processes.Remote(SimpleNamespace, environment={"SIDE": "own"}, patience=60)
     functions = {"getenv": os.getenv, "sleep": time.sleep}
     for call in [*(("__setattr__", *pair) for pair in functions.items()), ("getenv", "SIDE")]:

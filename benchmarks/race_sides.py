@@ -1,0 +1,176 @@
+"""One row of the race: a model's step under the backend and under Inductor, each checked and then timed."""
+
+import copy
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+
+import minidl_torch
+from benchmarks.layouts import in_channels_last, make_channels_last
+from benchmarks.model_check import Results, compare, prepared
+from benchmarks.model_zoo import Model, loss, prediction
+from benchmarks.processes import Turn
+from benchmarks.training_sides import captured, taking_turns
+
+BACKENDS = {"backend": "minidl", "inductor": "inductor"}
+LEARNING_RATE = 1e-4
+WARMING_STEPS = 3
+ROUNDS, MOST_ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 20, 0.05, 3
+# A compiler in another process may use the card for a moment. So rounds go on until the last few agree this well.
+STEADY_SPREAD = 0.03
+
+Batch = list[torch.Tensor]  # the model's inputs, and then the target if it is trained
+
+
+class Timing(NamedTuple):
+    device: str
+    backend_ms: float
+    inductor_ms: float
+    spread: float  # of the rounds that count, over their median, on the less steady side
+    fallbacks: list[str]
+    failures: list[str]
+
+
+def _forward(net: torch.nn.Module, batch: Batch, is_training: bool, autocast: bool = True) -> torch.Tensor:
+    with torch.autocast(batch[0].device.type, torch.bfloat16, autocast, cache_enabled=False):
+        return loss(net(*batch[:-1]), batch[-1]) if is_training else prediction(net(*batch))
+
+
+class Runner:
+    """A copy of the model. Its `step` reads the same tensors in every call, so that a graph can hold it."""
+
+    def __init__(self, net: torch.nn.Module, batch: Batch, forward: Callable[..., torch.Tensor]) -> None:
+        self.net, self.first_state, self.batch, self.forward = copy.deepcopy(net), net.state_dict(), batch, forward
+        self.optimizer: Any = None
+        self.step = self.plain_step
+
+    def plain_step(self) -> torch.Tensor:
+        self.net.zero_grad()
+        with torch.set_grad_enabled(self.net.training):
+            result = self.forward(self.net, self.batch, self.net.training)
+        if self.net.training:
+            result.backward()
+        if self.optimizer:
+            self.optimizer.step()
+        return result.detach()
+
+    def results(self) -> Results:
+        """Of one step from the first weights."""
+        if not self.net.training:
+            return {"output 0": self.step().clone()}
+        self.net.load_state_dict(self.first_state)
+        found = {"output 0": self.step(), **dict(self.net.named_buffers())}
+        found |= {f"{name}.grad": value.grad for name, value in self.net.named_parameters() if value.grad is not None}
+        return {name: tensor.clone() for name, tensor in found.items()}
+
+
+class Race:
+    def __init__(self, model: Model, is_training: bool, size: int, device: str, turn: Turn) -> None:
+        self.model, self.is_training, self.size, self.device, self.turn = model, is_training, size, device, turn
+        torch.manual_seed(0)
+        self.net = prepared(model, "train" if is_training else "inference").to(device)
+        make_channels_last(self.net)
+        self.batch = self.drawn(0)
+        self.references = cache(self._references)
+
+    def drawn(self, seed: int) -> Batch:
+        torch.manual_seed(seed)
+        inputs = [in_channels_last(tensor.to(self.device)) for tensor in self.model.inputs(self.size)]
+        return [*inputs, self.model.target(self.size).to(self.device)] if self.is_training else inputs
+
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def vacate(self) -> None:
+        """Leaves the card's idle memory to the other processes."""
+        gc.collect()
+        self.synchronize()
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def compiled(self, side: str) -> Runner:
+        runner = Runner(self.net, self.batch, torch.compile(_forward, backend=BACKENDS[side], dynamic=False))
+        if self.is_training:
+            options = {"fused": True, "capturable": self.device == "cuda"}
+            runner.optimizer = torch.optim.AdamW(runner.net.parameters(), LEARNING_RATE, **options)
+        return runner
+
+    def warm_up(self, runner: Runner) -> None:
+        for _ in range(WARMING_STEPS):
+            runner.step()
+        runner.net.zero_grad()
+        self.vacate()
+
+    def _references(self, seed: int) -> tuple[Results, Results]:
+        """Eager PyTorch's, in float32 and in bfloat16. The first is spared cuDNN's search."""
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            exact = Runner(self.net, self.batch, lambda *given: _forward(*given, autocast=False)).results()
+        eager = Runner(self.net, self.batch, _forward).results()
+        self.vacate()
+        return exact, eager
+
+    def trial(self, runner: Runner, seed: int) -> tuple[Results, Results, Results]:
+        for tensor, values in zip(self.batch, self.drawn(seed), strict=True):
+            tensor.copy_(values)
+        return *self.references(seed), runner.results()
+
+    def seconds(self, runner: Runner, count: int) -> float:
+        """Of one step."""
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            runner.step()
+        self.synchronize()
+        return (time.perf_counter() - start) / count
+
+    def timed(self, runners: list[Runner]) -> tuple[list[float], float]:
+        """The milliseconds of each, and the spread. They take turns, so that a drifting clock or heat meets both."""
+        counts = [max(LEAST_STEPS, round(ROUND_SECONDS / self.seconds(runner, LEAST_STEPS))) for runner in runners]
+        rounds = []
+        while True:
+            rounds.append(list(map(self.seconds, runners, counts)))
+            latest = list(zip(*rounds[-ROUNDS:], strict=True))
+            spread = max((max(times) - min(times)) / statistics.median(times) for times in latest)
+            if len(rounds) >= (ROUNDS if spread <= STEADY_SPREAD else MOST_ROUNDS):
+                return [1e3 * statistics.median(times) for times in latest], spread
+
+    def checked_and_timed(self, runners: dict[str, Runner]) -> tuple[list[float], float, list[str]]:
+        self.references(0)  # before the graphs hold their memory
+        failures = []
+        for side, runner in runners.items():
+            if self.device == "cuda":
+                runner.step = captured(runner.step)
+            verdict = compare((self.trial(runner, seed) for seed in itertools.count()), torch.bfloat16)
+            failures += [f"{side}: {failure}" for failure in verdict.failures]
+        return *self.timed(list(runners.values())), failures
+
+    def run(self) -> Timing:
+        runners = {side: self.compiled(side) for side in BACKENDS}
+        self.warm_up(runners["backend"])  # out of turn: its first call compiles kernels, and times none
+        # Compiled with the forward pass, the backward one keeps no activations waiting on the card.
+        settings = dict.fromkeys({"force_non_lazy_backward_lowering"}.intersection(dir(torch._functorch.config)), True)
+        with (
+            torch._functorch.config.patch(settings),
+            torch._inductor.config.patch(freezing=not self.is_training),
+            taking_turns(self.turn, self.vacate),  # Inductor and cuDNN choose their kernels by timing them
+        ):
+            self.warm_up(runners["inductor"])
+        with self.turn, torch.compiler.set_stance("fail_on_recompile"):
+            try:
+                times, spread, failures = self.checked_and_timed(runners)
+            finally:
+                for runner in runners.values():
+                    runner.step = runner.plain_step
+                    runner.net.zero_grad()
+                self.vacate()
+        device = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
+        return Timing(device, *times, spread, sorted({each.operator for each in minidl_torch.fallbacks()}), failures)
