@@ -1,8 +1,10 @@
 """Has a matrix product make its result in the shape in which it is used, so that the work after it can join it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from minidl.core.primitives import Broadcast, Matmul, Permute, Reshape
+from minidl.core.primitives import Broadcast, Matmul, Permute, Pointwise, Reshape
 from minidl.core.program import Node, Program, Value, make_node
 
 
@@ -19,13 +21,36 @@ def _operand_views(product: Node, view: Node) -> tuple[Node, ...]:
     return ()
 
 
+def _with_biases_after_views(nodes: Sequence[Node], products: Mapping[Any, Node]) -> Iterator[Node]:
+    """PyTorch's linear layer adds its bias to the flat result, and then restores the batch axes."""
+    users = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    moved: set[Value] = set()
+    for node in nodes:
+        if isinstance(node.primitive, Pointwise) and node.primitive.op == "add" and node.operands[0] in products:
+            (flat, bias), (view, *others) = node.operands, users.get(node.results[0], [node])
+            is_bias = isinstance(bias, Value) and bias.spec.shape == products[flat].results[0].spec.shape[-1:]
+            is_reshaped = isinstance(view.primitive, Reshape) and not others and len(users[flat]) == 1
+            if is_bias and is_reshaped and _operand_views(products[flat], view):
+                yield (shaped := make_node(view.primitive, flat))
+                yield Node(node.primitive, (*shaped.results, bias), view.results)
+                yield Node(Reshape(node.results[0].spec.shape), view.results, node.results)
+                moved.update(view.results)
+                continue
+        if moved.isdisjoint(node.results):
+            yield node
+
+
 def with_views_inside_products(program: Program) -> list[Node]:
     """The program's nodes. A product that only such a view uses is left among them, unused."""
     products = {node.results[0]: node for node in program.nodes if isinstance(node.primitive, Matmul)}
-    uses = Counter(item for node in program.nodes for item in node.operands if item in products)
+    given = list(_with_biases_after_views(program.nodes, products)) if products else program.nodes
+    uses = Counter(item for node in given for item in node.operands if item in products)
     uses.update([*program.outputs, *(source for _, source in program.writes)])
     nodes: list[Node] = []
-    for node in program.nodes:
+    for node in given:
         source = node.operands[0] if isinstance(node.primitive, Permute | Reshape) else None
         if source in products and uses[source] == 1 and (views := _operand_views(products[source], node)):
             nodes += views
