@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul
 from minidl.core.program import Value
-from minidl.fusion import Access, Group, Step
+from minidl.fusion import Access, FusedProgram, Group, Step
 from minidl.fusion.cut import COSTLY_OPS
 from minidl.fusion.ir import Unit
+from minidl.fusion.ordering import MOST_EARLY_BYTES
 from minidl_cupy.compiler.codegen.launches import launch_alone
 from minidl_cupy.compiler.codegen.sweeps import fused_epilogue, merging_sweep, operation_count, partials_bytes
 from minidl_cupy.compiler.layout import Order, channels_last, row_major
@@ -40,6 +41,23 @@ def estimated_plan(gpu: DeviceProperties, problem: Problem | MatmulProblem, epil
     if isinstance(problem, MatmulProblem):
         return matmul_plans(problem, gpu, epilogue, 1)[0]
     return plan_conv(problem, gpu, epilogue)
+
+
+def repack_filters(builder: Builder, program: FusedProgram) -> None:
+    """Copies the filters that are inputs, and are not channels-last, in one launch for all."""
+    jobs, room = [], MOST_EARLY_BYTES
+    steps = (unit.anchor if isinstance(unit, Group) else unit for unit in program.units)
+    for step in (step for step in steps if step and isinstance(step.primitive, Conv | ConvInputGrad)):
+        if step.operands[1].value not in builder.arrays:
+            continue
+        weight = builder.locate(step.operands[1])
+        spec, order = weight.layout.spec, channels_last(len(weight.shape))
+        is_packed = weight.layout.is_dense(order) and not weight.layout.misalignment
+        if not is_packed and (weight, order) not in builder.converted and spec.nbytes <= room:
+            copy = builder.converted[weight, order] = builder.new_array(spec, order)
+            jobs.append(builder.copy_job(weight, copy))
+            room -= spec.nbytes
+    builder.run(jobs)
 
 
 def prepare_product(builder: Builder, step: Step) -> Product:

@@ -217,6 +217,7 @@ def lower(
     builder = Builder(gpu, planner or partial(products.estimated_plan, gpu), len(layouts) + numbers)
     for slot, (value, layout) in enumerate(zip(program.inputs, layouts, strict=True)):
         builder.arrays[value] = Array(Pointer(slot), layout)
+    products.repack_filters(builder, program)
     lowering = _Lowering(program, builder, output_orders or {})
     for stage in program.stages:
         lowering.stage(stage)

@@ -227,3 +227,15 @@ def test_a_long_chain_of_concatenations_is_planned():
     for number in range(400):
         total = images.cat(total, images.add(Pointwise("add", DTYPE), x, number))
     assert lowered(images.build(total)).outputs[0].shape == (1, 8 * 401, 1, 1)
+
+
+def test_filters_in_another_layout_are_repacked_by_one_launch(kernel_backend):
+    images = Images()
+    x = images.input(1, 8, 5, 5)
+    for _ in range(4):
+        weight = images.input(8, 8, 2, 2)
+        x = images.clamped(images.add(Conv(conv_geometry("test", x.spec.shape, weight.spec.shape)), x, weight))
+    program = images.build(x)
+    buffers = [upload(kernel_backend, array, at > 0) for at, array in enumerate(draw_inputs(program))]
+    assert len(lower(fuse(program), [buffer.layout for buffer in buffers], HOPPER).tasks) == 1 + 4
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
