@@ -41,6 +41,7 @@ class _Compilation:
         self.options, self.autograd_is_compiled = options, autograd_is_compiled()
         self.plain_inputs = len(example_inputs) if has_plain_tensors(gm, example_inputs) else 0
         self.direct: Direct | None = None
+        self.trains = False
         self.forward_code = ""
         self.private: set[str] = set()  # saved for backward, and read there by our own kernels alone
         self.resident: set[str] = set()
@@ -56,6 +57,7 @@ class _Compilation:
         return found
 
     def partition(self, joint: GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[GraphModule, GraphModule]:
+        self.trains = True
         if self.autograd_is_compiled:  # so backward needs PyTorch's own operators and strides
             return min_cut_partition(joint, inputs, **settings)
         forward, backward = partition(joint, inputs, **settings)
@@ -76,7 +78,8 @@ class _Compilation:
         self.resident = {node.name for at, node in enumerate(inputs) if at in static}
         self.primals = [node.meta.get("val") for node in inputs]
         visible = [node for node in outputs_of(gm) if isinstance(node, Node) and node.name not in self.private]
-        graph = CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs)
+        freezing = self.options.freezing and not self.trains
+        graph = CompiledGraph(gm, unsupported, visible, self.resident, {}, self.options.cudagraphs, freezing)
         must_rehearse = has_fixed_sizes(gm)
         # AOTAutograd changes the graphs after their partition, where saved tensors have hooks that it can trace.
         if self.backward_module and self.plain_inputs and not self.fallbacks and gm.code == self.forward_code:

@@ -58,6 +58,7 @@ class CompiledGraph:
         resident: Collection[str],
         like: Mapping[Node, torch.Tensor],
         replay: bool,
+        freezing: bool = False,
     ) -> None:
         """Only the `visible` outputs must have the strides that PyTorch promised. `resident` names inputs."""
         exact, outputs = with_promised_strides(gm, unsupported, visible), outputs_of(gm)
@@ -78,6 +79,7 @@ class CompiledGraph:
                 free,
                 {at: like[made[at]] for at in free if made[at] in like},
                 replay,
+                freezing=freezing,
             )
             run = Region(module, piece.device, hints) if piece.is_ours else _InPyTorch(module)
             done = [slots[node] for node in taken if last_uses[node] is piece]

@@ -10,6 +10,7 @@ _MODES = {"default": False, "reduce-overhead": True, "max-autotune": True, "max-
 class Options(NamedTuple):
     strict: bool = False
     cudagraphs: bool = False
+    freezing: bool = False
 
 
 def read_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -17,7 +18,7 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> Options
         raise ValueError(f"the minidl backend has no mode {mode!r}; use one of {', '.join(map(repr, _MODES))}")
     for name, value in (options or {}).items():
         if name not in Options._fields:
-            known = " and ".join(map(repr, Options._fields))
+            known = ", ".join(map(repr, Options._fields))
             raise ValueError(f"the minidl backend has no option {name!r}; it has {known}")
         if not isinstance(value, bool):
             raise TypeError(f"the minidl backend's option {name!r} must be True or False, got {value!r}")

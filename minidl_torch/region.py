@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import GraphModule
@@ -10,6 +11,7 @@ from torch.fx import GraphModule
 from minidl_torch.aten import Precisions, Translation, precisions, translate
 from minidl_torch.aten.fakes import SYMBOLIC, Symbols
 from minidl_torch.execution import Rehearsal
+from minidl_torch.freezing import Folder, freeze
 from minidl_torch.variant import Variant, stashing
 
 MAX_TRANSLATIONS = 64
@@ -23,6 +25,7 @@ class Hints(NamedTuple):
     like: Mapping[int, torch.Tensor]  # of those, the ones that are best given a fake tensor's
     replay: bool
     stashable: Collection[int] | None = None  # of those too, the ones that need not be tensors at all
+    freezing: bool = False  # whether work on the resident inputs alone may be kept
 
 
 class Region:
@@ -36,6 +39,7 @@ class Region:
             if isinstance(fake, torch.Tensor) and any(isinstance(size, SYMBOLIC) for size in fake.shape)
         ]
         self.variants: dict[Hashable, Variant] = {}  # the latest used is the last
+        self.folders: WeakValueDictionary[Hashable, Folder] = WeakValueDictionary()
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties the list."""
@@ -65,7 +69,9 @@ class Region:
     def _new_variant(self, inputs: list[Any], precision: Precisions) -> Variant:
         if len(self.variants) >= MAX_TRANSLATIONS:
             self.variants.pop(next(iter(self.variants.copy())), None)
-        translation, stashed = self.translate(inputs, precision), None
+        translation, stashed, frozen = self.translate(inputs, precision), None, None
+        if self.hints.freezing:
+            translation, frozen = freeze(translation, inputs, self.device, self.folders)
         if self.hints.stashable is not None:
             translation, stashed = stashing(translation, self.hints.stashable)
-        return Variant(translation, self.device, self.hints.replay, stashed)
+        return Variant(translation, self.device, self.hints.replay, stashed, frozen=frozen)

@@ -10,6 +10,7 @@ import torch
 from minidl.core.program import Value
 from minidl_torch.aten import Translation
 from minidl_torch.execution import Place, Rehearsal, Stash, executable, stand_in
+from minidl_torch.freezing import Frozen
 
 
 class Variant:
@@ -20,9 +21,10 @@ class Variant:
         replay: bool,
         stashed: tuple[int, ...] | None = None,
         places: tuple[Place, ...] = (),
+        frozen: Frozen | None = None,
     ) -> None:
         """The outputs at the positions `stashed` give way to their bundles and their `Stash`, which come last."""
-        self.translation, self.device, self.stashed = translation, device, stashed
+        self.translation, self.device, self.stashed, self.frozen = translation, device, stashed, frozen
         program, count = translation.program, None if stashed is None else len(stashed)
         is_idle = not (program.nodes or program.outputs or program.writes) and stashed is None  # as for views alone
         self.run = None if is_idle else executable(program, device, translation.strides, replay, count, places)
@@ -33,7 +35,8 @@ class Variant:
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties the list."""
         translation = self.translation
-        arguments = [inputs[at] for at in translation.arguments] + self.constants
+        arguments = [inputs[at] for at in translation.arguments]
+        arguments += self.frozen(inputs) + self.constants if self.frozen else self.constants
         bases: Any = {at: inputs[at] for at in self.viewed}
         inputs.clear()
         if translation.takes_seed:  # from PyTorch's generator, which `manual_seed`, checkpoints and CUDA graphs know
@@ -43,7 +46,8 @@ class Variant:
 
     def rehearse(self, inputs: list[Any], rehearsal: Rehearsal) -> list[Any]:
         seed = [stand_in((2,), (1,), torch.int64)] * self.translation.takes_seed
-        arguments = [inputs[at] for at in self.translation.arguments] + self.constants + seed
+        kept = self.frozen.rehearse(inputs, rehearsal) if self.frozen else []
+        arguments = [inputs[at] for at in self.translation.arguments] + kept + self.constants + seed
         results = self.run.rehearse(arguments, rehearsal) if self.run else []
         return self.translation.assemble(inputs, results) + results[self.returned :]
 

@@ -43,7 +43,7 @@ LAYERS = {
         layer("minidl_torch", "internals options report"),
         layer("minidl_torch", "aten"),
         layer("minidl_torch", "execution"),
-        layer("minidl_torch", "conversion"),
+        layer("minidl_torch", "conversion freezing"),
         layer("minidl_torch", "pieces variant"),
         layer("minidl_torch", "region"),
         layer("minidl_torch", "graph"),

@@ -315,7 +315,10 @@ def test_a_size_may_depend_on_values(place):
     ("settings", "message"),
     [
         ({"mode": "fastest"}, "no mode 'fastest'; use one of 'default', 'reduce-overhead'"),
-        ({"options": {"triton.cudagraphs": True}}, "no option 'triton.cudagraphs'; it has 'strict' and 'cudagraphs'"),
+        (
+            {"options": {"triton.cudagraphs": True}},
+            "no option 'triton.cudagraphs'; it has 'strict', 'cudagraphs', 'freezing'",
+        ),
         ({"options": {"strict": "no"}}, "'strict' must be True or False, got 'no'"),
     ],
 )
