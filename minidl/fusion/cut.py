@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from minidl.core.primitives import MaxPoolGrad, Pointwise, Resample
+from minidl.core.primitives import MaxPoolGrad, Pointwise, Resample, Reshape
 from minidl.core.primitives.resampling import tap_count
 from minidl.core.program import Value
 from minidl.fusion.ir import NORMAL_CDF, Access, Computed
@@ -59,6 +59,8 @@ def _operation_cost(node: Computed) -> float:
         source, *tables = node.tables
         read = source.value.spec.nbytes / max(node.result.value.spec.size, 1)
         return read + TAP * tap_count([table.shape for table in tables])
+    if isinstance(node.primitive, Reshape):
+        return node.result.value.spec.dtype.itemsize + INDEXED
     return INDEXED if node.tables else CHEAP
 
 

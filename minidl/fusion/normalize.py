@@ -31,6 +31,7 @@ from minidl.core.spec import Shape, Spec
 from minidl.fusion.ir import Access, Computed, Operand, Step
 from minidl.fusion.products import with_views_inside_products
 from minidl.fusion.ranges import mark_in_range
+from minidl.fusion.shuffles import merged_axes
 from minidl.fusion.simplify import simplify
 
 # Every cell of a scatter's result looks for its own position in the index. A longer index is sorted and bisected.
@@ -182,6 +183,9 @@ class _Normalizer:
             if len(source.shape) <= 3 and 0 not in shape and _joins_repeats(source, shape):
                 self.add(copy := copy_of(source))
                 source = Operand.of(copy.result.value)
+            if source.value in self.reshaped_from and merged_axes(source, shape):
+                self.add(Computed(primitive, Access.of(result), (), (source,)))
+                return Operand.of(result)
             self.reshaped_from[result], self.earlier_shapes[result] = source, source.shape
         self.steps.append(Step(primitive, (source,), (result,)))
         return Operand.of(result)

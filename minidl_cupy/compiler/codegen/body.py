@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minidl.core.dtypes import DType, Number, compute_dtype
-from minidl.core.primitives import Check, MaxPool, MaxPoolGrad, Pointwise, Reduce, Resample
+from minidl.core.primitives import Check, MaxPool, MaxPoolGrad, Pointwise, Reduce, Resample, Reshape
 from minidl.core.program import Value
 from minidl.fusion import Access, Computed, Expression, Operand, Reduction, Step
 from minidl.fusion.cut import pool_overlap
 from minidl.fusion.simplify import holds_exactly
-from minidl_cupy.compiler.codegen import indexed, resampling
+from minidl_cupy.compiler.codegen import indexed, resampling, shuffles
 from minidl_cupy.compiler.codegen.checks import code_of
 from minidl_cupy.compiler.codegen.domain import Addressing, Domain
 from minidl_cupy.compiler.codegen.members import Members, operand_dtype
@@ -190,6 +190,9 @@ class BodyWriter:
             arguments = indexed.spell_pool_gradient(node, self.locate, self.addressing)
             sums = self.fetch(f"Vector{types_and_count}", f"max_pool_grad{types_and_count}({arguments})")
             self.define(node.result, f"{sums}[i]", False, block, exact=pool_overlap(primitive) == 1)
+        elif isinstance(primitive, Reshape):
+            self.headers.add(shuffles.HEADER)
+            self.take_lanes(node.result, self.fetch(*shuffles.spell_shuffle(node, self.locate, self.addressing)), block)
         elif isinstance(primitive, Resample):
             self.headers.add(resampling.HEADER)
             sums = self.fetch(*resampling.spell_resample(node, self.locate, self.addressing))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from minidl.core.geometry import MAX_SPATIAL_RANK, Window
-from minidl.core.primitives import Gather, Iota, MaxPoolGrad, RandomBits, Resample, Scatter
+from minidl.core.primitives import Gather, Iota, MaxPoolGrad, RandomBits, Resample, Reshape, Scatter
 from minidl.fusion import Access, Computed, Operand
 from minidl_cupy.compiler.codegen.domain import Addressing
 from minidl_cupy.compiler.codegen.members import Members
@@ -40,6 +40,8 @@ def node_strides(node: Computed, locate: Locate, rank: int) -> list[Strides]:
         return [*[(0,) * rank] * len(tables), flat]
     if isinstance(primitive, MaxPoolGrad):
         return [*(in_domain(result, strides[:2], rank) for strides in tables), *pool_positions(result, rank)]
+    if isinstance(primitive, Reshape):
+        return [position_on(result, axis, rank) for axis in range(len(result.axes))]
     if isinstance(primitive, Resample):
         line = [0 if axis in primitive.axes else stride for axis, stride in enumerate(tables[0])]
         return [in_domain(result, line, rank), *(position_on(result, axis, rank) for axis in primitive.axes)]

@@ -85,7 +85,7 @@ def _keeps_vectors(place: Layout, dense: Layout) -> bool:
     return place.strides[axis] == 1 and not any(offset % width for offset in offsets)
 
 
-def _reshaped_order(source: Layout, shape: tuple[int, ...]) -> Order:
+def reshaped_order(source: Layout, shape: tuple[int, ...]) -> Order:
     """Channels-last if the source is so, going by the first of the axes that each new one is made of."""
     before = zip(accumulate(source.spec.shape, mul, initial=1), source.strides, strict=False)
     leading = {count: stride for count, stride in before if stride}
@@ -154,7 +154,7 @@ class Placement:
             return self.homes[result]
         if not isinstance(step.primitive, Reshape):
             return self._settle(result, self.wanted.get(result, source.order), depth)
-        view, order = Reshape(source.spec.shape), self.wanted.get(result) or _reshaped_order(source, result.spec.shape)
+        view, order = Reshape(source.spec.shape), self.wanted.get(result) or reshaped_order(source, result.spec.shape)
         if view_layout(view, dense_layout(result.spec, order)) is None:
             order = row_major(len(order))
         return self._settle(result, order, depth, view)

@@ -40,7 +40,7 @@ from minidl_cupy.compiler.layout import (
 )
 from minidl_cupy.compiler.lowering import attention, products, steps
 from minidl_cupy.compiler.lowering.packing import Packing
-from minidl_cupy.compiler.lowering.placement import Placement, is_join
+from minidl_cupy.compiler.lowering.placement import Placement, is_join, reshaped_order
 from minidl_cupy.compiler.lowering.tasks import Builder, Job, Planner, Task
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer
@@ -77,8 +77,8 @@ def _wanted_orders(program: FusedProgram, output_orders: Mapping[int, Order]) ->
         if step and isinstance(step.primitive, ConvPass):
             for access, shape in step.operands[:2]:
                 wanted.setdefault(access.value, _own_order(access, channels_last(len(shape))))
-    reshapes = (unit for unit in program.units if isinstance(unit, Step) and isinstance(unit.primitive, Reshape))
-    reshaped = {step.results[0] for step in reshapes}
+    nodes = (node for unit in program.units for node in (unit.body.nodes if isinstance(unit, Group) else [unit]))
+    reshaped = {node.stores[0] for node in nodes if isinstance(node.primitive, Reshape)}
     for at, order in output_orders.items():
         if (access := program.outputs[at].access).value in reshaped:
             wanted.setdefault(access.value, _own_order(access, order))
@@ -136,6 +136,10 @@ class _Lowering:
             if isinstance(node.primitive, Gather | Scatter | MaxPoolGrad | Resample):
                 table = node.tables[isinstance(node.primitive, Scatter)]
                 candidates.append(in_domain(node.result, self.builder.locate(table).layout.strides, rank))
+            elif isinstance(node.primitive, Reshape):
+                spec = node.result.value.spec
+                order = reshaped_order(self.builder.locate(node.tables[0]).layout, spec.shape)
+                candidates.append(in_domain(node.result, dense_layout(spec, order).strides, rank))
         return order_of(group.shape, max(candidates, key=lambda strides: -strides.count(0), default=(0,) * rank))
 
     def allocate(self, group: Group, order: Order) -> Group:

@@ -74,6 +74,17 @@ class Images:
         moved = self.add(Permute((0, 1, 4, 2, 5, 3)), self.add(Reshape((n, c // 4, 2, 2, h, w)), x))
         return self.add(Reshape((n, c // 4, 2 * h, 2 * w)), moved)
 
+    def unshuffled(self, x):
+        n, c, h, w = x.spec.shape
+        moved = self.add(Permute((0, 1, 3, 5, 2, 4)), self.add(Reshape((n, c, h // 2, 2, w // 2, 2)), x))
+        return self.add(Reshape((n, 4 * c, h // 2, w // 2)), moved)
+
+    def interleaved(self, x):
+        n, c, h, w = x.spec.shape
+        return self.add(
+            Reshape(x.spec.shape), self.add(Permute((0, 2, 1, 3, 4)), self.add(Reshape((n, 2, c // 2, h, w)), x))
+        )
+
     def padded(self, x, axis=2):
         shape = with_size(x.spec.shape, axis, x.spec.shape[axis] + 3)
         return self.add(Pad(self.region(x, axis, 1, x.spec.shape[axis]), shape, 2), x)
@@ -112,7 +123,9 @@ def joining_programs(draw, most_moves=7):
         return total
 
     def shuffled(x):
-        return images.flipped_sign(x) if x.spec.shape[1] % 4 else images.shuffled(x)
+        _, c, h, w = x.spec.shape
+        ways = {images.shuffled: c % 4, images.unshuffled: h % 2 + w % 2, images.interleaved: c % 2}
+        return pick([way for way, remainder in ways.items() if not remainder] or [images.flipped_sign])(x)
 
     def convolved(x):
         values.append(y := images.conv(images.clamped(x)))
@@ -181,7 +194,17 @@ def split_gradient(images, x):
     return (images.add(Pointwise("add", DTYPE), *pads),)
 
 
-BLOCKS = {u_net: 3, dense_block: 12, split_and_joined: 2, split_gradient: 1}  # with the kernels that compute
+def shuffled_and_activated(images, x):
+    return (images.conv(images.clamped(images.shuffled(images.conv(x, 32)))),)
+
+
+BLOCKS = {
+    shuffled_and_activated: 3,
+    u_net: 3,
+    dense_block: 12,
+    split_and_joined: 2,
+    split_gradient: 1,
+}  # with the kernels that compute
 
 
 def block_program(block, shape):
@@ -200,8 +223,9 @@ def test_a_block_launches_no_copy(block):
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 4, 4), pytest.param((32, 16, 56, 56), marks=pytest.mark.gpu)])
-def test_an_image_is_doubled_and_joined_in_place(kernel_backend, shape):
-    program = block_program(u_net, shape)
+@pytest.mark.parametrize("block", [u_net, shuffled_and_activated])
+def test_an_image_is_enlarged_with_no_pass_of_its_own(kernel_backend, block, shape):
+    program = block_program(block, shape)
     buffers = map(kernel_backend.from_host, draw_inputs(program))
     check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
 
