@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +16,11 @@ from minidl_cupy.compiler.layout import channels_last, dense_strides
 from minidl_torch.aten import Translation
 from minidl_torch.execution import Rehearsal, Strides, executable
 from minidl_torch.execution.tensors import strides_like
-from minidl_torch.internals import has_storage
+from minidl_torch.internals import has_storage, write_count
 
 _MOST_GROWN_ELEMENTS = 1 << 20  # in a kept value that is larger than any weight that it comes from
 
-_version, _address = attrgetter("_version"), torch.Tensor.data_ptr
+_address = torch.Tensor.data_ptr
 _folders: "weakref.WeakSet[Folder]" = weakref.WeakSet()
 
 
@@ -59,7 +58,7 @@ class Folder:
 
     def __call__(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
-            stamp = list(map(_version, weights))
+            stamp = list(map(write_count, weights))
         except RuntimeError:  # one that was made in inference mode has no version
             return self.run(weights)
         kept = self.kept.get(key := tuple(map(_address, weights)))

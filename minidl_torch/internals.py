@@ -38,6 +38,8 @@ internal("Tensor._python_dispatch")
 write_count = attrgetter("_version")
 _Overload = internal("_ops.OpOverload")
 
+native_pad = internal("_C._nn.pad")  # what Dynamo makes of `F.pad`
+
 # For converted layers.
 ConvNd = internal("nn.modules.conv._ConvNd")
 suggest_memory_format = internal("_prims_common.suggest_memory_format")

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,8 @@ from minidl_torch.aten.examples import example_of, has_tangents, is_plain
 from minidl_torch.aten.fakes import example
 from minidl_torch.aten.handwritten_attention import fuse_attention
 from minidl_torch.aten.interpolation import interpolate
+from minidl_torch.aten.padding import wrap
+from minidl_torch.internals import native_pad
 
 _RESIZED_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear")
 
@@ -73,10 +75,24 @@ def _instance_norm_as_group_norm(node: Node) -> None:
         node.target, node.args, node.kwargs = _norm_of_each_channel, (input, weight, bias, eps), {}
 
 
+def _circular_padding_as_one_operator(node: Node) -> None:
+    bound = inspect.signature(F.pad).bind(*node.args, **node.kwargs).arguments
+    input, pad, value = bound["input"], bound["pad"], example_of(bound["input"])
+    if bound.get("mode") != "circular" or not is_plain(value) or 0 in map(example, value.shape):
+        return
+    if (
+        isinstance(pad, Sequence)
+        and all(isinstance(size, int) and size >= 0 for size in pad)
+        and not has_tangents(node.graph)
+    ):
+        node.target, node.args, node.kwargs = wrap, (input, list(pad)), {}
+
+
 _REWRITES: dict[Any, Callable[[Node], None]] = {
     **{getattr(F, f"adaptive_avg_pool{rank}d"): partial(_global_pool_as_mean, rank) for rank in (1, 2, 3)},
     F.instance_norm: _instance_norm_as_group_norm,
     F.interpolate: _interpolation_as_one_operator,
+    **dict.fromkeys((F.pad, native_pad), _circular_padding_as_one_operator),
 }
 
 

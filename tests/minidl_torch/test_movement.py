@@ -54,3 +54,15 @@ def test_a_dense_block_saves_one_concatenation(place):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
         strictly(DenseBlock().to(place))(x)
     assert 4 * x.nbytes < sum(saved) < (1 + 2 + 3 + 4) * x.nbytes
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_and_its_gradient_agree_at_every_size(place, mode):
+    def padded(x):
+        return F.pad(F.pad(x.sin(), (2, 1, 0, 3), mode), (1, -1, 1, 1), mode=mode)
+
+    run = torch.compile(padded, backend="minidl", dynamic=True)
+    for x in (images(place, side=side) for side in (4, 5)):
+        assert_agree(run(x), padded(x))
+        assert run(x).stride() == padded(x).stride()
+        assert_same_input_gradient(run, padded, x)

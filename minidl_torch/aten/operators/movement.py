@@ -9,6 +9,7 @@ from minidl.core.dtypes import DType
 from minidl.nn import functional as F
 from minidl.ops.elementary import broadcast, cast, placed
 from minidl.tensor import Tensor
+from minidl_torch.aten import padding
 from minidl_torch.aten.gradients import transposed
 from minidl_torch.aten.table import Call, same_as, translates
 
@@ -108,6 +109,16 @@ def _unfold_backward(call: Call, gradient: Tensor, shape: Sequence[int], dim: in
 @translates("diagonal_backward")
 def _diagonal_backward(call: Call, gradient: Tensor, shape: Sequence[int], *settings: int) -> Tensor:
     return transposed(lambda input: input.diagonal(*settings), gradient, shape)
+
+
+@translates(padding.wrap)
+def _wrap(call: Call, input: Tensor, pad: Sequence[int]) -> Tensor:
+    return F.pad(input, pad, "circular")
+
+
+@translates(padding.wrap_backward)
+def _wrap_backward(call: Call, gradient: Tensor, shape: Sequence[int], pad: Sequence[int]) -> Tensor:
+    return transposed(lambda input: F.pad(input, pad, "circular"), gradient, shape)
 
 
 def _enter_padding(name: str, mode: str) -> None:
