@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from minidl import ops
-from minidl.autograd import Function
 from minidl.core.errors import ShapeError
 from minidl.core.primitives import Pad, Slice
-from minidl.nn.functional.resampling import MOST_READS, AxisMap, Taps, resample_gradient
+from minidl.nn.functional.resampling import MOST_READS, AxisMap, Taps, resample
 from minidl.ops.arguments import as_number, integers
 from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import in_format_of, like_copy_of, row_major
@@ -87,25 +86,8 @@ def _border_taps(inputs: int, outputs: int, before: int, mode: str) -> Taps:
     return index[None], np.ones((1, outputs))
 
 
-class _Borders(Function):
-    """Its gradient gathers each cell's few copies in one pass."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, sides: Sides, mode: str) -> Tensor:
-        output = _with_borders(input, sides, mode)
-        ctx.maps = {
-            axis: AxisMap(_border_taps, input.shape[axis], output.shape[axis], (before, mode))
-            for axis, (before, after) in sides.items()
-            if before or after
-        }
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return resample_gradient(gradient, ctx.maps), None, None
-
-
 def _has_few_copies(input: Tensor, sides: Sides, mode: str) -> bool:
+    """Of each cell, so that the gradient can gather them in one pass."""
     widths = [max(pair) for pair in sides.values() if any(pair)]
     grows = bool(widths) and input.numel() > 0 and min(map(min, sides.values())) >= 0
     return grows and (mode != "replicate" or math.prod(width + 1 for width in widths) <= MOST_READS)
@@ -124,6 +106,11 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         return _with_constant(input, sides, value or 0)
     if value:
         raise ShapeError(f"pad: only mode 'constant' takes a value, got mode {mode!r} and value {value}")
-    if input.requires_grad and _has_few_copies(input, sides, mode):
-        return _Borders.apply(input, sides, mode)
-    return _with_borders(input, sides, mode)
+    if not (input.requires_grad and _has_few_copies(input, sides, mode)):
+        return _with_borders(input, sides, mode)
+    maps = {
+        axis: AxisMap(_border_taps, input.shape[axis], before + input.shape[axis] + after, (before, mode))
+        for axis, (before, after) in sides.items()
+        if before or after
+    }
+    return resample(input, maps, partial(_with_borders, sides=sides, mode=mode))

@@ -22,6 +22,7 @@ from minidl.tracing import composite
 
 # Which input each tap of each output reads, and with what weight. Both are [taps, outputs].
 Taps = tuple[np.ndarray, np.ndarray]
+Spelled = Callable[[Tensor], Tensor]
 
 MAX_SCALE = 2**22  # of fixed-point weights, so that a sum of bytes stays within int32
 # In one pass the axes' taps multiply, and a thread takes them in turn. Past these, a pass for each axis is less work.
@@ -69,27 +70,29 @@ def _weighted_sums(input: Tensor, axes: tuple[int, ...], *tables: Tensor) -> Ten
     return primitive.compose(partial(apply, backend=backend), [each._spec for each in operands], operands)[0]
 
 
+def _by_tables(input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
+    axes, wide = tuple(sorted(maps)), dtypes.compute_dtype(input.dtype)
+    pairs = [(source_index(maps[at], input), table(input._backend, wide, _column, maps[at], 1)) for at in axes]
+    return _weighted_sums(input, axes, *[each for pair in pairs for each in pair])
+
+
 class _Resample(Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
-        ctx.maps, axes, wide = maps, tuple(sorted(maps)), dtypes.compute_dtype(input.dtype)
-        pairs = [
-            (source_index(maps[axis], input), table(input._backend, wide, _column, maps[axis], 1)) for axis in axes
-        ]
-        return _weighted_sums(input, axes, *[each for pair in pairs for each in pair])
+    def forward(ctx: Any, input: Tensor, maps: Mapping[int, AxisMap], spelled: Spelled | None) -> Tensor:
+        ctx.transposes = {axis: each._replace(transposed=not each.transposed) for axis, each in maps.items()}
+        return spelled(input) if spelled else _by_tables(input, maps)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return resample_gradient(gradient, ctx.maps), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return resample(gradient, ctx.transposes), None, None
 
 
-def resample(input: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
-    """Applies a map to each of these axes. Sums stay wide from axis to axis."""
-    return _Resample.apply(input, maps)
+def resample(input: Tensor, maps: Mapping[int, AxisMap], spelled: Spelled | None = None) -> Tensor:
+    """Applies a map to each of these axes. Sums stay wide from axis to axis.
 
-
-def resample_gradient(gradient: Tensor, maps: Mapping[int, AxisMap]) -> Tensor:
-    return resample(gradient, {axis: each._replace(transposed=not each.transposed) for axis, each in maps.items()})
+    `spelled` gives the same result from views and copies, which need no pass of their own. The gradient uses the maps.
+    """
+    return _Resample.apply(input, maps, spelled)
 
 
 @lru_cache(maxsize=512)

@@ -13,7 +13,7 @@ from minidl.core.geometry import per_axis
 from minidl.core.spec import Shape
 from minidl.nn.functional.adaptive_pooling import area_means
 from minidl.nn.functional.arguments import Sizes
-from minidl.nn.functional.resampling import AxisMap, Taps, resample, resample_bytes
+from minidl.nn.functional.resampling import MOST_READS, AxisMap, Taps, resample, resample_bytes
 from minidl.ops.calling import checks_tensors
 from minidl.ops.elementary import in_format_of
 from minidl.ops.joining import repeated
@@ -31,6 +31,10 @@ def _nearest_taps(inputs: int, outputs: int, factor: float | None, offset: float
     step = np.float32(1 / factor if factor else inputs / outputs)  # PyTorch's rounding decides the ties
     index = np.floor((np.arange(outputs, dtype=np.float32) + np.float32(offset)) * step).astype(np.int64)
     return np.minimum(index, inputs - 1)[None], np.ones((1, outputs))
+
+
+def _repeated_taps(inputs: int, outputs: int) -> Taps:
+    return np.arange(outputs)[None] // (outputs // inputs), np.ones((1, outputs))
 
 
 def _triangle(distance: np.ndarray) -> np.ndarray:
@@ -145,6 +149,9 @@ def _resized(input: Tensor, sizes: Shape, factors: Any, mode: str, align_corners
     if mode == "nearest" and disputed and _goes_by_sizes(input, sizes):
         axes = [(old, new, None if new in (old, 2 * old) else factor) for old, new, factor in axes]
     if all(new % old == 0 and factor in (None, new // old) for old, new, factor in axes):
+        maps = {at: AxisMap(_repeated_taps, old, new) for at, (old, new, _) in enumerate(axes, 2) if new != old}
+        if input.requires_grad and maps and math.prod(new // old for old, new, _ in axes) <= MOST_READS:
+            return resample(input, maps, partial(_enlarged, sizes=sizes))
         return _enlarged(input, sizes)
     maps = {at: AxisMap(_nearest_taps, old, new, (by, NEAREST[mode])) for at, (old, new, by) in enumerate(axes, 2)}
     return resample(input, maps)
