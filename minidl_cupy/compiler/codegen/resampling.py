@@ -10,7 +10,7 @@ from minidl_cupy.device.headers import c_type
 
 HEADER = "compiler/codegen/resampling.cuh"
 _MOST_UNROLLED_ON_AN_AXIS = 4  # more taps are counted at run time
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 9  # more loads in flight would spill beside a reduction
 
 
 def spell_resample(node: Computed, locate: Locate, addressing: Addressing) -> tuple[str, str]:
