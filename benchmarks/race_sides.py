@@ -6,12 +6,14 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import minidl_torch
 from benchmarks.layouts import in_channels_last, make_channels_last
@@ -23,6 +25,7 @@ from benchmarks.training_sides import captured, taking_turns
 BACKENDS = {"backend": "minidl", "inductor": "inductor"}
 LEARNING_RATE = 1e-4
 WARMING_STEPS = 3
+CALIBRATION_BATCH = 8
 ROUNDS, MOST_ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 20, 0.05, 3
 # A compiler in another process may use the card for a moment. So rounds go on until the last few agree this well.
 STEADY_SPREAD = 0.03
@@ -35,6 +38,7 @@ class Timing(NamedTuple):
     backend_ms: float
     inductor_ms: float
     spread: float  # of the rounds that count, over their median, on the less steady side
+    eager_error: float  # against float32, in the median tensor. The check allows a multiple of it.
     fallbacks: list[str]
     failures: list[str]
 
@@ -42,6 +46,11 @@ class Timing(NamedTuple):
 def _forward(net: torch.nn.Module, batch: Batch, is_training: bool, autocast: bool = True) -> torch.Tensor:
     with torch.autocast(batch[0].device.type, torch.bfloat16, autocast, cache_enabled=False):
         return loss(net(*batch[:-1]), batch[-1]) if is_training else prediction(net(*batch))
+
+
+def _without_search() -> AbstractContextManager[None]:
+    """For float32 work that is not timed."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
 
 
 class Runner:
@@ -78,8 +87,19 @@ class Race:
         torch.manual_seed(0)
         self.net = prepared(model, "train" if is_training else "inference").to(device)
         make_channels_last(self.net)
+        if not is_training:
+            self.calibrate()
         self.batch = self.drawn(0)
         self.references = cache(self._references)
+
+    def calibrate(self) -> None:
+        """With their first statistics, batch norms let activations grow until bfloat16's result is mostly error."""
+        norms = [module for module in self.net.modules() if isinstance(module, _BatchNorm)]
+        for norm in norms:
+            norm.train().momentum = 1.0
+        with torch.no_grad(), _without_search():
+            self.net(*[tensor.to(self.device) for tensor in self.model.inputs(CALIBRATION_BATCH)])
+        self.net.eval()
 
     def drawn(self, seed: int) -> Batch:
         torch.manual_seed(seed)
@@ -111,8 +131,8 @@ class Race:
         self.vacate()
 
     def _references(self, seed: int) -> tuple[Results, Results]:
-        """Eager PyTorch's, in float32 and in bfloat16. The first is spared cuDNN's search."""
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        """Eager PyTorch's, in float32 and in bfloat16."""
+        with _without_search():
             exact = Runner(self.net, self.batch, lambda *given: _forward(*given, autocast=False)).results()
         eager = Runner(self.net, self.batch, _forward).results()
         self.vacate()
@@ -143,7 +163,7 @@ class Race:
             if len(rounds) >= (ROUNDS if spread <= STEADY_SPREAD else MOST_ROUNDS):
                 return [1e3 * statistics.median(times) for times in latest], spread
 
-    def checked_and_timed(self, runners: dict[str, Runner]) -> tuple[list[float], float, list[str]]:
+    def checked_and_timed(self, runners: dict[str, Runner]) -> Timing:
         self.references(0)  # before the graphs hold their memory
         failures = []
         for side, runner in runners.items():
@@ -151,7 +171,10 @@ class Race:
                 runner.step = captured(runner.step)
             verdict = compare((self.trial(runner, seed) for seed in itertools.count()), torch.bfloat16)
             failures += [f"{side}: {failure}" for failure in verdict.failures]
-        return *self.timed(list(runners.values())), failures
+        times, spread = self.timed(list(runners.values()))
+        device = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
+        fallbacks = sorted({each.operator for each in minidl_torch.fallbacks()})
+        return Timing(device, *times, spread, verdict.eager_error, fallbacks, failures)
 
     def run(self) -> Timing:
         runners = {side: self.compiled(side) for side in BACKENDS}
@@ -166,11 +189,9 @@ class Race:
             self.warm_up(runners["inductor"])
         with self.turn, torch.compiler.set_stance("fail_on_recompile"):
             try:
-                times, spread, failures = self.checked_and_timed(runners)
+                return self.checked_and_timed(runners)
             finally:
                 for runner in runners.values():
                     runner.step = runner.plain_step
                     runner.net.zero_grad()
                 self.vacate()
-        device = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
-        return Timing(device, *times, spread, sorted({each.operator for each in minidl_torch.fallbacks()}), failures)
