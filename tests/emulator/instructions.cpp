@@ -62,10 +62,11 @@ bool any_in_block(bool condition) {
 }
 
 // The target is poisoned at once and filled by the wait, so both an early read and a late one show.
-void cp_async(unsigned target, const void* source, int bytes, bool valid) {
-  if (valid && uintptr_t(source) % bytes) fail("misaligned cp.async source");
+void cp_async(unsigned target, const void* source, int bytes, int read_bytes) {
+  if (read_bytes < 0 || read_bytes > bytes) fail("cp.async reads more than it writes");
+  if (read_bytes && uintptr_t(source) % bytes) fail("misaligned cp.async source");
   char* to = static_cast<char*>(memset(shared_at(target, bytes, bytes), 0xFF, bytes));
-  current->copies.open.push_back([=] { valid ? memcpy(to, source, bytes) : memset(to, 0, bytes); });
+  current->copies.open.push_back([=] { memcpy(memset(to, 0, bytes), source, read_bytes); });
 }
 void cp_async_commit() { current->copies.commit(); }
 void cp_async_wait(int pending) { current->copies.wait(pending); }

@@ -26,7 +26,7 @@ bool any_in_block(bool condition);
 float half_to_float(unsigned short bits);
 unsigned short narrow(Element element, float value);
 
-void cp_async(unsigned target, const void* source, int bytes, bool valid);
+void cp_async(unsigned target, const void* source, int bytes, int read_bytes);
 void cp_async_commit();
 void cp_async_wait(int pending);
 

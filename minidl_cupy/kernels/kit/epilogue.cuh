@@ -74,18 +74,20 @@ DEVICE void publish_statistics(const Epilogue& epilogue, Fragment& fragment, boo
 
 // A whole block's epilogue. The accumulators of `mma` pass through shared memory, to leave in vectors of VECTOR.
 // `row_of(m)` is the result's row for a row of the tile, or -1. Of the columns from `first_column` on, `columns` exist.
-template <int VECTOR, class Epilogue, class BlockMma, class RowOf>
+// It may use SHARED_BYTES, in the place of the pipeline's stages.
+template <int VECTOR, int SHARED_BYTES, class Epilogue, class BlockMma, class RowOf>
 DEVICE void store_tile(const Epilogue& epilogue, const BlockMma& mma, RowOf row_of, int first_column, int columns, int slot) {
   using T = typename BlockMma::T;
   using Pair = Vector<Compute<T>, 2>;
   using Staged = SwizzledTile<T, BlockMma::TILE_M, BlockMma::TILE_N>;
   constexpr int THREADS = BlockMma::THREADS, ACROSS = Staged::COLUMNS / VECTOR, ROW_STEP = THREADS / ACROSS;
   constexpr int BATCH = Staged::ROWS / ROW_STEP < 4 ? Staged::ROWS / ROW_STEP : 4;
-  char* const staged = shared_memory();  // in the place of the pipeline's stages
+  constexpr bool LISTS_ROWS = Staged::BYTES + Staged::ROWS * sizeof(int) <= SHARED_BYTES;  // or each thread works its own out
+  char* const staged = shared_memory();
   int* const rows = reinterpret_cast<int*>(staged + Staged::BYTES);
 
   __syncthreads();
-  for (int m = threadIdx.x; m < Staged::ROWS; m += THREADS) rows[m] = row_of(m);
+  for (int m = threadIdx.x; LISTS_ROWS && m < Staged::ROWS; m += THREADS) rows[m] = row_of(m);
   const auto stage = [&](auto biased) {
     mma.for_each_pair([&](int m, int n, Pair pair) {
       store_vector(Staged::at(staged, m, n), convert<T>(Pair{biased(pair[0], n), biased(pair[1], n + 1)}));
@@ -99,9 +101,12 @@ DEVICE void store_tile(const Epilogue& epilogue, const BlockMma& mma, RowOf row_
   const bool valid = n < columns;
   typename Epilogue::template Fragment<VECTOR> fragment(epilogue, first_column + (valid ? n : 0));
   NOT_UNROLLED for (int m = threadIdx.x / ACROSS; valid && m < Staged::ROWS; m += BATCH * ROW_STEP) {
-    store_rows<BATCH>(epilogue, fragment, [&](int i) { return rows[m + i * ROW_STEP]; },
+    store_rows<BATCH>(epilogue, fragment, [&](int i) { return LISTS_ROWS ? rows[m + i * ROW_STEP] : row_of(m + i * ROW_STEP); },
                       [&](int i) { return load_vector<VECTOR>(Staged::at(staged, m + i * ROW_STEP, n)); });
   }
-  if constexpr (Epilogue::GATHERS_STATISTICS) __syncthreads();
+  if constexpr (Epilogue::GATHERS_STATISTICS) {
+    static_assert(THREADS / (ACROSS < WARP ? WARP / ACROSS : 1) * sizeof(fragment.statistics()) <= SHARED_BYTES);
+    __syncthreads();
+  }
   publish_statistics<ACROSS, THREADS>(epilogue, fragment, valid, slot, threadIdx.x, staged, 0);
 }

@@ -42,20 +42,20 @@ template <bool IS_A> DEVICE int matrix_half(int matrix) { return IS_A ? matrix /
 // A word as the tensor cores should get it. They would truncate float32.
 template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
 
-// Loads rows `first` to `first + 15` of M or N, at one K step, from an OperandTile.
+// Loads the `index`th 16 rows of M or N from `first` on, at one K step, from an OperandTile. `first` is a multiple of a
+// power of two that holds them. The swizzle is an XOR, and repeats every eight rows, so a lane needs a single address.
 template <class T, class Tile, bool IS_A>
-DEVICE void load_fragment(u32 (&to)[4], char* tile, int first, int k_step, const int& lane) {
+DEVICE void load_fragment(u32 (&to)[4], char* tile, int first, int index, int k_step, const int& lane) {
   constexpr int HALF_STEP = K_STEP_BYTES / 2 / sizeof(T);
-  const auto mn_of = [&](int matrix) { return first + matrix_row<IS_A>(matrix); };
-  const auto k_of = [&](int matrix) { return HALF_STEP * (2 * k_step + matrix_half<IS_A>(matrix)); };
-  const int matrix = lane / 8, row = lane % 8;  // what this lane points ldmatrix at
+  const int mn = first + matrix_row<IS_A>(lane / 8), k = HALF_STEP * matrix_half<IS_A>(lane / 8);  // of this lane's matrix
   if constexpr (!Tile::TRANSPOSED) {
-    ldmatrix<false>(to, shared_address(tile) + Tile::offset(mn_of(matrix) + row, k_of(matrix)));
+    ldmatrix<false>(to, (shared_address(tile) + Tile::offset(mn + lane % 8, k) ^ K_STEP_BYTES * k_step) + 16 * index * Tile::PITCH);
   } else if constexpr (sizeof(T) == 2) {
-    ldmatrix<true>(to, shared_address(tile) + Tile::offset(k_of(matrix) + row, mn_of(matrix)));
-  } else {  // ldmatrix transposes 16-bit elements only. The swizzle repeats every four rows, so K is a constant offset.
-    UNROLLED for (int i = 0; i < 4; ++i)
-      to[i] = reinterpret_cast<const u32*>(tile + Tile::offset(lane % 4, mn_of(i) + lane / 4))[k_of(i) * Tile::COLUMNS];
+    ldmatrix<true>(to, (shared_address(tile) + Tile::offset(k + lane % 8, mn) ^ 32 * index) + 16 * k_step * Tile::PITCH);
+  } else {  // ldmatrix transposes 16-bit elements only
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const int across = 4 * (16 * index + matrix_row<IS_A>(i)), down = HALF_STEP * (2 * k_step + matrix_half<IS_A>(i)) * Tile::PITCH;
+      to[i] = *reinterpret_cast<const u32*>(tile + (Tile::offset(lane % 4, first + lane / 4) ^ across % 128) + across / 128 * 128 + down);
+    }
   }
-  UNROLLED for (u32& word : to) word = as_operand<T>(word);
 }

@@ -102,11 +102,15 @@ template <int BYTES> DEVICE void cp_async(u32 target, const void* source, bool v
   if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(size) : "memory");
 }
+// Copies the first `bytes` of 16, and writes zeros for the rest.
+DEVICE void cp_async_prefix(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-// ---- Warp-wide matrix instructions (sm_80)
+// ---- Warp-wide matrix instructions (sm_75 for float16, and else sm_80)
 
 // Loads COUNT 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i. Lane l gets
 // elements 2(l % 4) and the next of row l / 4, or of that column if TRANSPOSE.
@@ -119,17 +123,7 @@ template <bool TRANSPOSE, int COUNT> DEVICE void ldmatrix(u32 (&to)[COUNT], u32 
   if constexpr (COUNT == 4) { LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])) }
 #undef LOAD_MATRICES
 }
-// mma.sync: d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). T = float means TF32. fragments.cuh has the layouts.
-template <class T> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
-#define MMA(shape, type) \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_0), "r"(b_1))
-  if constexpr (same_type<T, half>) MMA("m16n8k16", "f16");
-  else if constexpr (same_type<T, bfloat16>) MMA("m16n8k16", "bf16");
-  else MMA("m16n8k8", "tf32");
-#undef MMA
-}
-// The same over the first 16 bytes of K alone.
+// mma.sync: d (16 x 8) += a (16 x 16 bytes) * b (16 bytes x 8). T = float means TF32. fragments.cuh has the layouts.
 template <class T> DEVICE void mma_half_k(float (&d)[4], u32 a_0, u32 a_1, u32 b_0) {
 #define MMA(shape, type) \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
@@ -138,6 +132,20 @@ template <class T> DEVICE void mma_half_k(float (&d)[4], u32 a_0, u32 a_1, u32 b
   else if constexpr (same_type<T, bfloat16>) MMA("m16n8k8", "bf16");
   else MMA("m16n8k4", "tf32");
 #undef MMA
+}
+// The same over a whole K step of 32 bytes, which on Turing takes two.
+template <class T> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
+#if !HAS_MMA_K16
+  mma_half_k<T>(d, a[0], a[1], b_0), mma_half_k<T>(d, a[2], a[3], b_1);
+#else
+#define MMA(shape, type) \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_0), "r"(b_1))
+  if constexpr (same_type<T, half>) MMA("m16n8k16", "f16");
+  else if constexpr (same_type<T, bfloat16>) MMA("m16n8k16", "bf16");
+  else MMA("m16n8k8", "tf32");
+#undef MMA
+#endif
 }
 
 // ---- mbarriers and warp specialization, on cards with TMA; setmaxnreg comes with wgmma

@@ -1,4 +1,4 @@
-// A block's MMA on CUDA cores: for float64, for full float32, and for cards before sm_80. Each of 16 x 16 threads holds
+// A block's MMA on CUDA cores: for float64, for full float32, and for bfloat16 on Turing. Each of 16 x 16 threads holds
 // 4 x 4 accumulators of a 64 x 64 block tile. Along each side it has two pairs, half the tile apart.
 #pragma once
 #include <kernels/kit/tiles.cuh>
@@ -10,7 +10,8 @@ template <class T_, bool ASYNC> struct Fma {
   using Accumulator = Compute<T>;
   using Pair = Vector<Accumulator, 2>;
   static constexpr int TILE_M = 64, TILE_N = 64, THREADS = 256, K_STEP = sizeof(T) == 8 ? 2 : 4;
-  static constexpr bool CP_ASYNC = ASYNC;
+  static constexpr int K_BYTES = ROW_BYTES, STAGES = 3;
+  static constexpr bool CP_ASYNC = ASYNC, INTERLEAVED = false;
 
   const int thread_m = threadIdx.x / 16 * 2, thread_n = threadIdx.x % 16 * 2;
   Accumulator accumulators[4][4] = {};

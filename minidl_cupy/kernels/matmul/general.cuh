@@ -2,7 +2,7 @@
 //
 //   Tile        BlockMma's, of one matrix of the batch and one split of K. A block takes one.
 //   Pipeline    The multistage main loop, on two DenseMatrix operands that are read in vectors of VECTOR_A and VECTOR_B.
-//   Bound by    the issue rate of mma.sync or of FMAs, and where vectors are short by that of the loads.
+//   Bound by    the tensor cores or the FMAs; by L2 in small tiles; and where vectors are short, by the issue of loads.
 #pragma once
 #include <kernels/kit/epilogue.cuh>
 #include <kernels/matmul/multistage.cuh>
@@ -15,7 +15,7 @@ struct General {
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
-  static constexpr int TILE_K = ROW_BYTES / sizeof(T);
+  static constexpr int TILE_K = ROW_BYTES / sizeof(T);  // what K is split in
 
   struct Operand {
     const T* data;
@@ -39,23 +39,17 @@ struct General {
   static DEVICE void run(const Params& p) {
     const TileGrid::WorkTile tile = p.work.grid.locate(blockIdx.x, TILE_M, TILE_N);
     const KRange k_tiles = p.work.k_splits.range(tile.split);
-    const TileLoader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a(matrix_of(p, p.a, tile.batch), tile.first_m, p.m);
-    const TileLoader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b(matrix_of(p, p.b, tile.batch), tile.first_n, p.n);
+    const Loader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a(matrix_of(p, p.a, tile.batch), tile.first_m, p.m);
+    const Loader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b(matrix_of(p, p.b, tile.batch), tile.first_n, p.n);
     BlockMma mma;
     multistage_main_loop(mma, a, b, k_tiles.begin * TILE_K, min(k_tiles.end * TILE_K, p.k), true);
 
     const int first_row = p.work.result_matrix(tile) * p.m + tile.first_m, rows = p.m - tile.first_m, columns = p.n - tile.first_n;
     if (!p.workspace) {
       const int slot = tile.batch * p.m_tiles + tile.first_m / TILE_M;
-      return store_tile<VECTOR>(p.epilogue, mma, [&](int m) { return m < rows ? first_row + m : -1; }, tile.first_n, columns, slot);
+      return store_tile<VECTOR, SharedStorage::BYTES>(p.epilogue, mma, [&](int m) { return m < rows ? first_row + m : -1; }, tile.first_n, columns, slot);
     }
-    mma.for_each_pair([&](int m, int n, Vector<Compute<T>, 2> pair) {
-      Compute<T>* const target = p.workspace + ((first_row + m) * p.n + tile.first_n + n);
-      if (m >= rows || n >= columns) return;
-      if constexpr (VECTOR > 1) return store_vector(target, pair);
-      target[0] = pair[0];
-      if (n + 1 < columns) target[1] = pair[1];
-    });
+    store_partial<VECTOR>(mma, p.workspace, p.n, first_row, tile.first_n, rows, columns);
   }
 };
 }  // namespace matmul

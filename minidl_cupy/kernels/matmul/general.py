@@ -1,4 +1,4 @@
-"""Plans for general.cuh, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
+"""Plans for general.cuh, which serves every problem: `mma` on tensor cores, and `fma` anywhere."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,13 +7,22 @@ from minidl.core.dtypes import float32
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
+from minidl_cupy.kernels.matmul.block_mma import (
+    MAX_SPAN_BYTES,
+    Workload,
+    has_tensor_cores,
+    interleaved_cost,
+    interleaved_mmas,
+    plain_mma,
+    takes_wide_layers,
+)
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
 from minidl_cupy.kernels.matmul.work import Candidate, k_tile_count, partial_counts, work_params
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 
-_HEADER, _MMA_SYNC = header("kernels/matmul/general.cuh"), header("kernels/matmul/mma_sync.cuh")
+_HEADER = header("kernels/matmul/general.cuh")
 _FMA, _FMA_FLOAT = header("kernels/matmul/fma.cuh"), header("kernels/matmul/fma_float.cuh")
 FLOAT_TILES = ((128, 64), (64, 64))
 MMA_TILES = ((128, 128), (128, 64), (64, 64), (128, 32))
@@ -30,14 +39,18 @@ def _vectors(problem: MatmulProblem) -> tuple[int, ...]:
 
 
 def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple[str, Scope]]:
-    dtype, has_cp_async = problem.dtype, gpu.has.cp_async
-    yield "fma", _FMA.Fma(dtype, has_cp_async)
-    if has_cp_async and problem.allows_tensor_cores:
-        shortest = min(_vectors(problem)[:2]) * dtype.itemsize
-        for m, n in MMA_TILES:
-            if m + n <= {16: 256, 4: 192, 2: 160}[shortest]:  # larger tiles leave no registers for short vectors
-                yield "mma", _MMA_SYNC.MmaSync(dtype, m, n, True)
-    elif has_cp_async and dtype is float32:
+    dtype, shortest = problem.dtype, min(_vectors(problem)[:2]) * problem.dtype.itemsize
+    yield "fma", _FMA.Fma(dtype, gpu.has.cp_async)
+    if problem.allows_tensor_cores and has_tensor_cores(gpu, dtype):
+        operands = (problem.a, problem.m), (problem.b, problem.n)
+        span = max(abs(x.pitch) * (problem.k if x.transposed else size) + problem.k + size for x, size in operands)
+        if shortest == 16 and span * dtype.itemsize < MAX_SPAN_BYTES:
+            mmas = interleaved_mmas(gpu, dtype, MMA_TILES, problem.m, problem.n, _vectors(problem)[2])
+            yield from (("mma", mma) for mma in mmas)
+        else:  # larger tiles leave no registers for short vectors
+            most_rows = 160 if shortest == 2 or not gpu.has.cp_async else 192
+            yield from (("mma", plain_mma(gpu, dtype, tile)) for tile in MMA_TILES if sum(tile) <= most_rows)
+    elif gpu.has.cp_async and dtype is float32:
         for m, n in FLOAT_TILES:
             yield "fma8", _FMA_FLOAT.FmaFloat(m, n, problem.a.transposed, problem.b.transposed)
 
@@ -48,10 +61,13 @@ def _cost(
     """A K tile costs its MMAs and its loads. An SM with few warps cannot hide their latency."""
     cost, itemsize, area = CostModel("matmul_general", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
     a, b, result = (16 // itemsize // vector for vector in _vectors(problem))
+    k_tiles, on_an_sm = ceil_div(k_tile_count(problem), partials), ceil_div(blocks, gpu.sm_count)
+    if mma.INTERLEAVED and takes_wide_layers(gpu):
+        work = Workload(blocks, k_tiles * mma.ROW_BYTES, problem.moved_bytes, result_vectors=result)
+        return interleaved_cost(gpu, mma, work, epilogue if partials == 1 else None)
     products = {"mma": "mma", "fma8": "fma_8x8"}.get(kind, f"fma{8 * itemsize}")
     k_tile = cost(**{products: area}, row=mma.TILE_M + mma.TILE_N)
     k_tile += cost(short_vector=mma.TILE_M * (a - 1) + mma.TILE_N * (b - 1))
-    k_tiles, on_an_sm = ceil_div(k_tile_count(problem), partials), ceil_div(blocks, gpu.sm_count)
     block = k_tile * k_tiles + cost(element=area, short_store=area * (result - 1))
     block += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics) / partials
     alone = cost(lone_warp=block * (8 * mma.WARP / mma.THREADS), block=1, waiting_k_tile=k_tiles * (max(a, b) == 8))
@@ -62,7 +78,14 @@ def _cost(
 
 
 def _plan(
-    problem: MatmulProblem, epilogue: Epilogue, name: str, mma: Scope, tiles: int, partials: int, cost: Cost
+    problem: MatmulProblem,
+    gpu: DeviceProperties,
+    epilogue: Epilogue,
+    name: str,
+    mma: Scope,
+    tiles: int,
+    partials: int,
+    cost: Cost,
 ) -> Plan:
     if partials > 1:
         epilogue = problem._replace(result=Pointer(None)).plain_epilogue
@@ -70,7 +93,7 @@ def _plan(
     a, b = (Fields(data=x.pointer, batch_strides=x.batch_strides, pitch=x.pitch) for x in (problem.a, problem.b))
     m_tiles, workspace = ceil_div(problem.m, mma.TILE_M), WORKSPACE if partials > 1 else Pointer(None)
     params = Fields(a=a, b=b, m=problem.m, n=problem.n, k=problem.k, m_tiles=m_tiles, workspace=workspace)
-    params.update(work=work_params(problem, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
+    params.update(work=work_params(problem, gpu, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
     launch = Launch(
         Kernel("matmul_general", operation), (tiles * partials,), mma.THREADS, params, operation.SharedStorage.size
     )
@@ -85,4 +108,4 @@ def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue
             count for fill in (1, 2, 4) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)
         }:
             cost = _cost(problem, gpu, epilogue, kind, mma, tiles * partials, partials)
-            yield Candidate(cost, partials, partial(_plan, problem, epilogue, name, mma, tiles, partials, cost))
+            yield Candidate(cost, partials, partial(_plan, problem, gpu, epilogue, name, mma, tiles, partials, cost))

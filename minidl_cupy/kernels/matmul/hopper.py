@@ -190,7 +190,7 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
     params = Fields(
         a=_operand(problem, problem.a, problem.m, tile.m, multicast == "a"),
         b=_operand(problem, problem.b, problem.n, tile.n, multicast == "b"),
-        work=work_params(problem, cluster_m, cluster_n, partials * cluster_splits),
+        work=work_params(problem, gpu, cluster_m, cluster_n, partials * cluster_splits),
         scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
         stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
     )

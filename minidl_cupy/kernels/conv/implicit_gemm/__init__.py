@@ -1,19 +1,34 @@
-"""The general implicit GEMM, which serves every problem: `mma` on tensor cores from sm_80 on, and `fma` anywhere."""
+"""The general implicit GEMM, which serves every problem: `mma` on tensor cores, and `fma` anywhere."""
 
 from collections.abc import Iterator
 
+from minidl.core.dtypes import compute_dtype
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
 from minidl_cupy.kernels.conv.fold import folded
 from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
+from minidl_cupy.kernels.kit.epilogue import store_epilogue
+from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.kernels.matmul.block_mma import (
+    MAX_SPAN_BYTES,
+    Workload,
+    blocks_together,
+    has_tensor_cores,
+    interleaved_cost,
+    interleaved_mma,
+    interleaved_mmas,
+    plain_mma,
+    takes_wide_layers,
+)
 from minidl_cupy.kernels.matmul.problem import vector_length
+from minidl_cupy.kernels.matmul.work import k_splits_of, through_epilogue, wave_splits
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 
-_FMA, _MMA_SYNC = header("kernels/matmul/fma.cuh"), header("kernels/matmul/mma_sync.cuh")
+_FMA = header("kernels/matmul/fma.cuh")
 _FPROP_DGRAD = header("kernels/conv/implicit_gemm/fprop_dgrad.cuh")
 _WGRAD = header("kernels/conv/implicit_gemm/wgrad.cuh")
 _FPROP_DGRAD_TILES = ((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
@@ -25,23 +40,55 @@ def _vectors(problem: Problem, walk: Walk) -> list[int]:
     return [vector_length(problem.dtype, channels) for channels in (walk.source_channels, walk.result_channels)]
 
 
+def _suits_vector_loaders(problem: Problem, walk: Walk) -> bool:
+    """Whether operands come in whole vectors, distances between them fit 31 bits, and the taps fit a row's mask."""
+    itemsize, geometry = problem.dtype.itemsize, problem.geometry
+    source, result = (vector * itemsize == 16 for vector in _vectors(problem, walk))
+    pixels, margin = 1, 0
+    for axis in reversed(walk.axes):
+        margin += pixels * (abs(axis.before) + axis.kernel * axis.dilation + axis.points * axis.source_step)
+        pixels *= axis.source_size
+    span = max(
+        ((geometry.batch + 1) * pixels + margin) * geometry.groups * walk.source_channels, problem.size_of(OUTPUT)
+    )
+    has_mask = problem.conv_pass == "weight_grad" or sum(a.most_taps for a in walk.axes) <= _FPROP_DGRAD.MASK_BITS
+    return source and (result or problem.conv_pass == "forward") and span * itemsize < MAX_SPAN_BYTES and has_mask
+
+
+def _sizes(problem: Problem, walk: Walk) -> tuple[int, int, int]:
+    """M, N and the longest K of one group and phase."""
+    points, patch = problem.geometry.batch * walk.points_per_sample, walk.most_taps * walk.source_channels
+    return (
+        (walk.result_channels, patch, points)
+        if problem.conv_pass == "weight_grad"
+        else (points, walk.result_channels, patch)
+    )
+
+
 def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[tuple[str, Scope]]:
     """Each algorithm's name, and its `BlockMma`."""
-    dtype, has_cp_async = problem.dtype, gpu.has.cp_async
-    yield "fma:64x64", _FMA.Fma(dtype, ASYNC=has_cp_async)
-    if not (has_cp_async and problem.allows_tensor_cores):
+    dtype, tiles = problem.dtype, _WGRAD_TILES if problem.conv_pass == "weight_grad" else _FPROP_DGRAD_TILES
+    yield "fma:64x64", _FMA.Fma(dtype, ASYNC=gpu.has.cp_async)
+    if not (problem.allows_tensor_cores and has_tensor_cores(gpu, dtype)):
         return
-    aligned = all(channels * dtype.itemsize % 16 == 0 for channels in (walk.source_channels, walk.result_channels))
-    # Larger tiles leave no registers for a third axis or short vectors, nor then for 2-byte loads.
-    most_rows = 256 if aligned and len(walk.axes) == 2 else 160 if walk.source_channels * dtype.itemsize % 4 else 192
-    for m, n in _WGRAD_TILES if problem.conv_pass == "weight_grad" else _FPROP_DGRAD_TILES:
-        if m + n <= most_rows:
-            yield f"mma:{m}x{n}", _MMA_SYNC.MmaSync(dtype, M=m, N=n, ASYNC=True)
-    if problem.conv_pass == "input_grad" and aligned:  # never the fastest: it is the yardstick for cp.async
-        yield "mma:128x64-registers", _MMA_SYNC.MmaSync(dtype, M=128, N=64, ASYNC=False)
+    if _suits_vector_loaders(problem, walk):
+        mmas = list(interleaved_mmas(gpu, dtype, tiles, *_sizes(problem, walk)[:2], _vectors(problem, walk)[1]))
+        # Never the fastest: it is the yardstick for cp.async.
+        if (
+            problem.conv_pass == "input_grad"
+            and gpu.has.cp_async
+            and (mma := interleaved_mma(gpu, dtype, (128, 64), False))
+        ):
+            yield "mma:128x64-registers", mma
+    else:  # larger tiles leave no registers for short vectors, nor then for loads through registers
+        most_rows = 160 if walk.source_channels * dtype.itemsize % 4 or not gpu.has.cp_async else 192
+        mmas = [plain_mma(gpu, dtype, tile) for tile in tiles if sum(tile) <= most_rows]
+    yield from ((f"mma:{mma.TILE_M}x{mma.TILE_N}", mma) for mma in mmas)
 
 
-def _cost(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int) -> Cost:
+def _fitted_cost(
+    problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int
+) -> Cost:
     """`k` is the longest of any block. A K tile costs its MMAs, and the addresses of its loads."""
     cost, itemsize, area = CostModel("implicit_gemm", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
     source, result = (16 // itemsize // vector for vector in _vectors(problem, walk))
@@ -62,34 +109,94 @@ def _cost(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: 
     return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
 
 
+def _best_split(
+    problem: Problem,
+    gpu: DeviceProperties,
+    epilogue: Epilogue | None,
+    mma: Scope,
+    walk: Walk,
+    tiles: int,
+    counts: list[int],
+) -> tuple[int, Cost]:
+    """Of these counts of splits, the quickest for the interleaved loop, and its cost without the reduction."""
+    itemsize, conv_pass = problem.dtype.itemsize, problem.conv_pass
+    k_tiles = ceil_div(_sizes(problem, walk)[2] * itemsize, mma.K_BYTES)
+    own_rows = max(mma.K_BYTES // itemsize * 8 // mma.THREADS, 1)  # of a transposed tile
+    divisions = len(walk.axes) * {"forward": 1, "input_grad": 1 + own_rows, "weight_grad": own_rows}[conv_pass]
+    k_share = problem.geometry.window.taps / (walk.phase_count * walk.most_taps)
+    result_vectors = 16 // itemsize // _vectors(problem, walk)[1]
+
+    def cost(splits: int) -> Cost:
+        k_bytes = ceil_div(k_tiles, splits) * mma.K_BYTES
+        work = Workload(tiles * splits, k_bytes, problem.moved_bytes, divisions, k_share, result_vectors)
+        return interleaved_cost(gpu, mma, work, epilogue if splits == 1 else None)
+
+    def total(pair: tuple[int, Cost]) -> float:
+        return pair[1].cycles + (pair[0] > 1) * reduction_cost(pair[0] * _partial_bytes(problem), gpu).cycles
+
+    return min(((splits, cost(splits)) for splits in counts), key=total)
+
+
+def _partial_bytes(problem: Problem) -> int:
+    return problem.size_of(problem.result) * compute_dtype(problem.dtype).itemsize
+
+
+def _wave_splits(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk, tiles: int) -> list[int]:
+    k_tiles = ceil_div(_sizes(problem, walk)[2] * problem.dtype.itemsize, mma.ROW_BYTES)
+    fills = {1, blocks_together(gpu, mma)}
+    return sorted(
+        {count for fill in fills for count in wave_splits(tiles, fill * gpu.sm_count, k_tiles, _partial_bytes(problem))}
+    )
+
+
 def _fprop_dgrad(
     problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, name: str, mma: Scope, walk: Walk
 ) -> Plan:
-    geometry, dgrad = problem.geometry, problem.conv_pass == "input_grad"
-    operation = _FPROP_DGRAD.FpropDgrad(mma, dgrad, len(walk.axes), *_vectors(problem, walk), epilogue.type)
-    points, n_tiles = geometry.batch * walk.points_per_sample, ceil_div(walk.result_channels, mma.TILE_N)
-    slots = ceil_div(points, mma.TILE_M) * walk.phase_count
-    blocks = slots * geometry.groups * n_tiles
-    params = Fields(source=problem.operands[0], filter=WEIGHT, axes=walk.axes, epilogue=epilogue.params)
-    params.update(source_channels=walk.source_channels, result_channels=walk.result_channels)
+    geometry, (points, columns, k) = problem.geometry, _sizes(problem, walk)
+    m_tiles, n_tiles = ceil_div(points, mma.TILE_M), ceil_div(columns, mma.TILE_N)
+    tiles = m_tiles * walk.phase_count * geometry.groups * n_tiles
+    if mma.INTERLEAVED and takes_wide_layers(gpu):
+        # A partial has a row for each point, so those must be the pixels.
+        may_split = all(axis.result_step == 1 for axis in walk.axes) and not epilogue.gathers_statistics
+        counts = _wave_splits(problem, gpu, mma, walk, tiles) if may_split and "registers" not in name else [1]
+        splits, cost = _best_split(problem, gpu, epilogue, mma, walk, tiles, counts)
+    else:
+        splits, cost = 1, _fitted_cost(problem, gpu, name, mma, walk, tiles, k)
+    own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain kernel
+    operation = _FPROP_DGRAD.FpropDgrad(
+        mma, problem.conv_pass == "input_grad", len(walk.axes), *_vectors(problem, walk), own.type
+    )
+    params = Fields(source=problem.operands[0], filter=WEIGHT, workspace=WORKSPACE if splits > 1 else Pointer(None))
+    params.update(axes=walk.axes, source_channels=walk.source_channels, result_channels=walk.result_channels)
     params.update(points=points, filter_taps=geometry.window.taps, in_bounds=walk.in_bounds)
-    params.update(n_tiles=n_tiles, groups=geometry.groups, phases=walk.phase_count)
+    params.update(n_tiles=n_tiles, groups=geometry.groups, phases=walk.phase_count, m_tiles=m_tiles)
+    params.update(k_splits=k_splits_of(ceil_div(k * problem.dtype.itemsize, mma.ROW_BYTES), splits))
+    params.update(epilogue=own.params if splits == 1 else Fields(own.params, output=Pointer(None)))
     kernel = Kernel(f"conv_{problem.conv_pass}_gemm", operation)
-    launch = Launch(kernel, (blocks,), mma.THREADS, params, operation.SharedStorage.size)
-    cost = _cost(problem, gpu, name, mma, walk, blocks, walk.most_taps * walk.source_channels)
-    return Plan(name, (launch,), cost, statistics_slots=slots)
+    launch = Launch(kernel, (tiles * splits,), mma.THREADS, params, operation.SharedStorage.size)
+    plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * walk.phase_count)
+    return through_epilogue(
+        plan, gpu, epilogue, problem.dtype, problem.size_of(problem.result), geometry.groups * columns, splits
+    )
 
 
 def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk) -> Plan:
-    geometry, tile_k, (order_type, order) = problem.geometry, mma.ROW_BYTES // problem.dtype.itemsize, order_of(problem)
+    geometry, tile_k, (order_type, order) = problem.geometry, mma.K_BYTES // problem.dtype.itemsize, order_of(problem)
     operation = _WGRAD.Wgrad(mma, len(walk.axes), *_vectors(problem, walk), order_type)
-    pixels, m_tiles = geometry.batch * walk.points_per_sample, ceil_div(walk.result_channels, mma.TILE_M)
-    n_tiles = ceil_div(geometry.window.taps * walk.source_channels, mma.TILE_N)
-    tiles, blocks_per_sm = n_tiles * m_tiles * geometry.groups, min(gpu.shared_bytes // operation.SharedStorage.size, 2)
-    # One wave of blocks fills the card; a split of only a few K tiles would cost more to add than it saves.
-    splits = split_count(problem, min(gpu.sm_count * blocks_per_sm // tiles, pixels // (4 * tile_k)))
-    split_k = round_up(ceil_div(pixels, splits), tile_k)
-    whole = splits == 1 and problem.splits is None
+    (rows, columns, pixels), shared_bytes = _sizes(problem, walk), operation.SharedStorage.size
+    m_tiles, n_tiles = ceil_div(rows, mma.TILE_M), ceil_div(columns, mma.TILE_N)
+    tiles = n_tiles * m_tiles * geometry.groups
+    if mma.INTERLEAVED and takes_wide_layers(gpu):
+        counts = [problem.splits] if problem.splits else _wave_splits(problem, gpu, mma, walk, tiles)
+        splits, cost = _best_split(problem, gpu, None, mma, walk, tiles, counts)
+    else:
+        # One wave of blocks fills the card; a split of only a few K tiles would cost more to add than it saves.
+        wave = gpu.sm_count * min(gpu.shared_bytes // shared_bytes, 2)
+        splits = split_count(problem, min(wave // tiles, pixels // (4 * tile_k)))
+        cost = _fitted_cost(problem, gpu, name, mma, walk, tiles * splits, ceil_div(pixels, splits))
+        # Asking for more shared memory keeps a third block off an SM while another has only one.
+        shared_bytes = max(shared_bytes, gpu.shared_bytes // 3 + 1024)
+    split_k, whole = round_up(ceil_div(pixels, splits), tile_k), splits == 1 and problem.splits is None
 
     params = Fields(
         input=INPUT, output_grad=OUTPUT, workspace=Pointer(None) if whole else WORKSPACE, weight_grad=WEIGHT
@@ -97,10 +204,8 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
     params.update(axes=walk.axes, in_channels=walk.source_channels, out_channels=walk.result_channels)
     params.update(pixels=pixels, pixels_per_split=split_k, in_bounds=walk.in_bounds, order=order)
     params.update(n_tiles=n_tiles, m_tiles=m_tiles, groups=geometry.groups)
-    # Asking for more shared memory keeps a third block off an SM while another has only one.
-    shared_bytes = max(operation.SharedStorage.size, gpu.shared_bytes // 3 + 1024)
     launch = Launch(Kernel("conv_weight_grad_gemm", operation), (tiles * splits,), mma.THREADS, params, shared_bytes)
-    plan = Plan(name, (launch,), _cost(problem, gpu, name, mma, walk, tiles * splits, split_k))
+    plan = Plan(name, (launch,), cost)
     return plan if whole else with_split_k(problem, gpu, plan, splits)
 
 

@@ -61,30 +61,30 @@ template <int RANK> struct Phase {
 // A row for each point of the phase, a column for each (tap, channel). Padding lies outside.
 template <class T, int RANK> struct Im2colMatrix {
   struct Row { u32 pixel, position[RANK]; };
-  struct Column { u32 pixel, position[RANK], channel; };
+  struct Column { u32 pixel, tap[RANK], position[RANK], channel; };
   const T* data;  // at the group's first channel
-  int pixel_pitch;
+  int pitch;      // of a pixel
   const FastDivmod& channels;
   const WalkAxis (&axes)[RANK];
   const Phase<RANK>& phase;
 
   DEVICE Row row(int index) const {
     Row row = {};
-    u32 pitch = 1;
+    u32 pixels = 1;
     UNROLLED for (int a = RANK - 1; a >= 0; --a) {
       row.position[a] = phase.origin[a] + axes[a].points.divmod(index) * axes[a].source_step;
-      row.pixel += row.position[a] * pitch, pitch *= axes[a].source_size;
+      row.pixel += row.position[a] * pixels, pixels *= axes[a].source_size;
     }
-    row.pixel += index * pitch;
+    row.pixel += index * pixels;
     return row;
   }
   DEVICE Column column(int index) const {
     Column column = {};
     column.channel = channels.divmod(index);
-    u32 pitch = 1;
+    u32 pixels = 1;
     UNROLLED for (int a = RANK - 1; a >= 0; --a) {
-      column.position[a] = (a ? phase.taps[a].divmod(index) : index) * axes[a].tap_distance;
-      column.pixel += column.position[a] * pitch, pitch *= axes[a].source_size;
+      column.tap[a] = a ? phase.taps[a].divmod(index) : index, column.position[a] = column.tap[a] * axes[a].tap_distance;
+      column.pixel += column.position[a] * pixels, pixels *= axes[a].source_size;
     }
     return column;
   }
@@ -93,9 +93,33 @@ template <class T, int RANK> struct Im2colMatrix {
     UNROLLED for (int a = 0; a < RANK; ++a) inside &= row.position[a] + column.position[a] < u32(axes[a].source_size);
     return inside;
   }
-  DEVICE const T* at(const Row& row, const Column& column) const {
-    return data + column.channel + u64(row.pixel + column.pixel) * u32(pixel_pitch);
+  DEVICE int line(const Row& row, const Column& column) const { return row.pixel + column.pixel; }
+  DEVICE u32 within(const Column& column) const { return column.channel; }
+};
+
+// The same where rows are kept for all of K, and the axes have MASK_BITS taps at most between them. Each tap of each
+// axis has a bit. A row marks those that fall in the padding, and a column its own, so `inside` is one instruction.
+constexpr int MASK_BITS = 32;
+template <class T, int RANK> struct MaskedIm2colMatrix : Im2colMatrix<T, RANK> {
+  using Base = Im2colMatrix<T, RANK>;
+  using Base::axes;
+  struct Row : Base::Row { u32 padding; };
+  struct Column : Base::Column { u32 taps; };
+
+  DEVICE Row row(int index) const { return {Base::row(index), 0}; }
+  template <int COUNT> DEVICE void prepare(Row (&rows)[COUNT]) const {
+    u32 bit = 1;
+    UNROLLED for (int a = 0; a < RANK; ++a)
+      NOT_UNROLLED for (int tap = 0; tap < axes[a].most_taps.value; ++tap, bit *= 2)
+        UNROLLED for (Row& row : rows) row.padding |= row.position[a] + tap * axes[a].tap_distance < u32(axes[a].source_size) ? 0 : bit;
   }
+  DEVICE Column column(int index) const {
+    Column column = {Base::column(index), 0};
+    u32 first_bit = 0;
+    UNROLLED for (int a = 0; a < RANK; ++a) column.taps |= 1u << (first_bit + column.tap[a]) % MASK_BITS, first_bit += axes[a].most_taps.value;
+    return column;
+  }
+  DEVICE bool inside(const Row& row, const Column& column) const { return !(row.padding & column.taps); }
 };
 
 // The filter as dgrad sees it: a row for each (tap of the phase, output channel), a column for each input channel.
@@ -104,21 +128,22 @@ template <class T, int RANK> struct DgradFilterMatrix {
   using Row = int;
   using Column = int;
   const T* data;  // at the group's first output channel
-  int in_channels, filter_taps;
+  int pitch, filter_taps;
   const FastDivmod& out_channels;
   const WalkAxis (&axes)[RANK];
   const Phase<RANK>& phase;
 
   DEVICE Row row(int index) const {
-    int row = out_channels.divmod(index) * filter_taps, pitch = 1;
+    int row = out_channels.divmod(index) * filter_taps, taps = 1;
     UNROLLED for (int a = RANK - 1; a >= 0; --a) {
-      row += (phase.first_tap[a] + (a ? phase.taps[a].divmod(index) : index) * axes[a].tap_step) * pitch;
-      pitch *= axes[a].kernel;
+      row += (phase.first_tap[a] + (a ? phase.taps[a].divmod(index) : index) * axes[a].tap_step) * taps;
+      taps *= axes[a].kernel;
     }
     return row;
   }
   DEVICE Column column(int index) const { return index; }
   DEVICE bool inside(Row, Column) const { return true; }
-  DEVICE const T* at(Row row, Column column) const { return data + column + i64(row) * in_channels; }
+  DEVICE int line(Row row, Column) const { return row; }
+  DEVICE int within(Column column) const { return column; }
 };
 }  // namespace conv::implicit_gemm

@@ -4,10 +4,11 @@
 //   Tile        BlockMma's, over one split of K. An empty split stores zeros.
 //   Pipeline    matmul's multistage main loop, with both operands transposed and an Im2colMatrix for B. SplitKReduce
 //               then adds up the workspace; if K is not split, the result is rounded and stored here.
-//   Bound by    the issue rate of mma.sync, which also pays for resolving each pixel of the im2col matrix.
+//   Bound by    the tensor cores. A thread resolves one or two pixels of the im2col matrix in each K tile.
 #pragma once
 #include <kernels/conv/implicit_gemm/matrices.cuh>
 #include <kernels/conv/split_k.cuh>
+#include <kernels/kit/epilogue.cuh>
 
 namespace conv::implicit_gemm {
 
@@ -15,8 +16,8 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
-  using LoaderA = matmul::TileLoader<BlockMma, matmul::DenseMatrix<T>, TILE_M, true, OUTPUT_VECTOR>;
-  using LoaderB = matmul::TileLoader<BlockMma, Im2colMatrix<T, RANK>, TILE_N, true, INPUT_VECTOR>;
+  using LoaderA = matmul::Loader<BlockMma, matmul::DenseMatrix<T>, TILE_M, true, OUTPUT_VECTOR>;
+  using LoaderB = matmul::Loader<BlockMma, Im2colMatrix<T, RANK>, TILE_N, true, INPUT_VECTOR>;
 
   struct Params {
     const T *input, *output_grad;
@@ -45,28 +46,24 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
     matmul::multistage_main_loop(mma, LoaderA(gradient, first_m, p.out_channels), LoaderB(input, first_n, columns),
                                  k_begin, k_end, p.in_bounds);
 
-    const i64 group_size = p.out_channels * columns;
-    if (p.workspace) store(p, mma, p.workspace + (i64(split) * groups + group) * group_size, p.order, first_m, first_n);
-    else store(p, mma, p.weight_grad + group * group_size, ChannelsLast{p.order.taps, p.order.channels}, first_m, first_n);
-  }
-
-  template <class Stored, class StoredOrder>
-  static DEVICE void store(const Params& p, const BlockMma& mma, Stored* matrix, StoredOrder order, int first_m, int first_n) {
-    const int columns = order.taps * order.channels;
-    mma.for_each_pair([&](int m, int n, Vector<Compute<T>, 2> pair) {
-      m += first_m, n += first_n;
-      if (m >= p.out_channels || n >= columns) return;
-      Stored* row = matrix + m * columns;
-      if constexpr (same_type<StoredOrder, ChannelsLast> && INPUT_VECTOR > 1) {
-        store_vector(row + n, convert<Stored>(pair));
-      } else {
+    const int rows = p.out_channels - first_m, first_row = group * p.out_channels + first_m;
+    if (!p.workspace) {
+      const StoreEpilogue<T> epilogue{p.weight_grad, nullptr, columns};
+      const auto row_of = [&](int m) { return m < rows ? first_row + m : -1; };
+      return store_tile<INPUT_VECTOR, SharedStorage::BYTES>(epilogue, mma, row_of, first_n, columns - first_n, 0);
+    }
+    Compute<T>* const partial = p.workspace + i64(split) * groups * p.out_channels * columns;
+    if constexpr (same_type<Order, ChannelsLast>) {
+      matmul::store_partial<INPUT_VECTOR>(mma, partial, columns, first_row, first_n, rows, columns - first_n);
+    } else {
+      mma.for_each_pair([&](int m, int n, Vector<Compute<T>, 2> pair) {
         UNROLLED for (int i = 0; i < 2; ++i) {
-          int tap = n + i;
+          int tap = first_n + n + i;
           const int channel = p.in_channels.divmod(tap);
-          if (tap < order.taps) row[order.column(tap, channel)] = convert<Stored>(pair[i]);
+          if (m < rows && tap < p.order.taps) partial[(first_row + m) * columns + p.order.column(tap, channel)] = pair[i];
         }
-      }
-    });
+      });
+    }
   }
 };
 }  // namespace conv::implicit_gemm

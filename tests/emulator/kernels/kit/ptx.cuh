@@ -79,7 +79,8 @@ template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b 
 
 inline float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
 
-template <int BYTES> void cp_async(u32 target, const void* source, bool valid = true) { emulator::cp_async(target, source, BYTES, valid); }
+template <int BYTES> void cp_async(u32 target, const void* source, bool valid = true) { emulator::cp_async(target, source, BYTES, valid * BYTES); }
+inline void cp_async_prefix(u32 target, const void* source, int bytes) { emulator::cp_async(target, source, 16, bytes); }
 using emulator::cp_async_commit;
 template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); }
 

@@ -105,7 +105,8 @@ def test_older_cards_have_a_plan_for_every_case(gpu):
     for problem in (case.problem for case in CASES):
         plans = matmul_plans(problem, gpu, problem.plain_epilogue)
         assert plans and all(plan.launches[0].shared_bytes <= gpu.shared_bytes for plan in plans)
-        assert {plan.family for plan in plans} <= ({"fma"} if gpu is TURING else {"fma", "fma8", "mma"})
+        has_mma = problem.allows_tensor_cores and (gpu is AMPERE or problem.dtype is float16)
+        assert {plan.family for plan in plans} - {"fma8"} == ({"fma", "mma"} if has_mma else {"fma"})
 
 
 FILLING = [

@@ -1,0 +1,180 @@
+"""The `mma` family as it is planned for cards without wgmma. Any card with their instructions can run those plans.
+
+MINIDL_COMPILE_ALL=1 runs and compiles every tile of every pass, for each size of shared memory.
+"""
+
+import re
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from minidl.core.dtypes import bfloat16, float16, float32
+from minidl_cupy.kernels.conv.dispatch import candidate_plans
+from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores
+from minidl_cupy.tuning.problem import PASSES
+from tests.cards import A100, B200, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
+from tests.minidl_cupy.kernels.conv.drawn import draw_problem
+from tests.minidl_cupy.kernels.conv.harness import check_plan, make_problem, plans_of
+from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
+from tests.minidl_cupy.kernels.matmul import harness as matmul
+
+
+def runnable(device, dtype, plans):
+    """Skips where the card cannot stand in for the one that was planned for."""
+    gpu = device.properties
+    for launch in (plan.launches[0] for plan in plans):
+        is_async = re.search(r"MmaSync<[^>]*true, \w+>", launch.kernel.operation.name)
+        if (
+            launch.shared_bytes > gpu.shared_bytes
+            or not has_tensor_cores(gpu, dtype)
+            or (is_async and not gpu.has.cp_async)
+        ):
+            pytest.skip("this card cannot run the other one's plans")
+    device.prepare(launch.kernel for plan in plans for launch in plan.launches)
+    return plans
+
+
+def matching(plans, pattern):
+    found = [plan for plan in plans if re.fullmatch(pattern, plan.algorithm)]
+    assert found, [plan.algorithm for plan in plans]
+    return found
+
+
+def check_layer(device, gpu, problem, pattern, **options):
+    for plan in runnable(device, problem.dtype, matching(plans_of(problem, gpu, **options), pattern)):
+        check_plan(device, problem, plan, **options)
+
+
+def check_product(device, gpu, problem, pattern, kind):
+    plans = runnable(device, problem.dtype, matching(matmul.plans_of(problem, gpu, kind), pattern))
+    matmul.check_plans(device, problem, plans, kind)
+
+
+# Tiles overhang on every side, and K tiles straddle the taps.
+WIDE = (2, 13, 11, 136), (136, 3, 2, 136), {"padding": (1, 2), "dilation": (1, 2)}
+STRIDED = (2, 23, 13, 72), (136, 3, 3, 72), {"padding": 1, "stride": 2}
+GROUPED_3D = (1, 5, 6, 7, 48), (80, 2, 3, 3, 24), {"padding": 1, "groups": 2, "stride": (1, 2, 1)}
+FEW_PIXELS = (1, 5, 4, 272), (48, 3, 3, 136), {"padding": 1, "groups": 2}
+LAYERS = [
+    (A100, "forward", bfloat16, WIDE, "mma:128x256", {"bias": True, "statistics": True}),
+    (RTX_4090, "input_grad", float32, STRIDED, "mma:128x128", {}),
+    (RTX_4090, "weight_grad", bfloat16, WIDE, "mma:256x128", {}),
+    (RTX_5090, "forward", bfloat16, FEW_PIXELS, r"mma:128x16-split\d+", {"bias": True}),
+    (T4, "input_grad", float16, STRIDED, "mma:256x128", {"statistics": True}),
+    (T4, "weight_grad", float16, GROUPED_3D, "mma:64x128", {}),
+]
+PRODUCTS = [
+    (RTX_4090, (264, 136, 200), "tk", bfloat16, "mma:256x128", "sums"),
+    (T4, (67, 70, 131), "kt", float16, "mma:64x64", "bias"),
+]
+
+
+def small(gpu):
+    """Few SMs, so that small problems need not split K."""
+    return replace(gpu, sm_count=2)
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: f"{case[0].name}-{case[1]}-{case[4]}")
+def test_each_kind_of_convolution_is_exact(device, case):
+    gpu, conv_pass, dtype, (*shapes, window), pattern, options = case
+    problem = make_problem(conv_pass, *shapes, dtype, **window)
+    check_layer(device, gpu if "split" in pattern else small(gpu), problem, pattern, **options)
+
+
+@pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: f"{case[0].name}-{case[4]}")
+def test_each_kind_of_product_is_exact(device, case):
+    gpu, sizes, majors, dtype, pattern, kind = case
+    check_product(device, small(gpu), matmul.make_problem(*sizes, majors, dtype), pattern, kind)
+
+
+EVERY = [(A100, bfloat16), (A100, float32), (RTX_4090, float16), (RTX_4090, float32), (T4, float16)]
+
+
+@pytest.mark.skipif(not EVERY_VARIANT, reason="needs MINIDL_COMPILE_ALL=1")
+@pytest.mark.parametrize(("gpu", "dtype"), EVERY, ids=lambda value: value.name)
+def test_every_tile_is_exact(device, gpu, dtype):
+    for conv_pass, (*shapes, window) in product(PASSES, (WIDE, STRIDED, FEW_PIXELS)):
+        problem = make_problem(conv_pass, *shapes, dtype, **window)
+        check_layer(device, gpu, problem, "mma:.*", bias=conv_pass == "forward")
+    for majors in ("kt", "tk"):
+        check_product(device, small(gpu), matmul.make_problem(264, 280, 200, majors, dtype), r"mma:\w+", "sums")
+    check_product(device, small(gpu), matmul.make_problem(264, 281, 72, "kk", dtype), r"mma:\w+", "sums")
+
+
+@pytest.mark.skipif(not EVERY_VARIANT, reason="needs MINIDL_COMPILE_ALL=1")
+@pytest.mark.parametrize(("gpu", "dtype"), EVERY, ids=lambda value: value.name)
+def test_drawn_problems_are_exact_on_drawn_plans(device, gpu, dtype):
+    generator = np.random.default_rng(gpu.architecture + dtype.itemsize)
+    for _ in range(60):
+        problem = replace(draw_problem(generator, 3e7), dtype=dtype, precision="high")
+        options = {"bias": problem.conv_pass != "weight_grad"}
+        plans = plans_of(problem, gpu, "mma", **options)
+        check_layer(device, gpu, problem, plans[generator.integers(len(plans))].algorithm, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gpu", "dtype"), EVERY, ids=lambda value: value.name)
+def test_every_tile_is_exact_at_sizes_that_fill_the_card(device, gpu, dtype):
+    for conv_pass, stride in product(PASSES, (1, 2)):
+        problem = make_problem(conv_pass, (48, 29, 27, 136), (264, 3, 3, 136), dtype, padding=1, stride=stride)
+        check_layer(device, gpu, problem, "mma:.*")
+    for majors in ("kk", "kt", "tk", "tt"):
+        check_product(device, gpu, matmul.make_problem(4104, 2312, 840, majors, dtype), r"mma:\w+", "bias")
+
+
+@pytest.mark.parametrize(("taps", "is_masked"), [(31, True), (32, False)])
+def test_a_filter_has_a_mask_while_its_taps_fit_one(device, taps, is_masked):
+    problem = make_problem("forward", (2, 40, 8), (8, taps, 8), padding=taps - 1)
+    (plan,) = runnable(device, bfloat16, matching(plans_of(problem, H200), "mma:64x64"))
+    assert ("true, true>" in plan.launches[0].kernel.operation.name) == is_masked
+    check_plan(device, problem, plan)
+
+
+def test_operands_too_large_for_31_bits_of_vectors_take_the_plain_loop():
+    def is_interleaved(plans):
+        return {"true, true>" in plan.launches[0].kernel.operation.name for plan in matching(plans, "mma:.*")}
+
+    for rows, expected in ((1 << 23, True), (1 << 24, False)):
+        assert is_interleaved(matmul.plans_of(matmul.make_problem(rows, 64, 1024), A100)) == {expected}
+        layer = make_problem("forward", (rows // 1024, 32, 32, 1024), (64, 3, 3, 1024), padding=1)
+        assert is_interleaved(plans_of(layer, A100)) == {expected}
+
+
+@pytest.mark.parametrize("gpu", [A100, RTX_4090, RTX_5090, T4], ids=lambda gpu: gpu.name)
+def test_the_choice_of_tile_follows_the_problem(gpu):
+    def chosen(plans):
+        plan = next(plan for plan in plans if plan.family == "mma")
+        return plan, plan.launches[0].kernel.operation["BlockMma"]
+
+    large = [plans_of(make_problem(p, (256, 28, 28, 256), (256, 3, 3, 256), float16, padding=1), gpu) for p in PASSES]
+    for plans in (*large, matmul.plans_of(matmul.make_problem(8192, 8192, 8192, "kt", float16), gpu)):
+        plan, mma = chosen(plans)
+        assert (mma.WARP_M, mma.WARP_N) == (64, 64) and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
+        assert plan.launches[0].grid[0] >= 0.8 * gpu.sm_count, plan.algorithm
+    plan, mma = chosen(plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu))
+    assert "split" in plan.algorithm and mma.TILE_M == 64 and plan.launches[0].grid[0] >= 0.5 * gpu.sm_count
+
+
+def test_beside_wgmma_the_family_offers_only_the_plans_that_were_timed_against_it():
+    for conv_pass in PASSES:
+        problem = make_problem(conv_pass, (1, 14, 14, 512), (512, 3, 3, 512), float32, padding=1)
+        beside, alone = ({plan.algorithm for plan in plans_of(problem, gpu, "mma")} for gpu in (H200, B200))
+        assert not any(re.search("256|split", name) for name in beside) and any("256" in name for name in alone)
+
+
+def test_the_tightest_kernels_do_not_spill():
+    """With three axes and 64 x 64 warp tiles, a kernel has few registers to spare."""
+    targets = product(BY_ARCHITECTURE.values(), (float16, float32)) if EVERY_VARIANT else [(RTX_4090, float32)]
+    for gpu, dtype in targets:
+        shapes = [((8, *[16] * rank, 256), (256, *[3] * rank, 256)) for rank in ((2, 3) if EVERY_VARIANT else (3,))]
+        problems = [make_problem(p, *each, dtype, padding=1) for p in PASSES for each in shapes]
+        plans = [plan for problem in problems for plan in candidate_plans(problem, gpu)]
+        if EVERY_VARIANT:
+            products = [matmul.make_problem(4096, 4096, 512, majors, dtype) for majors in ("kk", "kt", "tk", "tt")]
+            plans += [plan for problem in products for plan in matmul.plans_of(problem, gpu)]
+        wanted = "mma:" if EVERY_VARIANT else "mma:128x128"
+        kernels = {plan.launches[0].kernel for plan in plans if plan.algorithm.startswith(wanted)}
+        assert kernels or not has_tensor_cores(gpu, dtype)
+        check_reports(list(kernels), gpu.architecture)
