@@ -19,17 +19,18 @@ from minidl.core.primitives import (
 from minidl.core.program import Node, Program, Value, make_node
 from minidl.core.spec import Spec
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.kernels.attention.dispatch import MAX_WIDTH
+from minidl_cupy.kernels.attention.dispatch import widest_head
 from minidl_cupy.tuning.plan import MAX_COUNT
 
 
 def has_kernel(primitive: Attention, specs: list[Spec], gpu: DeviceProperties) -> bool:
     query, key, value = specs[:3]
-    takes_types = query.dtype.itemsize == 2 and (not primitive.masked or specs[3].dtype is query.dtype)
+    widest = widest_head(gpu, query.dtype)
     takes_sizes = all(
-        x.size and x.shape[3] <= MAX_WIDTH and x.size // x.shape[3] <= MAX_COUNT for x in (query, key, value)
+        x.size and x.shape[3] <= widest and x.size // x.shape[3] <= MAX_COUNT for x in (query, key, value)
     )
-    return gpu.has.wgmma and takes_types and takes_sizes and 1e-30 < primitive.scale < 1e30
+    takes_mask = not primitive.masked or specs[3].dtype is query.dtype
+    return takes_sizes and takes_mask and 1e-30 < primitive.scale < 1e30
 
 
 class _Rewriter:

@@ -12,7 +12,7 @@ from minidl_cupy.compiler.layout import VECTOR_BYTES, Array, Order, row_major
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.kernel import Pointer, round_up
 from minidl_cupy.kernels.attention.dispatch import best_choice, mask_grad_slots
-from minidl_cupy.kernels.attention.hopper import Pass
+from minidl_cupy.kernels.attention.passes import Pass
 from minidl_cupy.kernels.attention.problem import AttentionProblem, Gradients, Heads
 
 _ROW_MAJOR = row_major(4)
@@ -73,8 +73,8 @@ def _problem(builder: Builder, primitive: Attention, operands: list[Array], *res
 
 
 def _launch(builder: Builder, step: Step, problem: AttentionProblem, kind: Pass) -> None:
-    _, schedule, launch = best_choice(problem, builder.gpu, kind)
-    builder.add([launch], step, f"{kind} {schedule.name}")
+    choice = best_choice(problem, builder.gpu, kind)
+    builder.add([choice.launch], step, f"{kind} {choice.name}")
 
 
 def lower_attention(builder: Builder, step: Step, primitive: Attention) -> None:

@@ -1,5 +1,5 @@
-// The three passes of attention. Each is a warpgroup's registers for one work tile, and what a Block calls at each step:
-// `multiply` issues the scores, `weigh` waits for them and works on them while PENDING later groups of wgmmas run,
+// The three passes of attention. Each is a team's registers for one work tile, and what a block calls at each step:
+// `multiply` issues the scores, `weigh` waits for them and works on them while PENDING later products run,
 // `round` makes them weights, and `accumulate` issues their products.
 //
 //               Resident   Streamed   Scores                      Sums
@@ -8,7 +8,7 @@
 //   KeyGrad     K, V       Q, dO      S^T and dP^T                dV += P^T dO       delta = sum(dO O) along a row
 //                                                                 dK += dS^T Q
 #pragma once
-#include <kernels/attention/block.cuh>
+#include <kernels/attention/tiles.cuh>
 
 namespace attention {
 
@@ -24,54 +24,56 @@ template <class Tiles> struct Forward {
   static constexpr bool READS_OUTPUT = false;
   struct Params { Target<float> logsumexp; };
 
-  const Operands& p;
+  const typename Tile::Given& p;
   const Params& own;
   u32 resident;
   typename Tile::Sums output;
   typename Tile::Weights weights;
-  float peak[2], total[2], rescale[2];
+  float peak[Tile::OWN_ROWS], total[Tile::OWN_ROWS], rescale[Tile::OWN_ROWS];
 
-  DEVICE void start(const Place&) { peak[0] = peak[1] = minus_infinity(); }
+  DEVICE void start(const Place&) {
+    UNROLLED for (float& value : peak) value = minus_infinity();
+  }
   DEVICE void multiply(Scores& scores, u32 stage) const { Tile::multiply(scores, resident, stage); }
-  DEVICE float shift(int half) const { return peak[half] == minus_infinity() ? 0 : peak[half]; }
+  DEVICE float shift(int r) const { return peak[r] == minus_infinity() ? 0 : peak[r]; }
 
-  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+  template <int PENDING, class Stream> DEVICE void weigh(Scores& scores, const Stream& streamed, const Place& at) {
     const auto is_kept = Tile::dropout(p, at);
-    wgmma_wait<PENDING>(), pin_all(scores);
+    Tile::template wait<PENDING>(), pin_all(scores);
     Tile::mask(scores, p, streamed.data(), at);
-    float most[4];
-    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) most[i % 4] = i < 4 ? scores[i] : fmaxf(most[i % 4], scores[i]);
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      const float before = peak[half], largest = across_row(fmaxf(most[2 * half], most[2 * half + 1]), [](float a, float b) { return fmaxf(a, b); });
-      peak[half] = fmaxf(before, Tile::shift_of_score(largest, p));
-      total[half] *= rescale[half] = Tile::exp_of_shift(before - shift(half));
+    float most[Tile::OWN_OF_8];
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) most[i % Tile::OWN_OF_8] = i < Tile::OWN_OF_8 ? scores[i] : fmaxf(most[i % Tile::OWN_OF_8], scores[i]);
+    UNROLLED for (int r = 0; r < Tile::OWN_ROWS; ++r) {
+      const float before = peak[r], largest = across_row(fmaxf(most[2 * r], most[2 * r + 1]), [](float a, float b) { return fmaxf(a, b); });
+      peak[r] = fmaxf(before, Tile::shift_of_score(largest, p));
+      total[r] *= rescale[r] = Tile::exp_of_shift(before - shift(r));
     }
     UNROLLED for (int i = 0; i < Tile::SCORES; ++i) {
-      const float weight = Tile::exp_of_score(scores[i], shift(i / 2 % 2), 0, p);
-      total[i / 2 % 2] += weight;
+      const float weight = Tile::exp_of_score(scores[i], shift(Tile::row_of(i)), 0, p);
+      total[Tile::row_of(i)] += weight;
       scores[i] = is_kept(i) ? weight : 0;
     }
     pin_all(scores);
   }
   DEVICE void round(Scores& scores) {
-    UNROLLED for (int i = 0; i < Tile::SUMS; ++i) output[i] *= rescale[i / 2 % 2];
+    UNROLLED for (int i = 0; i < Tile::SUMS; ++i) output[i] *= rescale[Tile::row_of(i)];
     pin_sums(), Tile::round(weights, scores);
   }
   DEVICE void accumulate(u32 stage) { Tile::accumulate(output, weights, stage + Tile::STREAMED_BYTES); }
   DEVICE void pin_sums() { pin_all(output); }
 
   DEVICE void finish(const Place& at) {
-    float factors[2];
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      const float sum = row_sum(total[half]), divisor = sum == 0 ? 1 : sum;  // a row that is all masked gives zeros
-      const int row = Tile::own_row(at, half);
-      factors[half] = __fdividef(p.kept_scale, divisor);
+    float factors[Tile::OWN_ROWS];
+    UNROLLED for (int r = 0; r < Tile::OWN_ROWS; ++r) {
+      const float sum = row_sum(total[r]), divisor = sum == 0 ? 1 : sum;  // a row that is all masked gives zeros
+      const int row = Tile::own_row(at, r);
+      factors[r] = __fdividef(p.kept_scale, divisor);
       if (row >= p.rows || lane_index() % 4) continue;
       float* const logsumexp = own.logsumexp.row(at.batch, at.head, row);
-      if constexpr (Tile::MASKED) logsumexp[0] = shift(half), logsumexp[1] = __logf(divisor);
-      else logsumexp[0] = shift(half) * LN_2 + __logf(divisor);
+      if constexpr (Tile::MASKED) logsumexp[0] = shift(r), logsumexp[1] = __logf(divisor);
+      else logsumexp[0] = shift(r) * LN_2 + __logf(divisor);
     }
-    Tile::lay_out(output, factors, resident);
+    Tile::lay_out(output, [&](int r) { return factors[r]; }, resident);
   }
 };
 
@@ -93,60 +95,61 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
   static constexpr int RESIDENT = 2, SUMS = 1, MOST_STAGES = 8, STATISTICS_BYTES = 0;
   static constexpr bool READS_OUTPUT = true;
   struct Params {
-    Source output;
+    typename Tile::Team::Source output;
     Target<float> logsumexp, statistics;
     Target<MaskGrad> mask_grad;
     FastDivmod slots;
   };
 
-  const Operands& p;
+  const typename Tile::Given& p;
   const Params& own;
   u32 resident;
   typename Tile::Sums query_grad;
   typename Tile::Weights weights;
-  float logsumexp[2][2], delta[2];
+  float logsumexp[Tile::OWN_ROWS][2], delta[Tile::OWN_ROWS];
 
   DEVICE void start(const Place& at) {
-    UNROLLED for (int half = 0; half < 2; ++half)
+    UNROLLED for (int r = 0; r < Tile::OWN_ROWS; ++r)
       UNROLLED for (int part = 0; part <= Tile::MASKED; ++part)
-        logsumexp[half][part] = own.logsumexp.row(at.batch, at.head, min(Tile::own_row(at, half), p.rows - 1))[part * own.logsumexp.column_stride];
+        logsumexp[r][part] = own.logsumexp.row(at.batch, at.head, min(Tile::own_row(at, r), p.rows - 1))[part * own.logsumexp.column_stride];
   }
-  DEVICE float shift(int half) const { return Tile::shift_of_logarithm(logsumexp[half][0]); }
-  DEVICE float rest(int half) const { return logsumexp[half][1] * LOG2_E; }
+  DEVICE float shift(int r) const { return Tile::shift_of_logarithm(logsumexp[r][0]); }
+  DEVICE float rest(int r) const { return logsumexp[r][1] * LOG2_E; }
   DEVICE void read_output(u32 tile) {
-    UNROLLED for (int k = 0; k < Tile::K_STEPS; ++k) {
+    UNROLLED for (int square = 0; square < Tile::K_STEPS * Tile::FRAGMENTS; ++square) {
+      const int k = square / Tile::FRAGMENTS, f = square % Tile::FRAGMENTS;
       u32 output[4], grad[4];
-      ldmatrix<false>(output, tile + Tile::fragment_offset(k)), ldmatrix<false>(grad, resident + Tile::RESIDENT_BYTES + Tile::fragment_offset(k));
+      ldmatrix<false>(output, tile + Tile::fragment_offset(k, f)), ldmatrix<false>(grad, resident + Tile::RESIDENT_BYTES + Tile::fragment_offset(k, f));
       const Vector<float, 8> left = Tile::widened(output), right = Tile::widened(grad);
-      UNROLLED for (int i = 0; i < 8; ++i) delta[i / 2 % 2] = fmaf(left[i], right[i], delta[i / 2 % 2]);
+      UNROLLED for (int i = 0; i < 8; ++i) delta[2 * f + i / 2 % 2] = fmaf(left[i], right[i], delta[2 * f + i / 2 % 2]);
     }
     UNROLLED for (float& value : delta) value = row_sum(value);
   }
   DEVICE void multiply(Scores& scores, u32 stage) const { scores.multiply(resident, stage); }
 
-  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+  template <int PENDING, class Stream> DEVICE void weigh(Scores& scores, const Stream& streamed, const Place& at) {
     auto& [values, grads] = scores;
     const auto is_kept = Tile::dropout(p, at);
-    wgmma_wait<PENDING + 1>(), pin_all(values);
+    Tile::template wait<PENDING + 1>(), pin_all(values);
     Tile::mask(values, p, streamed.data(), at);
-    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) values[i] = Tile::exp_of_score(values[i], shift(i / 2 % 2), rest(i / 2 % 2), p);
-    pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
+    UNROLLED for (int i = 0; i < Tile::SCORES; ++i) values[i] = Tile::exp_of_score(values[i], shift(Tile::row_of(i)), rest(Tile::row_of(i)), p);
+    pin_all(values), Tile::Team::end_arithmetic(streamed), Tile::template wait<PENDING>(), pin_all(grads);
     UNROLLED for (int i = 0; i < Tile::SCORES; ++i)
-      grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : is_kept(i) ? grads[i] * p.kept_scale : 0) - delta[i / 2 % 2]);
+      grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : is_kept(i) ? grads[i] * p.kept_scale : 0) - delta[Tile::row_of(i)]);
     if constexpr (!same_type<MaskGrad, Nothing>) store_mask_grad(grads, at);
     pin_all(grads);
   }
   DEVICE void store_mask_grad(const typename Tile::Scores& grads, const Place& at) const {
     int earlier = at.batch;
     const int slot = own.slots.divmod(earlier), left = p.columns - Tile::own_column(at);
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      const int row = Tile::own_row(at, half), end = row < p.rows ? left : 0;
+    UNROLLED for (int r = 0; r < Tile::OWN_ROWS; ++r) {
+      const int row = Tile::own_row(at, r), end = row < p.rows ? left : 0;
       MaskGrad* const first = own.mask_grad.row(slot, at.head, row) + Tile::own_column(at);
       Vector<float, 2> sums[Tile::TILE_N / 8] = {};
       if constexpr (same_type<MaskGrad, float>)
         UNROLLED for (int n = 0; n < Tile::TILE_N / 8; ++n) if (earlier && 8 * n < end) sums[n] = load_vector<2>(first + 8 * n);
       UNROLLED for (int n = 0; n < Tile::TILE_N / 8; ++n) {
-        const Vector<float, 2> pair = {sums[n][0] + grads[4 * n + 2 * half], sums[n][1] + grads[4 * n + 2 * half + 1]};
+        const Vector<float, 2> pair = {sums[n][0] + grads[Tile::OWN_OF_8 * n + 2 * r], sums[n][1] + grads[Tile::OWN_OF_8 * n + 2 * r + 1]};
         if (8 * n < end) store_vector(first + 8 * n, convert<MaskGrad>(pair));
       }
     }
@@ -156,13 +159,13 @@ template <class Tiles, class MaskGrad> struct QueryGrad {
   DEVICE void pin_sums() { pin_all(query_grad); }
 
   DEVICE void finish(const Place& at) {
-    UNROLLED for (int half = 0; half < 2; ++half)
-      if (const int row = Tile::own_row(at, half); row < p.rows && lane_index() % 4 == 0) {
+    UNROLLED for (int r = 0; r < Tile::OWN_ROWS; ++r)
+      if (const int row = Tile::own_row(at, r); row < p.rows && lane_index() % 4 == 0) {
         const auto statistic = [&](int which) -> float& { return own.statistics.row(at.batch, at.head, which)[row]; };
-        statistic(SHIFT) = shift(half), statistic(DELTA) = delta[half];
-        if constexpr (Tile::MASKED) statistic(REST) = rest(half);
+        statistic(SHIFT) = shift(r), statistic(DELTA) = delta[r];
+        if constexpr (Tile::MASKED) statistic(REST) = rest(r);
       }
-    Tile::lay_out(query_grad, {p.scale, p.scale}, resident);
+    Tile::lay_out(query_grad, [&](int) { return p.scale; }, resident);
   }
 };
 
@@ -172,36 +175,32 @@ template <class Tiles> struct KeyGrad {
   static constexpr int RESIDENT = 2, SUMS = 2, MOST_STAGES = 4, STATISTICS_BYTES = (2 + Tile::MASKED) * Tile::TILE_N * sizeof(float);
   static constexpr bool READS_OUTPUT = false;
   struct Shared { float statistics[MOST_STAGES][2 + 2 * Tile::MASKED][Tile::TILE_N]; };  // an even count keeps them aligned
-  struct Params { TensorMap statistics; };
+  struct Params { typename Tile::Team::Statistics statistics; };
 
-  const Operands& p;
+  const typename Tile::Given& p;
   const Params& own;
   u32 resident;
   typename Tile::Sums key_grad, value_grad;
   typename Tile::Weights weights, weight_grads;
 
-  static DEVICE void load_statistics(const Operands& p, const Params& own, const TmaPipeline& streamed, const Place& at) {
-    const int start[] = {at.column, 0, at.batch * p.query_heads + at.query_head};
-    tma_load(streamed.base + streamed.stage * u32(sizeof(Shared) / MOST_STAGES), own.statistics, streamed.full_barrier(), start);
-  }
   DEVICE void start(const Place&) {}
   DEVICE void multiply(Scores& scores, u32 stage) const { scores.multiply(resident, stage); }
 
-  template <int PENDING> DEVICE void weigh(Scores& scores, const TmaPipeline& streamed, const Place& at) {
+  template <int PENDING, class Stream> DEVICE void weigh(Scores& scores, const Stream& streamed, const Place& at) {
     auto& [values, grads] = scores;
     const auto& statistics = reinterpret_cast<const Shared*>(shared_memory())->statistics[streamed.stage];
-    const auto of_columns = [&](int which, int i) { return load_vector<2>(statistics[which] + accumulator_column(i, lane_index())); };
+    const auto of_columns = [&](int which, int i) { return load_vector<2>(statistics[which] + accumulator_column(i / Tile::FRAGMENTS, lane_index())); };
     const auto is_kept = Tile::dropout(p, at);
-    wgmma_wait<PENDING + 1>(), pin_all(values);
+    Tile::template wait<PENDING + 1>(), pin_all(values);
     Tile::mask(values, p, streamed.data(), at);
-    UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
+    UNROLLED for (int first = 0; first < Tile::SCORES; first += Tile::OWN_OF_8) {
       const Vector<float, 2> shift = of_columns(SHIFT, first), rest = of_columns(Tile::MASKED ? REST : SHIFT, first);
-      UNROLLED for (int i = first; i < first + 4; ++i) values[i] = Tile::exp_of_score(values[i], shift[i % 2], rest[i % 2], p);
+      UNROLLED for (int i = first; i < first + Tile::OWN_OF_8; ++i) values[i] = Tile::exp_of_score(values[i], shift[i % 2], rest[i % 2], p);
     }
-    pin_all(values), end_arithmetic(streamed), wgmma_wait<PENDING>(), pin_all(grads);
-    UNROLLED for (int first = 0; first < Tile::SCORES; first += 4) {
+    pin_all(values), Tile::Team::end_arithmetic(streamed), Tile::template wait<PENDING>(), pin_all(grads);
+    UNROLLED for (int first = 0; first < Tile::SCORES; first += Tile::OWN_OF_8) {
       const Vector<float, 2> delta = of_columns(DELTA, first);
-      UNROLLED for (int i = first; i < first + 4; ++i) {
+      UNROLLED for (int i = first; i < first + Tile::OWN_OF_8; ++i) {
         const bool kept = is_kept(i);
         grads[i] = values[i] * ((!Tile::DROPS ? grads[i] : kept ? grads[i] * p.kept_scale : 0) - delta[i % 2]);
         if (!kept) values[i] = 0;
@@ -216,8 +215,8 @@ template <class Tiles> struct KeyGrad {
   DEVICE void pin_sums() { pin_all(key_grad), pin_all(value_grad); }
 
   DEVICE void finish(const Place&) {
-    Tile::lay_out(key_grad, {p.scale, p.scale}, resident);
-    Tile::lay_out(value_grad, {p.kept_scale, p.kept_scale}, resident + Tile::RESIDENT_BYTES);
+    Tile::lay_out(key_grad, [&](int) { return p.scale; }, resident);
+    Tile::lay_out(value_grad, [&](int) { return p.kept_scale; }, resident + Tile::RESIDENT_BYTES);
   }
 };
 }  // namespace attention

@@ -8,11 +8,11 @@ from minidl.core.dtypes import bfloat16, float16, float32
 from minidl_cupy.device.cubins import compile_kernel
 from minidl_cupy.device.kernel import Pointer
 from minidl_cupy.kernels.attention.dispatch import best_choice, choices, mask_grad_slots
+from minidl_cupy.kernels.attention.passes import PASSES
 from minidl_cupy.kernels.attention.problem import AttentionProblem, Gradients, Heads
 from tests.minidl_cupy.kernels.conv.fused import FULL_HOPPER
 from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
 
-PASSES = ("forward", "query_grad", "key_grad")
 MASKS = (None, "fixed", "own gradient", "summed gradient")
 
 
@@ -33,7 +33,7 @@ def make_problem(width, mask=None, drops=False, dtype=bfloat16, batch=64, tokens
 def test_every_variant_has_a_plan_that_fits(width):
     for mask, drops, kind in product(MASKS, (False, True), PASSES):
         found = list(choices(make_problem(width, mask, drops), FULL_HOPPER, kind))
-        assert found and all(FULL_HOPPER.blocks_that_fit(x.launch.shared_bytes) >= x.schedule.blocks for x in found)
+        assert found and all(FULL_HOPPER.blocks_that_fit(x.launch.shared_bytes) >= x.blocks for x in found)
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(4096, 56), (64, 200), (2, 4096)])

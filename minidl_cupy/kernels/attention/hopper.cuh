@@ -8,18 +8,58 @@
 //               registers. Without it, only other warpgroups keep the tensor cores busy meanwhile.
 //   Bound by    memory up to a few hundred tokens, and then by the tensor cores and the exponentials.
 #pragma once
-#include <kernels/attention/tiles.cuh>
-#include <kernels/kit/scheduler.cuh>
+#include <kernels/attention/passes.cuh>
+#include <kernels/kit/pipelines.cuh>
 
 namespace attention {
 
-template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
+template <int WARPGROUPS> struct WgmmaTeams {
+  static constexpr int COUNT = WARPGROUPS, ROWS = WGMMA_M, FRAGMENTS = 1;
+  // A step is 1, or 0 where the operand is broadcast.
+  struct Source {
+    TensorMap map;
+    int row_step, head_step, batch_step;
+  };
+  using Statistics = TensorMap;
+
+  static DEVICE int warp_row() { return wgmma_warp_row(); }
+  template <int PITCH> static DEVICE u64 descriptor(u32 address, u32 leading_bytes = 16) {
+    constexpr u32 STRIDE = 8 * PITCH >> 4, SWIZZLE = (PITCH == ROW_BYTES ? 1u : 2u) << 30;
+    return u64(STRIDE | SWIZZLE) << 32 | u32(make_descriptor(address, leading_bytes));
+  }
+  // Each product is one group of wgmmas.
+  template <class Tile> static DEVICE void multiply(typename Tile::Scores& scores, u32 resident, u32 streamed) {
+    using T = typename Tile::T;
+    const u64 a = descriptor<Tile::PITCH>(resident), b = descriptor<Tile::PITCH>(streamed);
+    const auto along = [](int k, int rows) { return k / Tile::PANEL * rows * Tile::PITCH + k % Tile::PANEL * 2; };
+    wgmma_fence();
+    wgmma<T, false, false, false>(scores, a, b);
+    UNROLLED for (int k = 16; k < Tile::WIDTH; k += 16)
+      wgmma<T, false, false>(scores, advance_descriptor(a, along(k, Tile::TILE_M)), advance_descriptor(b, along(k, Tile::TILE_N)));
+    wgmma_commit();
+  }
+  template <class Tile> static DEVICE void accumulate(typename Tile::Sums& sums, const typename Tile::Weights& weights, u32 streamed) {
+    const u64 b = descriptor<Tile::PITCH>(streamed, Tile::TILE_N * Tile::PITCH);
+    wgmma_fence();
+    UNROLLED for (int k = 0; k < Tile::TILE_N / 16; ++k)
+      wgmma_from_registers<typename Tile::T>(sums, weights[k], advance_descriptor(b, 16 * k * Tile::PITCH));
+    wgmma_commit();
+  }
+  template <int PENDING> static DEVICE void wait() { wgmma_wait<PENDING>(); }
+  // ptxas lifts a wait for wgmmas above the arithmetic that should overlap them, unless a branch lies between. Waiting
+  // again for a stage that is full already is such a branch.
+  static DEVICE void end_arithmetic(const TmaPipeline& streamed) { streamed.consumer_wait(); }
+  static DEVICE void store_matrices(u32 row, const u32 (&four)[4]) { stmatrix<false>(row, four); }
+};
+
+template <class Pass, int BLOCKS, bool OVERLAP> struct HopperBlock {
   using Tile = typename Pass::Tile;
-  static constexpr int CONSUMER_WARPS = 4 * Tile::CONSUMERS, WARPGROUPS = Tile::CONSUMERS + 1;
+  using Source = typename Tile::Team::Source;
+  static constexpr int CONSUMERS = Tile::Team::COUNT, CONSUMER_WARPS = 4 * CONSUMERS, WARPGROUPS = CONSUMERS + 1;
   static constexpr int THREADS = WARPGROUPS * WARPGROUP, MIN_BLOCKS = BLOCKS, MOST_STAGES = Pass::MOST_STAGES;
   static constexpr int FIRST_REGISTERS = 64 / (WARPGROUPS * BLOCKS) * 8;
-  static constexpr int CONSUMER_REGISTERS = (WARPGROUPS * FIRST_REGISTERS - 24) / Tile::CONSUMERS / 8 * 8;
-  static constexpr int PRODUCER_REGISTERS = WARPGROUPS * FIRST_REGISTERS - Tile::CONSUMERS * CONSUMER_REGISTERS;
+  static constexpr int CONSUMER_REGISTERS = (WARPGROUPS * FIRST_REGISTERS - 24) / CONSUMERS / 8 * 8;
+  static constexpr int PRODUCER_REGISTERS = WARPGROUPS * FIRST_REGISTERS - CONSUMERS * CONSUMER_REGISTERS;
   static constexpr int RESIDENT_BYTES = Pass::RESIDENT * Tile::RESIDENT_BYTES;
 
   // The stages follow it.
@@ -29,37 +69,14 @@ template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
     StageBarriers laid_out[MOST_STAGES];  // uses the `full` ones
   };
   struct Params {
-    Operands operands;
+    typename Tile::Given operands;
     typename Pass::Params own;
     TensorMap results[Pass::SUMS];
     PersistentScheduler scheduler;
-    FastDivmod units, heads;  // a unit is a work tile, or if causal a long one and a short one
+    FastDivmod units, heads;
     int last_tile;
     StageLayout resident, streamed;
   };
-
-  // BY_KEYS goes backwards, so it starts with what the pass before it has left in L2.
-  template <class Visit> static DEVICE void for_each_tile(const Params& p, Visit visit) {
-    p.scheduler.for_each(blockIdx.x, [&](int index) {
-      if (Tile::BY_KEYS) index = p.scheduler.work_tiles - 1 - index;
-      const int unit = p.units.divmod(index), head = p.heads.divmod(index);
-      NOT_UNROLLED for (int tile = p.operands.causal ? p.last_tile - unit : unit;; tile = unit) {
-        visit(Place{tile * Tile::TILE_M, 0, head, head, index});
-        if (tile == unit) break;
-      }
-    });
-  }
-  // The steps that `count` rows from `row` on need: at least one. BY_KEYS has a step for each query head of the group.
-  static DEVICE KRange steps_of(const Operands& p, int row, int count) {
-    const int all = ceil_div(p.columns, Tile::TILE_N);
-    if (Tile::BY_KEYS) return {p.causal ? min(row / Tile::TILE_N, all - 1) * p.group.value : 0, all * p.group.value};
-    return {0, p.causal ? min(ceil_div(row + count, Tile::TILE_N), all) : all};
-  }
-  static DEVICE Place at_step(const Operands& p, Place at, int step) {
-    if (Tile::BY_KEYS) at.query_head = at.head * p.group.value + p.group.divmod(step);
-    at.column = step * Tile::TILE_N;
-    return at;
-  }
 
   static DEVICE u32 laid_out_barrier(const TmaPipeline& resident) { return resident.full_barrier() + 2 * sizeof(SharedStorage::resident); }
 
@@ -76,29 +93,47 @@ template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
 
     if (warp >= CONSUMER_WARPS) {
       setmaxnreg_dec<PRODUCER_REGISTERS>();
-      if (warp == CONSUMER_WARPS) for_each_tile(p, [&](Place at) { produce(p, resident, streamed, at); });
-      if (warp == CONSUMER_WARPS + 1) for_each_tile(p, [&](Place at) { store(p, resident, at); });
+      if (warp == CONSUMER_WARPS) Tile::for_each_tile(p, [&](Place at) { produce(p, resident, streamed, at); });
+      if (warp == CONSUMER_WARPS + 1) Tile::for_each_tile(p, [&](Place at) { store(p, resident, at); });
     } else {
       setmaxnreg_inc<CONSUMER_REGISTERS>();
-      for_each_tile(p, [&](Place at) { consume(p, resident, streamed, at, warp / 4 * WGMMA_M); });
+      Tile::for_each_tile(p, [&](Place at) { consume(p, resident, streamed, at, warp / 4 * WGMMA_M); });
     }
+  }
+
+  template <int ROWS, int COUNT = Tile::PANELS, int STEP = Tile::PANEL>
+  static DEVICE void load(const Source& source, u32 target, u32 barrier, int batch, int head, int row, int column = 0) {
+    UNROLLED for (int panel = 0; panel < COUNT; ++panel) {
+      const int at[] = {column + panel * STEP, row * source.row_step, head * source.head_step, batch * source.batch_step};
+      tma_load(target + panel * ROWS * STEP * 2, source.map, barrier, at);
+    }
+  }
+  static DEVICE void load_stage(const typename Tile::Given& p, u32 stage, u32 barrier, const Place& at) {
+    const int head = Tile::BY_KEYS ? at.query_head : p.group.divide(at.head);
+    UNROLLED for (int i = 0; i < 2; ++i) load<Tile::TILE_N>(p.streamed[i], stage + i * Tile::STREAMED_BYTES, barrier, at.batch, head, at.column);
+    const int query = Tile::BY_KEYS ? at.column : at.row, key = Tile::BY_KEYS ? at.row : at.column;
+    if constexpr (Tile::MASKED) load<Tile::MASK_ROWS, Tile::MASK_PANELS, 64>(p.mask, stage + Tile::MASK_AT, barrier, at.batch, at.query_head, query, key);
+  }
+  static DEVICE void load_statistics(const Params& p, const TmaPipeline& streamed, const Place& at) {
+    const int start[] = {at.column, 0, at.batch * p.operands.query_heads + at.query_head};
+    tma_load(streamed.base + streamed.stage * u32(sizeof(typename Pass::Shared) / MOST_STAGES), p.own.statistics, streamed.full_barrier(), start);
   }
 
   static DEVICE void produce(const Params& p, TmaPipeline& resident, TmaPipeline& streamed, const Place& at) {
     resident.produce<true>(RESIDENT_BYTES, [&](u32 stage, u32 barrier) {
       UNROLLED for (int i = 0; i < Pass::RESIDENT; ++i)
-        Tile::template load<Tile::TILE_M>(p.operands.resident[i], stage + i * Tile::RESIDENT_BYTES, barrier, at.batch, at.head, at.row);
+        load<Tile::TILE_M>(p.operands.resident[i], stage + i * Tile::RESIDENT_BYTES, barrier, at.batch, at.head, at.row);
     });
     if constexpr (Pass::READS_OUTPUT)
       streamed.produce<true>(Tile::RESIDENT_BYTES, [&](u32 stage, u32 barrier) {
-        Tile::template load<Tile::TILE_M>(p.own.output, stage, barrier, at.batch, at.head, at.row);
+        load<Tile::TILE_M>(p.own.output, stage, barrier, at.batch, at.head, at.row);
       });
-    const KRange steps = steps_of(p.operands, at.row, Tile::TILE_M);
+    const KRange steps = Tile::steps_of(p.operands, at.row, Tile::TILE_M);
     NOT_UNROLLED for (int step = steps.begin; step < steps.end; ++step)
       streamed.produce<true>(Tile::STAGE_BYTES + Pass::STATISTICS_BYTES, [&](u32 stage, u32 barrier) {
-        const Place place = at_step(p.operands, at, step);
-        Tile::load_stage(p.operands, stage, barrier, place);
-        if constexpr (Tile::BY_KEYS) Pass::load_statistics(p.operands, p.own, streamed, place);
+        const Place place = Tile::at_step(p.operands, at, step);
+        load_stage(p.operands, stage, barrier, place);
+        if constexpr (Tile::BY_KEYS) load_statistics(p, streamed, place);
       });
   }
 
@@ -121,14 +156,14 @@ template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
   }
 
   static DEVICE void consume(const Params& p, TmaPipeline& resident, TmaPipeline& streamed, Place at, int own_m) {
-    const KRange all = steps_of(p.operands, at.row, Tile::TILE_M);
+    const KRange all = Tile::steps_of(p.operands, at.row, Tile::TILE_M);
     at.row += own_m;
     const auto hand_over = [&] { release(laid_out_barrier(resident)), resident.advance(); };
     const auto skip = [&](int count) {
       NOT_UNROLLED for (; count > 0; --count) streamed.consumer_wait(), release(streamed.empty_barrier()), streamed.advance();
     };
     if (at.row >= p.operands.rows) return resident.consumer_wait(), hand_over(), skip(Pass::READS_OUTPUT + all.end - all.begin);
-    const KRange steps = steps_of(p.operands, at.row, WGMMA_M);
+    const KRange steps = Tile::steps_of(p.operands, at.row, WGMMA_M);
     Pass pass{p.operands, p.own, resident.data() + own_m * Tile::PITCH};
     pass.start(at);
     resident.consumer_wait();
@@ -147,8 +182,8 @@ template <class Pass, int BLOCKS, bool OVERLAP> struct Block {
       typename Pass::Scores scores;
       streamed.consumer_wait();
       pass.multiply(scores, streamed.data());
-      const Place place = at_step(p.operands, at, step);
-      if (overlaps) issue_held(), pass.template weigh<Pass::SUMS>(scores, streamed, place), end_arithmetic(streamed), retire_held();
+      const Place place = Tile::at_step(p.operands, at, step);
+      if (overlaps) issue_held(), pass.template weigh<Pass::SUMS>(scores, streamed, place), Tile::Team::end_arithmetic(streamed), retire_held();
       else pass.template weigh<0>(scores, streamed, place);
       pass.round(scores);
       held = streamed.data(), held_barrier = streamed.empty_barrier(), streamed.advance();
