@@ -1,4 +1,4 @@
-"""Runs the ResNet, photo, tuning, GAN, U-Net and backend-swapping examples, small, on scikit-learn's digits."""
+"""Runs the examples that train or use a model, small, on scikit-learn's digits."""
 
 import importlib
 import re
@@ -113,6 +113,12 @@ def test_the_gan_learns_where_the_ink_goes(run, digits):
     run("dcgan", "--steps 80 --width 8 --batch-size 16")
     samples = np.array(Image.open("dcgan.png").convert("L")).reshape(8, 28, 8, 28)
     assert np.corrcoef(samples.mean((0, 2)).ravel(), digits.train_images.mean(0).ravel())[0, 1] > 0.7
+
+
+def test_the_diffusion_model_learns_where_the_ink_goes(run, digits):
+    run("diffusion", "--steps 40 --width 4 --batch-size 4 --sampling-steps 2")
+    samples = np.array(Image.open("diffusion.png").convert("L")).reshape(6, 28, 10, 28)
+    assert np.corrcoef(samples.mean((0, 2)).ravel(), digits.train_images.mean(0).ravel())[0, 1] > 0.5
 
 
 def test_the_unet_learns_to_find_the_ink(run):
