@@ -145,10 +145,17 @@ def run_sweeps():
     """The generated kernels that no training step needs."""
     import minidl
 
+    def layer_norm_gradients(x):
+        weight = minidl.randn(x.shape[1], requires_grad=True)
+        minidl.nn.functional.layer_norm(x.requires_grad_(), weight.shape, weight).backward(x.detach())
+        return x.grad + weight.grad
+
     x, index = minidl.randn(37, 300), minidl.randint(0, 37, (50, 300))
     for name, compute in {
         "transposing": lambda: x.T + minidl.ones(300, 37),
         "reducing": lambda: x.sum(0) + x.amax(1).sum() + x.argmax(),
+        "rows of a warp": lambda: x[:, :40].softmax(1),
+        "rows of a block": lambda: layer_norm_gradients(minidl.randn(37, 776)),
         "sorting": lambda: x.sort(1).values,
         "scanning": lambda: x.cumsum(1),
         "indexing": lambda: x.scatter_add(0, index, x.gather(0, index)),
