@@ -13,5 +13,7 @@ def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tupl
     """AOTAutograd's `partition_fn`. PyTorch's own makes the cut, once the graph suits minidl's kernels."""
     for apply_pass in (*saving.PASSES, attention.save_noise):
         apply_pass(joint.graph)
-    with functorch_settings(cse=False):  # which would import all of Inductor, for a second or two
+    # CSE would import all of Inductor, for a second or two. Our kernels compute a value again
+    # however far apart its uses lie.
+    with functorch_settings(cse=False, ban_recompute_used_far_apart=False):
         return min_cut_partition(joint, inputs, **options)

@@ -93,3 +93,15 @@ def test_a_16_bit_norm_saves_its_statistics_unrounded():
     torch.compile(nn.BatchNorm1d(64), backend="minidl")(x).backward(torch.randn_like(x))
     gradient = x.grad.float()
     assert (gradient.sum(0).abs() <= gradient.abs().sum(0) * torch.finfo(torch.bfloat16).eps).all()
+
+
+def test_a_product_with_a_reductions_result_is_computed_again():
+    """As in ConvNeXt-V2's global response normalization."""
+
+    def call(net, x):
+        x = nn.functional.gelu(net[0](x))
+        norms, weight = x.norm(2, (2, 3), keepdim=True), net[0].bias.view(8, 1, 1)
+        return net[1](x + torch.addcmul(weight, weight, x * (norms / norms.mean(1, keepdim=True))))
+
+    saved = saved_and_checked(nn.ModuleList([nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)]), call)
+    assert saved.count((8, SHAPE)) == 2  # the first convolution's result and the second's input
