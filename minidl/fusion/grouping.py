@@ -8,13 +8,15 @@ stored only once a later group decides to load it.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import Check, MaxPool, Pointwise, Reduce, Scatter
 from minidl.core.program import Value
-from minidl.core.spec import Shape
+from minidl.core.spec import Shape, Spec
 from minidl.fusion.chains import RowsAhead
 from minidl.fusion.cut import Choice, Knowledge, choose_cut, loads_of, nodes_of, total_cost
 from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
 from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes, rank_of
+from minidl.fusion.nesting import can_nest, with_inner_sums_first
 from minidl.fusion.normalize import NormalProgram
 
 MAX_LAZY_VALUES = 64  # behind one value; this bounds a kernel's length, and the depth of every recursion here
@@ -122,14 +124,18 @@ class _Grouper:
         if results[0].spec.size > 1 and root.value.spec.size in sizes:
             self.hoist(root, rank_of(shape) + 1, set())  # as sums for each sample, which the input's gradient needs too
         alone = self.cut_alone(root, shape)
-        hosts = (
-            host
-            for host in self.hosts(root, shape, alone)
-            if host.part is host.part.draft.body and host.part.draft.can_reduce(primitive, reduced(host.axes))
-        )
+        bodies = [host for host in self.hosts(root, shape, alone) if host.part is host.part.draft.body]
+        hosts = (host for host in bodies if host.part.draft.can_reduce(primitive, reduced(host.axes)))
         if primitive.op == "sum":
             hosts = (host for host in hosts if not self.rows_ahead.will_take(results[0], host.part.draft))
-        part, axes, choice = _best(hosts) or (self.start(shape).body, own_axes(shape), alone)
+        best = _best(hosts)
+        if inner := self.inner_axes(primitive, shape, bodies, best.choice if best else alone):
+            first = Reduce("sum", inner, compute_dtype(primitive.dtype))
+            partial = Value(*first.infer(Spec(shape, root.value.spec.dtype)))
+            self.reduce(first, operand, (partial,))
+            self.reduce(primitive, Operand.of(partial), results)
+            return
+        part, axes, choice = best or (self.start(shape).body, own_axes(shape), alone)
         self.extend(part, choice)
         draft = part.draft
         draft.reduced_axes = reduced(axes)
@@ -138,6 +144,16 @@ class _Grouper:
         draft.reductions.append(Reduction(primitive, root.through(axes), accesses))
         for access in accesses:
             self.hold(draft.finale, access)
+
+    def inner_axes(self, primitive: Reduce, shape: Shape, bodies: list[Host], direct: Choice) -> tuple[int, ...]:
+        """Those of a group that reduces fewer axes than this sum, and could start it for less than `direct` costs."""
+        for part, axes, choice in bodies:
+            draft = part.draft
+            inner = tuple(own for own, axis in enumerate(axes) if axis in draft.reduced_axes)
+            is_cheaper = round(total_cost(choice)) < round(total_cost(direct))
+            if is_cheaper and can_nest(primitive, shape, inner) and draft.can_reduce(primitive, draft.reduced_axes):
+                return inner
+        return ()
 
     def pool(self, step: Step) -> None:
         root, shape = step.operands[0]
@@ -265,7 +281,7 @@ class _Grouper:
 def form_groups(program: NormalProgram) -> list[Unit]:
     """The program's groups, and its steps that join none. They are not in an order that can run yet."""
     grouper = _Grouper(program)
-    for step in program.steps:
+    for step in with_inner_sums_first(program.steps):
         grouper.visit(step)
     drafts = [unit for unit in grouper.units if isinstance(unit, Draft)]
     for draft in drafts:

@@ -17,7 +17,8 @@ from minidl.fusion.normalize import NormalProgram, copy_of
 # Casts of weights that are no outputs take memory for longer if they run first.
 MOST_EARLY_BYTES = 64 << 20
 MOST_LAST_REDUCTIONS = 8
-SMALL_ELEMENTS = 1 << 17  # an array of no more may live longer, for its kernel to share a launch
+# An array of no more elements may be reduced later, or be made earlier, to share a launch.
+MOST_LATE_ELEMENTS, MOST_EARLY_ELEMENTS = 1 << 19, 1 << 17
 FEWEST_SMALL_MAPS = 3  # that are worth a launch at the start
 
 
@@ -40,7 +41,7 @@ def _is_cast_of(unit: Unit, values: Container[Value]) -> bool:
 def _is_small_map(unit: Unit) -> bool:
     if not isinstance(unit, Group) or unit.anchor or unit.reductions or unit.can_fail:
         return False
-    return math.prod(unit.shape) <= SMALL_ELEMENTS
+    return math.prod(unit.shape) <= MOST_EARLY_ELEMENTS
 
 
 def _topological(children: list[set[int]], done: Container[int] = ()) -> list[int]:
@@ -117,7 +118,7 @@ class _Schedule:
                 can_wait = isinstance(unit.primitive, View | Concat)
             else:
                 largest = max((value.spec.size for value in unit.stores), default=0)
-                largest = max(largest, SMALL_ELEMENTS) if unit.reductions else largest
+                largest = max(largest, MOST_LATE_ELEMENTS) if unit.reductions else largest
                 can_wait = unit.anchor is None and all(
                     value.spec.size <= largest or value not in self.makers or self.readers[self.owner(value)] & found
                     for value in unit.reads

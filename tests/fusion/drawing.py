@@ -23,7 +23,7 @@ from minidl.core.primitives import (
 from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
 
-SHAPES = [(2, 8, 4, 4), (3, 8, 5, 2), (40, 8), (6, 5), (2, 3, 4)]
+SHAPES = [(2, 8, 4, 4), (3, 4, 6, 6), (3, 8, 5, 2), (40, 8), (6, 5), (2, 3, 4)]
 ROW_SHAPES = [(70, 24), (3, 5, 197), (11, 776), (2, 16, 3, 4), (3, 2056), (9, 9), (1, 40)]
 FLOATS = [dtypes.float32, dtypes.bfloat16]
 LARGEST = 16  # products and sums are clamped to this, which keeps all whole numbers exact in bfloat16
@@ -37,7 +37,14 @@ class Drawing:
         self.values = list(self.inputs)
         self.moves = [self.binary] * 5 + [self.select, self.cast, self.reduce, self.reduce, self.centre, self.permute]
         self.moves += [self.reshape, self.slice_and_pad, self.concat, self.gather, self.pool, self.pool]
-        self.moves += [self.between_reshapes, self.late_mask, self.late_mask, self.normalize, self.normalize]
+        self.moves += [
+            self.between_reshapes,
+            self.late_mask,
+            self.late_mask,
+            self.normalize,
+            self.normalize,
+            self.nested_sums,
+        ]
         self.moves += [self.convolve] * 3 * convolves
 
     def pick(self, choices):
@@ -98,6 +105,17 @@ class Drawing:
         for summed in self.pick([(), (x,), (source, x)]) if others else ():
             self.wanted.append(self.add(Reduce("sum", others, dtypes.float32), summed))
         return x
+
+    def nested_sums(self, x):
+        """Sums over fewer and more axes of values that share their operands, in either order."""
+        rank = len(x.spec.shape)
+        pairs = [
+            (x, tuple(range(rank))[-2:]),
+            (self.binary(x), tuple(axis for axis in range(rank) if axis != 1 or rank < 4)),
+        ]
+        for summed, axes in self.draw(st.permutations(pairs)):
+            self.wanted.append(self.add(Reduce("sum", axes, dtypes.float32), summed))
+        return self.binary(x)
 
     def permute(self, x):
         return self.add(Permute(tuple(self.draw(st.permutations(range(len(x.spec.shape)))))), x)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import minidl
 from minidl import nn
 from minidl.core import dtypes
-from minidl.core.primitives import Conv, ConvInputGrad, Matmul, MaxPool, Permute, Pointwise
+from minidl.core.primitives import Conv, ConvInputGrad, Matmul, MaxPool, Permute, Pointwise, Reduce
 from minidl.fusion import Group, fuse
 from minidl.numpy_backend import NumpyBackend
 from minidl.testing.checks import ProgramBuilder
@@ -154,6 +154,16 @@ def test_a_product_that_is_only_wanted_transposed_is_computed_so(is_used_as_it_i
     (group,) = anchored(fuse(program), Matmul)
     assert group.shape == ((2, 3, 5) if is_used_as_it_is else (2, 5, 3))
     assert_fused_agrees(program, arrays)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_sum_over_more_axes_starts_in_the_pass_of_one_over_fewer(order):
+    x = np.arange(np.prod(ACTIVATION), dtype=np.float32).reshape(ACTIVATION)
+    node = ProgramBuilder(x)
+    pairs = [(node.inputs[0], (2, 3)), (node(Pointwise("neg", dtypes.float32), node.inputs[0]), (0, 2, 3))]
+    program = node.build(*(node(Reduce("sum", axes, dtypes.float32), value) for value, axes in pairs[::order]))
+    assert passes(fuse(program)) == 1
+    assert_fused_agrees(program, [x])
 
 
 def test_max_pool_normalizes_its_own_input_and_its_gradient_is_never_stored():
