@@ -193,7 +193,7 @@ def recompute_group_norms(graph: Graph) -> None:
         is_cast = kept.target is aten._to_copy.default and why_unsupported(kept) is None
         output = _uncopied(kept.args[0]) if is_cast else kept
         norm = output.all_input_nodes[0] if output.target is operator.getitem and output.args[1] == 0 else None
-        if norm not in norms or _is_checkpointed(norm) or written.intersection(norm.args[:3]):
+        if norm is None or norm not in norms or _is_checkpointed(norm) or written.intersection(norm.args[:3]):
             continue
         results, is_rounded_twice = _results(norm), is_cast and output.meta["val"].element_size() < 4
         if {1, 2} <= results.keys() and results[1].meta["val"].element_size() >= 4 and not is_rounded_twice:
