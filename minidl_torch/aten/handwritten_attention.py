@@ -52,11 +52,10 @@ def _mask(terms: Sequence[_Term], query: Tensor, keys: int, windows: int) -> Ten
     return total.expand(query.shape[0] // windows, windows, *query.shape[1:-1], keys).flatten(0, 1)
 
 
-def attend(
-    query: Tensor, keys: Tensor, value: Tensor, terms: Sequence[_Term], dtype: torch.dtype, *settings: Any
-) -> Tensor:
+def attend(query: Tensor, keys: Tensor, value: Tensor, terms: Sequence[_Term], gain: Any, *settings: Any) -> Tensor:
     """`keys` is transposed, as the first product takes it. The result is contiguous, as the second one's is."""
-    (scale, p, windows), (query, key, value) = settings, (x.to(dtype) for x in (query, keys.mT, value))
+    dtype, scale, p, windows = settings
+    query, key, value = (x.to(dtype) for x in (query if gain is None else query * gain, keys.mT, value))
     mask = _mask(terms, query, key.shape[-2], windows) if terms else None
     operands = [x if x is None or x.ndim == 4 else x.unsqueeze(1) for x in (query, key, value, mask)]
     output = aten._scaled_dot_product_efficient_attention(*operands, True, p, scale=scale)[0]
@@ -92,6 +91,7 @@ class _Match:
     last: Node
     inner: list[Node] = field(default_factory=list)
     terms: list[_Term] = field(default_factory=list)
+    gain: Node | None = None  # a tensor that scales whole rows of the first product, as Swin V2 learns one
     scale: float = 1.0
     p: float = 0.0
     windows: int | None = None
@@ -137,12 +137,19 @@ class _Match:
                 node, self.scale = scaled[0], self.scale * scaled[1]
             elif _is_call(node, _CASTS) or (_is_call(node, _VIEWS) and example_of(node.args[0]).dtype is dtype):
                 node = node.args[0]
+            elif not is_split and self.is_gain(node):
+                node, self.gain = node.args
             elif (term := self.added(node)) and example_of(node.args[0]).shape == found:
                 self.terms.append((term, self.scale, is_split))
                 node = node.args[0]
             else:
                 return None
         return None
+
+    def is_gain(self, node: Node) -> bool:
+        scores, gain = _operands(node, _FACTORS) or (None, None)
+        is_of_rows = is_plain(example_of(gain)) and example_of(gain).shape[-1:] in ((), (1,))
+        return is_of_rows and bool(_operands(scores, _PRODUCTS)) and example_of(gain).device == example_of(node).device
 
     def added(self, node: Node) -> Any:
         if _is_call(node, ["masked_fill"]) and len(node.args) == 3 and node.args[2] == -math.inf:
@@ -162,7 +169,8 @@ class _Match:
         """The fused call reads its operands later than the first product did."""
         node = min(self.inner)
         while node is not self.last:
-            if node.op != "placeholder" and example_of(node) is None:  # as for a switch of autocast or of grad mode
+            is_known = node.op == "placeholder" or node.target is operator.setitem or example_of(node) is not None
+            if not is_known:  # as for a switch of autocast or of grad mode
                 return False
             node = node.next
         return not any(write_count(example_of(operand)) for operand in operands)
@@ -189,10 +197,10 @@ def fuse_attention(graph: Graph) -> None:
         if (
             example_of(first).dtype is output.dtype
             and _has_kernel(example_of(query), example_of(keys), example_of(value), output)
-            and match.is_undisturbed([query, keys, *(term for term, _, _ in match.terms)])
+            and match.is_undisturbed([query, keys, *filter(None, [match.gain]), *(term[0] for term in match.terms)])
             and not (has_tangents(graph) or autograd_is_compiled())
         ):
-            settings = output.dtype, match.scale, match.p, match.windows or 1
+            settings = match.gain, output.dtype, match.scale, match.p, match.windows or 1
             last.op, last.target, last.args = "call_function", attend, (query, keys, value, match.terms, *settings)
             for node in match.inner:
                 graph.erase_node(node)

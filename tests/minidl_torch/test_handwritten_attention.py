@@ -57,6 +57,12 @@ def causal_and_far_from_zero(q, k, v, bias):
     return (0.3 * (q @ k.mT) + far).masked_fill(hidden(bias), -math.inf).softmax(-1) @ v
 
 
+def with_a_learned_gain(q, k, v, bias):
+    scores, mask = q @ k.mT * (bias[:, :, :1] / 8), torch.zeros_like(bias)
+    mask[:, :, 2] = -100
+    return (scores + mask.clone()).softmax(-1) @ v
+
+
 def one_head(q, k, v, bias):
     return torch.bmm((torch.bmm(q[:, 0], k[:, 0].mT) * 0.3 + bias[0]).softmax(2), v[:, 0, :, :4]).view(-1)
 
@@ -72,6 +78,10 @@ def with_its_weights(q, k, v, bias):
 
 def over_the_queries(q, k, v, bias):
     return (q @ k.mT * 0.3).softmax(-2) @ v
+
+
+def with_a_gain_for_each_key(q, k, v, bias):
+    return (q @ k.mT * (bias[:, :1] / 8)).softmax(-1) @ v
 
 
 def negated(q, k, v, bias):
@@ -125,7 +135,8 @@ def assert_agrees(function, place, batch=2 * WINDOWS, run=None):
 
 
 @pytest.mark.parametrize(
-    "function", [plain, windows, scaled_after_its_bias, causal_and_far_from_zero, one_head, checkpointed]
+    "function",
+    [plain, windows, scaled_after_its_bias, causal_and_far_from_zero, with_a_learned_gain, one_head, checkpointed],
 )
 def test_it_is_fused_and_agrees_with_float32(fused, place, function):
     assert_agrees(function, place)
@@ -145,6 +156,7 @@ def test_it_is_fused_for_a_batch_that_changes(fused, place):
     [
         with_its_weights,
         over_the_queries,
+        with_a_gain_for_each_key,
         negated,
         with_shared_keys,
         with_scores_that_broadcast,
