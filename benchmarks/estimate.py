@@ -121,7 +121,7 @@ def estimate(
     training: bool = True,
     loss: Callable[[Any], torch.Tensor] = _mean_square,
 ) -> Estimate:
-    """Of the forward and backward pass, or of inference. The module is on the CPU, and is left in channels-last."""
+    """Of the forward and backward pass, or of inference with freezing. The CPU module is left in channels-last."""
     make_channels_last(module.train(training))
     inputs = list(map(in_channels_last, inputs))
 
@@ -130,7 +130,7 @@ def estimate(
             return loss(module(*inputs)) if training else module(*inputs)
 
     with dry_run() as card, torch.set_grad_enabled(training):
-        compiled = torch.compile(forward, backend="minidl", dynamic=False)
+        compiled = torch.compile(forward, backend="minidl", dynamic=False, options={"freezing": not training})
         for _ in range(SETTLING_CALLS):
             card.launched.clear()
             result = compiled(*inputs)
@@ -146,7 +146,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     known = f"any of timm's or torchvision's; by default {', '.join(model_zoo.RACED)}"
     parser.add_argument("models", nargs="*", metavar="MODEL", help=known)
-    parser.add_argument("--inference", action="store_true", help="in place of the forward and backward pass")
+    parser.add_argument("--inference", action="store_true", help="with freezing, in place of training")
     parser.add_argument("--batch", type=int, help="by default the model's own in training, and 64 in inference")
     parser.add_argument("--kernels", type=int, default=15, help="how many of the costliest to list")
     parser.add_argument("--describe", action="store_true", help="also print what each kernel computes")

@@ -2,7 +2,7 @@
 
     python -m benchmarks.race [MODEL ...] [--measures training inference-64 inference-1] [--csv race.csv]
 
-Training includes fused AdamW. In inference Inductor has freezing. Results are checked against eager PyTorch first, and
+Training includes fused AdamW. In inference both have freezing. Results are checked against eager PyTorch first, and
 a row that fails has no speed. Each row has a process of its own: they compile side by side, and take turns on the card.
 """
 
@@ -28,8 +28,8 @@ from minidl_cupy.device.batch import usable_cores
 
 TITLES = {
     "training": "A training step with AdamW, ms",
-    "inference-64": "Inference at batch 64, against Inductor with freezing, ms",
-    "inference-1": "Inference at batch 1, against Inductor with freezing, ms",
+    "inference-64": "Inference at batch 64, both with freezing, ms",
+    "inference-1": "Inference at batch 1, both with freezing, ms",
 }
 COLUMNS = ("model", "measure", "batch", *Timing._fields)
 SMALL_BATCH = 4

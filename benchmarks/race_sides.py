@@ -118,7 +118,9 @@ class Race:
             torch.cuda.empty_cache()
 
     def compiled(self, side: str) -> Runner:
-        runner = Runner(self.net, self.batch, torch.compile(_forward, backend=BACKENDS[side], dynamic=False))
+        frozen = {"freezing": True} if side == "backend" and not self.is_training else None  # `run` sets Inductor's
+        forward = torch.compile(_forward, backend=BACKENDS[side], dynamic=False, options=frozen)
+        runner = Runner(self.net, self.batch, forward)
         if self.is_training:
             options = {"fused": True, "capturable": self.device == "cuda"}
             runner.optimizer = torch.optim.AdamW(runner.net.parameters(), LEARNING_RATE, **options)

@@ -19,7 +19,7 @@ class Attending(nn.Module):
 
 
 def test_a_fused_layer_is_one_launch_that_moves_its_operands_once():
-    layer = nn.Sequential(nn.Conv2d(64, 128, 3, padding=1, bias=False), nn.ReLU()).bfloat16()
+    layer = nn.Sequential(nn.Conv2d(64, 128, 3, padding=1, bias=False), nn.ReLU())
     found = estimate(layer, [torch.empty(16, 64, 56, 56, dtype=torch.bfloat16)], training=False)
     (kernel,) = found.kernels
     assert kernel.kind == "Conv" and kernel.nbytes == 2 * (16 * 56 * 56 * (64 + 128) + 128 * 64 * 9)

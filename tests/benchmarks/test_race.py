@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks import model_zoo, race, race_sides
 from benchmarks.processes import Outcome, Turn, outcomes
 from minidl_torch.aten.table import RULES, aten
+from minidl_torch.freezing import Folder
 
 
 def tiny():
@@ -43,9 +44,12 @@ def run(monkeypatch, tmp_path, capsys):
     torch.compiler.reset()
 
 
-def test_rows_are_checked_timed_and_added_to_those_of_an_earlier_run(run):
+def test_rows_are_checked_timed_and_added_to_those_of_an_earlier_run(run, monkeypatch):
     assert run("training")[0] == 0
+    folded, fold = [], Folder.__call__
+    monkeypatch.setattr(Folder, "__call__", lambda self, weights: folded.append(self) or fold(self, weights))
     status, rows, printed = run("inference-1")
+    assert folded
     assert status == 0 and [(row["measure"], row["batch"]) for row in rows] == [("training", "4"), ("inference-1", "1")]
     for row in rows:
         assert f"| {float(row['inductor_ms']) / float(row['backend_ms']):.2f} |" in printed
