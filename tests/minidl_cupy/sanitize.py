@@ -56,6 +56,9 @@ LAYERS = {
     "general": (
         Layer(("stem:",), (6, 40, 38, 3), (32, 7, 7, 3), stride=2),
         Layer(("mma:",), (3, 11, 12, 40), (72, 3, 3, 20), stride=2),
+        Layer(("mma:256x128",), (2, 13, 11, 136), (136, 3, 3, 136), architecture=80),
+        Layer(("-split",), (1, 5, 4, 136), (48, 3, 3, 136), sm_count=108, architecture=80),
+        Layer(("mma:128x128",), (2, 13, 11, 136), (136, 3, 3, 136), "float16", architecture=75),
         Layer(("fma:",), (3, 9, 7, 7), (19, 3, 3, 7), "float64"),
         Layer(("padded:",), (3, 9, 7, 19), (21, 3, 3, 19)),
     ),
@@ -66,6 +69,7 @@ GROUPS = (*LAYERS, "matmul", "attention", "step", "sweeps")
 def run_layers(device, layers):
     """Each plan's values are checked too, once on finite operands and once through its repair of NaN."""
     from minidl.core import dtypes
+    from minidl_cupy.device.capabilities import capabilities_of
     from minidl_cupy.tuning.problem import PASSES
     from tests.minidl_cupy.kernels.conv.harness import check_plan, make_problem, plans_of
     from tests.minidl_cupy.kernels.conv.test_non_finite import check_reach
@@ -73,7 +77,8 @@ def run_layers(device, layers):
     cases = []
     for layer in layers:
         architecture = min(layer.architecture or device.properties.architecture, device.properties.architecture)
-        gpu = replace(device.properties, sm_count=layer.sm_count, architecture=architecture)
+        shared_bytes = min(capabilities_of(architecture).block_shared_bytes, device.properties.shared_bytes)
+        gpu = replace(device.properties, sm_count=layer.sm_count, architecture=architecture, shared_bytes=shared_bytes)
         groups, padding = layer.input_shape[-1] // layer.weight_shape[-1], [r // 2 for r in layer.weight_shape[1:-1]]
         shapes, dtype = (layer.input_shape, layer.weight_shape), getattr(dtypes, layer.dtype)
         for conv_pass in PASSES:

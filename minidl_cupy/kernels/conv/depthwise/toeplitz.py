@@ -71,7 +71,7 @@ def _toeplitz(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue, rows
     if not (block := Block(images, gpu, storage, rows, columns)).resident:
         return None
     # Early loads need registers, and pay where they cover much of a tile. Otherwise a second wave evens the SMs out.
-    has_registers = not gpu.has.extra_registers and not epilogue.is_fused
+    has_registers = gpu.has.tma and not (gpu.has.extra_registers or epilogue.is_fused)  # before TMA they spill too
     early = has_registers and block.thread_loads(storage.Layout) <= (3 if whole_rows else 2)
     grid = block.grid(waves=1 if early or epilogue.gathers_statistics else 2)
     shape = {"R": y.taps, "S": x.taps, "DEPTH": depth, "ACROSS": across, "Band": _TOEPLITZ.Band(panels, low, high)}
@@ -93,7 +93,8 @@ def _hankel(images: ImagePass, gpu: DeviceProperties, rows: int, channels: int) 
     storage = _HANKEL.HankelStorage(ceil_div(y.taps + stacked - 1, _HANKEL.MMA_N), wide, rows, columns, channels)
     block, fragments = Block(images, gpu, storage, rows, columns), storage.M_FRAGMENTS * storage.N_FRAGMENTS
     too_many_accumulators = channels > block.warps and channels // block.warps * fragments > 4
-    if not block.resident or too_many_accumulators:
+    too_many_loads = gpu.has.extra_registers and channels > block.warps
+    if not block.resident or too_many_accumulators or too_many_loads:
         return None
     layouts, grid = (storage.InputLayout, storage.GradientLayout), block.grid()
     early = fragments == 1 and max(map(block.thread_loads, layouts)) == 1

@@ -40,7 +40,7 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
     if geometry.out_channels * dtype.itemsize % _HEADER.VECTOR_BYTES or (problem.splits or 0) > MAX_GRID_Y:
         return
     groups = (geometry.groups, geometry.group_in_channels, geometry.group_out_channels)
-    reading, split_bytes = (_OCTET * dtype.itemsize, uses_tma), partial_bytes(problem)
+    reading, split_bytes, extra = (_OCTET * dtype.itemsize, uses_tma), partial_bytes(problem), gpu.has.extra_registers
     for m_fragments, n_fragments in _WARP_TILES[walk.reuse]:
         warp_m, fragments = m_fragments * _HEADER.MMA_M, walk.reuse * m_fragments * n_fragments
         registers = 4 * fragments + 2 * walk.reuse * n_fragments + 2 * m_fragments + 16 * dtype.itemsize
@@ -50,7 +50,7 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
             stack = _stack(walk, input, gradient, rows, m_fragments, n_fragments)
             common = (walk, channels, (input, gradient), stack, warp_m)
             warps = channels.warps_n * ceil_div(len(walk.taps) * channels.bundle_sources, warp_m)
-            for max_threads, warps_k in block_sizes(registers + 8 * (rows < 7 or not uses_tma), warps):
+            for max_threads, warps_k in block_sizes(registers + max(8 * (rows < 7 or not uses_tma), extra), warps):
                 staging_bytes = warps * warps_k * fragments * _HEADER.StagedFragment.size
                 once = cost(staged_byte=staging_bytes, workspace_byte=split_bytes / channels.n_tiles)
                 yield Workload(*common, max_threads, warps, warps_k, once, staging_bytes)

@@ -50,7 +50,7 @@ class Tiling:
         targets = ceil_div(self.tile_m * x.stride, self.warps * WARP // layer.in_channels)
         self.shared_bytes, self.own_results = storage.size, targets * block.rows * y.stride
         registers = block.held_registers(shape) + 4 * targets + 2 * block.rows * y.stride + _OTHER_REGISTERS
-        self.min_blocks = blocks_by_registers(self.warps, registers)
+        self.min_blocks = min(blocks_by_registers(self.warps, registers), layer.gpu.has.blocks_of(self.warps * WARP))
         resident = min(blocks_per_sm, layer.resident_blocks(self.min_blocks, self.shared_bytes)) * layer.gpu.sm_count
         self.first_row, self.end_row = y.before // y.stride, ceil_div(y.input + y.before, y.stride)
         rows = self.end_row - self.first_row

@@ -22,8 +22,8 @@ class Tiling:
         self.layer, self.patches, self.warps, self.warp_m, self.tile_n = layer, patches, warps, warp_m, tile_n
         self.k_steps = ceil_div(patches.entries * layer.itemsize, _HEADER.K_STEP_BYTES)
         self.n_tiles = ceil_div(layer.out_channels, tile_n)
-        spare = 48 + layer.gpu.has.extra_registers
-        registers = max((warp_m + _HEADER.MMA_M) * tile_n // WARP + spare, 96)
+        registers = max((warp_m + _HEADER.MMA_M) * tile_n // WARP + 48, 96)
+        registers += layer.gpu.has.extra_registers * min(tile_n // 16, 2)
         self.min_blocks = blocks_by_registers(warps, registers + tile_n * layer.epilogue.gathers_statistics)
         # Where every tile can have a block of its own, nothing needs a second stage.
         for stages in (1, 2):

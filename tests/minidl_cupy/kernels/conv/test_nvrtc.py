@@ -47,7 +47,7 @@ def check_reports(kernels, architecture):
     faults = {
         kernel.operation: found
         for kernel, result in zip(kernels, compiled, strict=True)
-        if (found := re.findall(r"\b[1-9]\d* bytes spill stores|C75\d\d", result.log))
+        if (found := re.findall(r"\b[1-9]\d* bytes spill stores|C75\d\d|out of range", result.log))
     }
     assert all(
         "0 bytes spill stores" in result.log
@@ -69,6 +69,23 @@ def test_kernels_compile_with_no_spills_and_no_serialized_mmas(architecture, dty
     kernels = kernels_for(architecture, dtype)
     assert len(kernels) >= 4
     check_reports(kernels, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "conv_pass", "dtype"),
+    [
+        (86, "mnist-first", "input_grad", dtypes.bfloat16),
+        (100, "mnist-first", "forward", dtypes.bfloat16),
+        (100, "1x1-64-256", "weight_grad", dtypes.bfloat16),
+        (100, "convnext-96", "weight_grad", dtypes.bfloat16),
+        (120, "cifar-first", "forward", dtypes.float32),
+    ],
+    ids=str,
+)
+def test_kernels_that_fill_a_hopper_sm_fit_those_of_other_cards(architecture, name, conv_pass, dtype):
+    (layer,) = (layer for layer in table_layers() if layer.name == name)
+    plan = candidate_plans(Problem(conv_pass, layer.geometry, dtype), BY_ARCHITECTURE[architecture])[0]
+    check_reports([plan.launches[0].kernel], architecture)
 
 
 @pytest.mark.parametrize("tail", ["residual", "norm"])
