@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from minidl_cupy.device import cache as disk
 from minidl_cupy.device.capabilities import capabilities_of
 from minidl_cupy.device.headers import included_headers
 from minidl_cupy.device.kernel import Kernel
-from minidl_cupy.device.nvrtc import Answer, Job, nvrtc_version, run_job
+from minidl_cupy.device.nvrtc import Answer, Job, checked, run_job
 from minidl_cupy.device.workers import Workers
 
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
@@ -31,6 +31,13 @@ class Compiled(NamedTuple):
 def source_key(kernel: Kernel) -> str:
     """Changes with the kernel's source and the headers that it includes, and with nothing else."""
     return disk.key_of(kernel.source, *included_headers(kernel.source).values())
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
+    return checked(nvrtc.nvrtcVersion())
 
 
 def target_options(architecture: int, host: int | None = None) -> tuple[str, ...]:

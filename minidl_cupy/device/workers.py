@@ -9,27 +9,37 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 from minidl_cupy.device import nvrtc
-from minidl_cupy.device.nvrtc import Answer, Job, library_path, run_job
+from minidl_cupy.device.nvrtc import Answer, Job, run_job
 
 AT_HOME = 3  # so few compiles wait less for each other than for a process to start
+
+
+def nvrtc_libraries() -> list[str]:
+    """This process's NVRTC, after the library of built-ins that some of its wheels cannot find by themselves."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    path = Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    return [*map(str, path.parent.glob("libnvrtc-builtins.so.*")), str(path)]
 
 
 class _Worker(subprocess.Popen[bytes]):
     def __init__(self) -> None:
         if not sys.executable or hasattr(sys, "frozen"):
             raise OSError("this program has no Python interpreter to start")
+        self.preamble = marshal.dumps(([str(folder) for folder in sys.path], nvrtc_libraries()))
         # In a session of its own, Ctrl-C does not reach it. It ends with its input, and so with this process.
-        command, pipe = [sys.executable, "-I", "-S", nvrtc.__file__, library_path()], subprocess.PIPE
+        command, pipe = [sys.executable, "-I", "-S", nvrtc.__file__], subprocess.PIPE
         super().__init__(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
 
     def run(self, job: Job) -> Answer:
         assert self.stdin and self.stdout and self.stderr
         try:
-            self.stdin.write(marshal.dumps(job))
+            self.stdin.write(self.preamble + marshal.dumps(job))
             self.stdin.flush()
-            cubin, log = marshal.load(self.stdout)
+            self.preamble, (cubin, log) = b"", marshal.load(self.stdout)
         except (OSError, EOFError, ValueError, TypeError):
             with suppress(subprocess.TimeoutExpired):
                 self.wait(1)

@@ -16,8 +16,9 @@ from minidl.core.spec import Spec, check_shape
 from minidl_cupy.compiler.layout import make_layout
 from minidl_cupy.device.availability import cuda_version, require_card
 from minidl_cupy.device.cache import cache_folder
+from minidl_cupy.device.cubins import nvrtc_version
 from minidl_cupy.device.cupy_device import current_device
-from minidl_cupy.device.nvrtc import checked, nvrtc_version
+from minidl_cupy.device.nvrtc import checked
 from minidl_cupy.device.streams import Event, Stream, as_cupy_stream
 from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.executor.buffer import Borrowed, Buffer

@@ -7,7 +7,7 @@ import pytest
 
 from minidl.core.errors import BackendUnavailableError
 from minidl_cupy.backend import create_backend
-from minidl_cupy.device import availability, nvrtc
+from minidl_cupy.device import availability
 from minidl_cupy.device.availability import require_card
 
 
@@ -22,7 +22,7 @@ def machine(monkeypatch):
         def version():
             if compiler is None:
                 raise RuntimeError("Failure finding libnvrtc.so")
-            return compiler
+            return 0, *compiler
 
         runtime = SimpleNamespace(
             getDevice=int,
@@ -30,11 +30,14 @@ def machine(monkeypatch):
             driverGetVersion=lambda: driver,
             CUDARuntimeError=RuntimeError,
         )
+        nvrtc = SimpleNamespace(nvrtcVersion=version, nvrtcGetSupportedArchs=lambda: (0, [75, 90, 120]))
         monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
-        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", SimpleNamespace())
-        monkeypatch.setattr(availability, "nvrtc_version", version)
-        monkeypatch.setattr(availability, "supported_architectures", lambda: [75, 90, 120])
+        monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", nvrtc)
+        monkeypatch.setattr(availability, "ctypes", SimpleNamespace(CDLL=(loaded := []).append))
+        monkeypatch.setattr(availability, "_preload_nvrtc", preload)
+        return loaded
 
+    preload = availability._preload_nvrtc.__wrapped__
     return install
 
 
@@ -67,14 +70,15 @@ def test_a_machine_that_cannot_run_the_kernels_is_told_the_cause_and_the_cure(ma
 
 @pytest.mark.parametrize(
     ("driver", "installed", "chosen"),
-    [(12, (12, 13), "12"), (13, (12, 13), "13"), (None, (12, 13), "13"), (13, (12,), "12"), (12, (13,), "any")],
+    [(12080, (12, 13), ["12"]), (13000, (12, 13), ["13"]), (13000, (12,), ["12"]), (12080, (13,), [])],
 )
-def test_of_two_wheels_the_newest_that_the_driver_can_use_is_loaded(tmp_path, monkeypatch, driver, installed, chosen):
+def test_of_two_wheels_the_newest_that_the_driver_can_use_is_loaded(
+    machine, tmp_path, monkeypatch, driver, installed, chosen
+):
     for major in installed:
-        (path := tmp_path / nvrtc._WHEELS[major]).parent.mkdir(parents=True)
+        (path := tmp_path / availability._NVRTC_WHEELS[major]).parent.mkdir(parents=True)
         path.touch()
-    pathfinder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: SimpleNamespace(abs_path="any"))
-    monkeypatch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
-    monkeypatch.setattr(nvrtc, "_driver_major", lambda: driver)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    assert nvrtc.library_path.__wrapped__().endswith(chosen)
+    loaded = machine(driver=driver, compiler=(12, 8))
+    require_card()
+    assert [path.rpartition(".")[2] for path in loaded] == chosen

@@ -77,10 +77,9 @@ def test_a_script_runs_once(tmp_path):
 
 
 def test_a_worker_loads_the_nvrtc_of_this_process(busy, tmp_path, monkeypatch):
-    library = Path(workers.library_path())
-    for path in (library, *library.parent.glob("libnvrtc-builtins.so.*")):
-        shutil.copy(path, tmp_path)
-    monkeypatch.setattr(workers, "library_path", lambda: str(tmp_path / library.name))
+    libraries = workers.nvrtc_libraries()
+    assert Path(libraries[0]).name.startswith("libnvrtc-builtins")
+    monkeypatch.setattr(workers, "nvrtc_libraries", lambda: [shutil.copy(path, tmp_path) for path in libraries])
     compiled_by(busy)
     maps = Path(f"/proc/{busy.started[0].pid}/maps").read_text().splitlines()
     assert {Path(line.split(maxsplit=5)[5]).parent for line in maps if "/libnvrtc" in line} == {tmp_path}
@@ -101,7 +100,7 @@ def test_a_killed_worker_costs_time_and_says_so(expected, busy):
         (sys, "executable", "false", "status 1"),
         (sys, "executable", "echo", "status 0"),
         (sys, "frozen", True, "no Python interpreter"),
-        (workers, "library_path", lambda: "missing.so", "missing.so"),
+        (workers, "nvrtc_libraries", lambda: ["missing.so"], "missing.so"),
     ],
 )
 def test_a_worker_that_cannot_serve_costs_time_and_says_why(expected, busy, monkeypatch, owner, name, value, cause):
