@@ -187,6 +187,16 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return turned.transpose(first, second) if k % 2 else turned if k % 4 else row_major(turned)
 
 
+def _rolled(input: Tensor, shifts: list[tuple[int, int]]) -> Tensor:
+    """Each block is a view of the input, so that a compiled roll copies it once."""
+    if not shifts:
+        return input
+    (axis, shift), size = shifts[-1], input.shape[shifts[-1][0]]
+    cut = -shift % (size or 1)
+    parts = sliced(input, axis, cut, size - cut), sliced(input, axis, 0, cut)
+    return cat([_rolled(part, shifts[:-1]) for part in parts], axis)
+
+
 @operation
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
     if dims is None or dims in ((), []):
@@ -195,12 +205,11 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
     if len(shifts) != len(dims):
         raise ShapeError(f"roll: shifts {shifts} and dims {dims} must have the same length")
     require_rank("roll", input, 1)
+    totals: dict[int, int] = {}
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of("roll", dim, input.ndim)
-        size = input.shape[axis]
-        cut = -shift % (size or 1)
-        input = cat([sliced(input, axis, cut, size - cut), sliced(input, axis, 0, cut)], axis)
-    return input
+        totals[axis] = totals.get(axis, 0) + shift
+    return _rolled(input, list(totals.items()))
 
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
