@@ -1,6 +1,7 @@
 """Cuts a program into groups that each become one kernel. Pure: it knows shapes and dtypes, and no device."""
 
 from minidl.core.program import Program
+from minidl.fusion.casts import with_narrow_copies
 from minidl.fusion.grouping import form_groups
 from minidl.fusion.ir import Access, Computed, Expression, FusedProgram, Group, Link, Operand, Reduction, Step
 from minidl.fusion.joins import with_shared_joins
@@ -12,5 +13,5 @@ __all__ = ["Access", "Computed", "Expression", "FusedProgram", "Group", "Link", 
 
 def fuse(program: Program, in_place: bool = True) -> FusedProgram:
     """`in_place=False` holds every write back to the end, for inputs that may share memory."""
-    normal = normalize(with_shared_joins(program))
+    normal = normalize(with_shared_joins(with_narrow_copies(program)))
     return order_units(normal, form_groups(normal), in_place)

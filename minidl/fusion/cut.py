@@ -16,7 +16,8 @@ from minidl.fusion.ir import NORMAL_CDF, Access, Computed
 CHEAP = 0.04
 COSTLY = 0.6
 INDEXED = 1.2
-TAP = 0.3
+TAP = 0.45
+LONE_TAP = 1.8  # where the channels fill no vector, so that lanes share no index
 COSTLY_OPS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "pow", "atan2", "mod", NORMAL_CDF}
 
 RECOMPUTE_DEPTH = 16  # how many operations deep to look behind a value that could be loaded
@@ -58,7 +59,8 @@ def _operation_cost(node: Computed) -> float:
     if isinstance(node.primitive, Resample):
         source, *tables = node.tables
         read = source.value.spec.nbytes / max(node.result.value.spec.size, 1)
-        return read + TAP * tap_count([table.shape for table in tables])
+        per_tap = LONE_TAP if math.prod(source.shape[1:2]) % 4 else TAP
+        return read + per_tap * tap_count([table.shape for table in tables])
     if isinstance(node.primitive, Reshape):
         return node.result.value.spec.dtype.itemsize + INDEXED
     return INDEXED if node.tables else CHEAP

@@ -9,7 +9,19 @@ from hypothesis import strategies as st
 
 from minidl.core import dtypes
 from minidl.core.geometry import conv_geometry
-from minidl.core.primitives import Broadcast, Concat, Conv, Pad, Permute, Pointwise, Reduce, Reshape, Slice
+from minidl.core.primitives import (
+    Broadcast,
+    Concat,
+    Conv,
+    Iota,
+    Pad,
+    Permute,
+    Pointwise,
+    Reduce,
+    Resample,
+    Reshape,
+    Slice,
+)
 from minidl.core.primitives.base import with_size
 from minidl.core.program import Program, Value, Write, make_node
 from minidl.core.spec import Spec
@@ -34,8 +46,8 @@ class Images:
     def __init__(self):
         self.inputs, self.nodes = [], []
 
-    def input(self, *shape):
-        self.inputs.append(Value(Spec(shape, DTYPE)))
+    def input(self, *shape, dtype=DTYPE):
+        self.inputs.append(Value(Spec(shape, dtype)))
         return self.inputs[-1]
 
     def add(self, primitive, *operands):
@@ -85,6 +97,19 @@ class Images:
             Reshape(x.spec.shape), self.add(Permute((0, 2, 1, 3, 4)), self.add(Reshape((n, 2, c // 2, h, w)), x))
         )
 
+    def cast(self, x, dtype=DTYPE):
+        return self.add(Pointwise("cast", dtype), x)
+
+    def resampled(self, x):
+        """To twice the size, with two taps on each axis."""
+        tables = []
+        for size in x.spec.shape[2:]:
+            index = self.add(
+                Reshape((2, 2 * size)), self.add(Pointwise("mod", dtypes.int64), self.add(Iota(4 * size)), size)
+            )
+            tables += [index, self.input(2, 2 * size, dtype=dtypes.float32)]
+        return self.add(Resample((2, 3)), x, *tables)
+
     def padded(self, x, axis=2):
         shape = with_size(x.spec.shape, axis, x.spec.shape[axis] + 3)
         return self.add(Pad(self.region(x, axis, 1, x.spec.shape[axis]), shape, 2), x)
@@ -131,7 +156,26 @@ def joining_programs(draw, most_moves=7):
         values.append(y := images.conv(images.clamped(x)))
         return y if draw(st.booleans()) and x.spec.shape[1] <= 8 else images.clamped(values.pop())
 
-    moves = [joined] * 5 + [images.flipped_sign, images.centred] * 2 + [images.doubled, shuffled, split, convolved]
+    def resampled(x):
+        return images.clamped(images.resampled(images.clamped(x)))
+
+    def widened(x):
+        """As under autocast. The wide value may have another use."""
+        wide = images.cast(images.clamped(x), dtypes.float32)
+        ways = [images.doubled, images.padded, lambda y: images.add(images.region(y, 2, 0, 1), y)]
+        ways += [lambda y: images.cat(y, pick([y, images.add(Pointwise("neg", dtypes.float32), y)]))]
+        for way in [images.resampled] * draw(st.booleans()) + draw(st.lists(st.sampled_from(ways), max_size=2)):
+            wide = way(wide)
+            if draw(st.integers(0, 3)) == 3:
+                values.append(images.clamped(wide))
+        return images.clamped(images.add(Permute((0, 1, 3, 2)), images.cast(wide)))
+
+    moves = (
+        [joined] * 5
+        + [widened, resampled]
+        + [images.flipped_sign, images.centred] * 2
+        + [images.doubled, shuffled, split, convolved]
+    )
     moves += [lambda x: images.padded(x, pick([1, 2, 3])), lambda x: images.add(Permute((0, 1, 3, 2)), x)]
     values += [images.flipped_sign(x) for x in values[1:]]
     for _ in range(draw(st.integers(3, most_moves))):
@@ -148,7 +192,7 @@ def joining_programs(draw, most_moves=7):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(joining_programs(), st.lists(st.booleans(), min_size=16, max_size=16), st.sampled_from([0, 1 << 14]))
+@given(joining_programs(), st.lists(st.booleans(), min_size=32, max_size=32), st.sampled_from([0, 1 << 14]))
 def test_drawn_joins_give_the_bits_of_the_reference(kernel_backend, monkeypatch, program, turned, small_bytes):
     monkeypatch.setattr(placement, "_SMALL_BYTES", small_bytes)
     buffers = [upload(kernel_backend, *pair) for pair in zip(draw_inputs(program), turned, strict=False)]
@@ -198,6 +242,15 @@ def shuffled_and_activated(images, x):
     return (images.conv(images.clamped(images.shuffled(images.conv(x, 32)))),)
 
 
+def widened_and_joined(images, x):
+    wide = images.cast(x, dtypes.float32)
+    return (
+        images.cast(
+            images.cat(images.resampled(wide), images.doubled(images.add(Pointwise("neg", dtypes.float32), wide)))
+        ),
+    )
+
+
 BLOCKS = {
     shuffled_and_activated: 3,
     u_net: 3,
@@ -223,9 +276,28 @@ def test_a_block_launches_no_copy(block):
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 4, 4), pytest.param((32, 16, 56, 56), marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("block", [u_net, shuffled_and_activated])
+@pytest.mark.parametrize("block", [u_net, shuffled_and_activated, widened_and_joined])
 def test_an_image_is_enlarged_with_no_pass_of_its_own(kernel_backend, block, shape):
     program = block_program(block, shape)
+    buffers = map(kernel_backend.from_host, draw_inputs(program))
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
+
+
+def test_what_is_widened_only_to_be_moved_stays_narrow():
+    stored = [value for unit in fuse(block_program(widened_and_joined, (2, 16, 4, 4))).units for value in unit.stores]
+    assert DTYPE in (found := {value.spec.dtype for value in stored}) and dtypes.float32 not in found
+
+
+@pytest.mark.parametrize("small_bytes", [0, 1 << 14])
+def test_parts_that_are_returned_or_overwritten_keep_their_values(kernel_backend, monkeypatch, small_bytes):
+    monkeypatch.setattr(placement, "_SMALL_BYTES", small_bytes)
+    images = Images()
+    x, y = (images.input(2, 8, 2, 2) for _ in range(2))
+    returned, flattened = images.flipped_sign(y), images.clamped(y)
+    inner = images.cat(returned, flattened, returned)
+    whole = images.cat(images.cat(x, y), images.cat(images.cat(images.cat(y, inner), y), y))
+    flat = images.add(Reshape((2, 8, 4)), flattened)
+    program = images.build(whole, returned, inner, flat, writes=[Write(x, images.flipped_sign(x))])
     buffers = map(kernel_backend.from_host, draw_inputs(program))
     check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
 
