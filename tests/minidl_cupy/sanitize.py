@@ -156,11 +156,15 @@ def run_sweeps():
         return x.grad + weight.grad
 
     x, index = minidl.randn(37, 300), minidl.randint(0, 37, (50, 300))
+    F, images = minidl.nn.functional, minidl.randn(3, 32, 5, 6)
     for name, compute in {
         "transposing": lambda: x.T + minidl.ones(300, 37),
         "reducing": lambda: x.sum(0) + x.amax(1).sum() + x.argmax(),
         "rows of a warp": lambda: x[:, :40].softmax(1),
         "rows of a block": lambda: layer_norm_gradients(minidl.randn(37, 776)),
+        "resampling": lambda: F.interpolate(F.interpolate(images, (9, 14), mode="bilinear"), 3, mode="area"),
+        "bordering": lambda: F.pad(F.pad(images, (2, 1, 1, 3), "reflect"), (1, 0, 0, 1)),
+        "shuffling": lambda: F.pixel_unshuffle(F.pixel_shuffle(images, 2), 2),
         "sorting": lambda: x.sort(1).values,
         "scanning": lambda: x.cumsum(1),
         "indexing": lambda: x.scatter_add(0, index, x.gather(0, index)),

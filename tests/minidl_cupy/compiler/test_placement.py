@@ -1,5 +1,6 @@
 """Makers store straight into concatenations, pads and reshapes. Wrong aliasing would show as wrong values."""
 
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -31,10 +32,11 @@ from minidl.testing.checks import check_program
 from minidl_cupy.compiler.layout import default_order, dense_layout
 from minidl_cupy.compiler.lowering import placement
 from minidl_cupy.compiler.lowering.program import lower
+from minidl_cupy.device.cubins import compile_kernel
 from tests.emulator.device import HOPPER
 from tests.fusion.drawing import draw_inputs
 from tests.fusion.evaluation import evaluate
-from tests.minidl_cupy.compiler.test_generated_kernels import upload
+from tests.minidl_cupy.compiler.test_generated_kernels import lowered_kernels, upload
 
 DTYPE = dtypes.bfloat16
 ONES = (1, 1, 1, 1)
@@ -281,6 +283,15 @@ def test_an_image_is_enlarged_with_no_pass_of_its_own(kernel_backend, block, sha
     program = block_program(block, shape)
     buffers = map(kernel_backend.from_host, draw_inputs(program))
     check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_resampling_and_shuffling_compile_for_the_card_without_spills(architecture):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    images = Images()
+    x = images.input(2, 32, 4, 4)
+    for kernel in lowered_kernels(images.build(images.centred(images.resampled(images.shuffled(x)))), architecture):
+        assert set(re.findall(r"(\d+) bytes spill", compile_kernel(kernel, architecture).log)) == {"0"}
 
 
 def test_what_is_widened_only_to_be_moved_stays_narrow():
