@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from minidl.core import dtypes
-from minidl.core.primitives import Conv, ConvInputGrad, Matmul, Pointwise, Reduce
+from minidl.core.primitives import Conv, ConvInputGrad, Matmul, MaxPoolGrad, Pointwise, Reduce, Resample, Reshape
 from minidl.core.program import Value
 from minidl.core.spec import Shape
 from minidl.fusion.cut import Choice, loads_of, nodes_of
@@ -11,6 +11,7 @@ from minidl.fusion.ir import Access, Computed, Expression, Group, Reduction, Ste
 from minidl.fusion.simplify import without_clamps
 
 PRODUCTS = (Conv, ConvInputGrad, Matmul)
+BODY_ONLY = (MaxPoolGrad, Resample, Reshape)  # they load ahead of the arithmetic, which a finale has no step for
 
 MAX_LOADS = 32
 MAX_NODES = 160
@@ -109,6 +110,8 @@ class Draft:
     def has_room(self, part: Part, choice: Choice) -> bool:
         loads, nodes = part.loads + loads_of(choice), nodes_of(choice)
         if len(loads) > MAX_LOADS or len(part.nodes) + len(nodes) > MAX_NODES:
+            return False
+        if part is self.finale and any(isinstance(node.primitive, BODY_ONLY) for node in nodes):
             return False
         if not self.is_product or part is not self.body:
             return True

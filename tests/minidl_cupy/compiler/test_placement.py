@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minidl.core import dtypes
-from minidl.core.geometry import conv_geometry
+from minidl.core.geometry import Window, conv_geometry
 from minidl.core.primitives import (
     Broadcast,
     Concat,
     Conv,
     Iota,
+    MaxPool,
+    MaxPoolGrad,
     Pad,
     Permute,
     Pointwise,
@@ -111,6 +113,10 @@ class Images:
             )
             tables += [index, self.input(2, 2 * size, dtype=dtypes.float32)]
         return self.add(Resample((2, 3)), x, *tables)
+
+    def unpooled(self, x):
+        self.add(MaxPool(window := Window(x.spec.shape[2:], (2, 2), (2, 2), ((0, 0),) * 2, (1, 1))), x)
+        return self.add(MaxPoolGrad(window), *self.nodes[-1].results)
 
     def padded(self, x, axis=2):
         shape = with_size(x.spec.shape, axis, x.spec.shape[axis] + 3)
@@ -292,6 +298,16 @@ def test_resampling_and_shuffling_compile_for_the_card_without_spills(architectu
     x = images.input(2, 32, 4, 4)
     for kernel in lowered_kernels(images.build(images.centred(images.resampled(images.shuffled(x)))), architecture):
         assert set(re.findall(r"(\d+) bytes spill", compile_kernel(kernel, architecture).log)) == {"0"}
+
+
+@pytest.mark.parametrize("move", [Images.resampled, Images.shuffled, Images.unpooled])
+def test_a_moved_image_can_be_added_to_the_result_of_a_reduction(kernel_backend, move):
+    images = Images()
+    moved = move(images, images.input(2, 4, 2, 2))
+    total = images.add(Reduce("sum", (0,), DTYPE), images.input(3, *moved.spec.shape))
+    program = images.build(images.add(Pointwise("add", DTYPE), total, moved))
+    buffers = map(kernel_backend.from_host, draw_inputs(program))
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
 
 
 def test_what_is_widened_only_to_be_moved_stays_narrow():
