@@ -20,7 +20,7 @@ _PATH = "compiler/codegen/rows.cuh"
 MOST_THREADS: int = header(_PATH).ROW_THREADS
 _LONE_ROW_THREADS = 128  # in a block whose teams take one row each
 _SHORTEST_RUN = 16  # adjacent elements, in a row that has gaps
-_MOST_STEPS = 8
+_MOST_STEPS, _MOST_ELEMENTS = 8, 32  # for each thread
 _ROW_REGISTERS = 92  # of the 128 that a thread has
 _FEWEST_TURNS = 2  # of a block that leaves partial sums
 
@@ -58,8 +58,10 @@ def _step_registers(whole: Group, domain: Domain, link: Link) -> int:
         return copies * ceil_div(domain.lanes * access.value.spec.dtype.itemsize, 4)
 
     widest = max([4, *(node.result.value.spec.dtype.itemsize for node in whole.body.nodes)])
-    computed = 2 * widest + sum(compute_dtype(item.primitive.dtype).itemsize for item in whole.reductions)
-    return sum(map(words, held)) + domain.lanes * computed // 4 + len(held)  # the last for addresses
+    sums = sum(compute_dtype(item.primitive.dtype).itemsize for item in whole.reductions)
+    computed = widest * (2 if sums else 1) + sums
+    addresses = len(held) + sum(access.value not in link.private for access in stored)
+    return sum(map(words, held)) + domain.lanes * computed // 4 + addresses
 
 
 def _runs_along_memory(link: Link, order: Order) -> bool:
@@ -92,9 +94,13 @@ def chain_launches(
     swept = merge_axes(link.shape, [axis for axis in order if axis in link.row_axes], strides)
     domain = Domain(rank, fixed, swept, True, 1, any(sweeps.is_wide(group, arrays) for group in groups))
     domain = domain._replace(lanes=sweeps.lane_count(whole, arrays, domain))
+    if _step_registers(whole, domain, link) > _ROW_REGISTERS:
+        domain = domain._replace(lanes=ceil_div(domain.lanes, 2))
     if domain.lanes != 8 and any(arrays[access.value].is_packed for access in body.stores):
         return []
-    most_steps = min(_MOST_STEPS, _ROW_REGISTERS // _step_registers(whole, domain, link))
+    most_steps = min(
+        _MOST_STEPS, _MOST_ELEMENTS // domain.lanes, _ROW_REGISTERS // _step_registers(whole, domain, link)
+    )
     if not (chosen := choose_teams(domain.swept_size // domain.lanes, most_steps)):
         return []
 

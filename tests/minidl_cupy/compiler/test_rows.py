@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import minidl
 import minidl.nn.functional as F
+from minidl.core.primitives import Pointwise, Reduce
 from minidl.core.registry import use_backend
 from minidl.fusion import fuse
-from minidl.testing.checks import check_program
+from minidl.testing.checks import ProgramBuilder, check_program
 from minidl_cupy.compiler.codegen import domain, rows
 from minidl_cupy.compiler.layout import dense_layout, row_major
 from minidl_cupy.compiler.lowering.program import lower
@@ -57,14 +58,16 @@ def operands(shape):
 
 
 def lowered(function, name, shape, dtype, architecture=90):
-    """The kernels that it has on a card."""
     wide = minidl.float64 if dtype is minidl.float64 else minidl.float32
     with use_backend("numpy"):
         pairs = zip(operands(shape), (dtype, wide, wide, wide, dtype), strict=True)
         tensors = [minidl.tensor(array, dtype=each) for array, each in pairs]
         compiled = minidl.compile(lambda *given: function(name, *given))
         compiled(*tensors[: 4 if function is forward else 5])
-    program = program_of(compiled)
+    return kernels_of(program_of(compiled), architecture)
+
+
+def kernels_of(program, architecture=90):
     layouts = [dense_layout(value.spec, row_major(len(value.spec.shape))) for value in program.inputs]
     gpu = DeviceProperties("planned", architecture, 132, 64 << 10)
     return [task.work.kernel for task in lower(fuse(program), layouts, gpu).tasks]
@@ -114,6 +117,21 @@ def test_a_norm_is_one_kernel_until_its_rows_outgrow_the_registers(name):
     assert names(forward, 8) == names(forward, 197) == names(forward, 8192) == ["fused_rows"]
     assert names(both_passes, 768) == ["fused_rows", "fused_merging"]
     assert "fused_rows" not in names(forward, 20_000) + names(both_passes, 8192)
+
+
+def test_a_chain_with_the_most_arrays_and_sums_takes_fewer_lanes_to_fit(kernel_backend):
+    arrays = np.random.default_rng(0).integers(-3, 4, (5, 37, 264))
+    node = ProgramBuilder(arrays[0].astype(minidl.bfloat16.numpy), *arrays[1:].astype(np.float32))
+    first, *others = node.inputs
+    shifted = node(Pointwise("sub", minidl.float32), first, node(Reduce("max", (1,), minidl.float32), first))
+    products = [node(Pointwise("mul", minidl.float32), shifted, other) for other in others]
+    program = node.build(*(node(Reduce("sum", (0,), minidl.float32), product) for product in products))
+    buffers = [
+        kernel_backend.from_host(x.astype(value.spec.dtype.numpy)) for x, value in zip(arrays, node.inputs, strict=True)
+    ]
+    check_program(kernel_backend, program, kernel_backend.compile(program), *buffers)
+    chain, _ = kernels_of(program)
+    assert "COUNT = 4" in chain.source
 
 
 def test_rows_that_lie_across_memory_run_as_separate_groups(kernel_backend):
