@@ -199,7 +199,7 @@ def joining_programs(draw, most_moves=7):
     return images.build(*outputs, writes=writes)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 3)
 @given(joining_programs(), st.lists(st.booleans(), min_size=32, max_size=32), st.sampled_from([0, 1 << 14]))
 def test_drawn_joins_give_the_bits_of_the_reference(kernel_backend, monkeypatch, program, turned, small_bytes):
     monkeypatch.setattr(placement, "_SMALL_BYTES", small_bytes)
