@@ -39,7 +39,7 @@ def test_the_reference_is_pytorchs_convolution():
 @each_rung
 def test_a_rung_is_exact_on_the_emulator(rung):
     for layer in SMALL:
-        harness.check(rung, layer, emulated_device())
+        harness.check(rung, layer, emulated_device(HOPPER))
 
 
 @pytest.mark.gpu

@@ -84,6 +84,7 @@ def test_sliding_window_is_exact(device, conv_pass, input_shape, kernel, options
     ],
     ids=["many tiles", "uneven padding", "filter larger than the image", "filter larger than a plane"],
 )
+@pytest.mark.needs("mma_k16")
 def test_tensor_core_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
     check(device, "toeplitz", depthwise(conv_pass, input_shape, kernel, **options), fused=True)
 
@@ -126,6 +127,7 @@ def test_direct_kernels_take_a_filter_too_large_for_shared_memory(device, conv_p
 
 @every_pass
 @pytest.mark.parametrize("kind", ["sliding", "toeplitz"])
+@pytest.mark.needs("mma_k16")
 def test_sums_are_rounded_once(device, conv_pass, kind):
     shape, kernel, padding = ((5, 19, 13, 72), (3, 3), 1) if kind == "sliding" else ((2, 37, 41, 24), (7, 7), 3)
     check(device, kind, depthwise(conv_pass, shape, kernel, padding=padding), fused=True, integers=False)
@@ -133,6 +135,7 @@ def test_sums_are_rounded_once(device, conv_pass, kind):
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
 @pytest.mark.parametrize(("kind", "side", "stride"), [("sliding", 3, 2), ("toeplitz", 5, 1), ("direct", 3, 2)])
+@pytest.mark.needs("mma_k16")
 def test_each_pixel_is_stored_with_what_was_fetched_for_it(device, conv_pass, kind, side, stride):
     problem = depthwise(conv_pass, (9, 37, 21, 24), (side, side), padding=1, stride=stride)
     code = declarations(include("kernels/kit/epilogue.cuh") + RESIDUAL_EPILOGUE)

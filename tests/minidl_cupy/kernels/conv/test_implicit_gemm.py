@@ -61,6 +61,7 @@ def test_the_phase_count_has_no_cap(device):
     check_plan(device, problem, plan)
 
 
+@pytest.mark.needs("bfloat16")
 def test_a_stride_far_beyond_the_image_costs_no_more_than_the_image(device):
     problem = make_problem("input_grad", (1, 3, 2, 8), (8, 1, 1, 8), stride=1_000_000)
     assert walk_of(problem).phase_count == 6
@@ -69,11 +70,13 @@ def test_a_stride_far_beyond_the_image_costs_no_more_than_the_image(device):
 
 @pytest.mark.parametrize("out_channels", [1, 7, 20, 72])
 @pytest.mark.parametrize("family", ["mma", "fma"])
+@pytest.mark.needs("bfloat16")
 def test_bias_is_added_for_any_channel_count(device, family, out_channels):
     check_family(device, make_problem("forward", (2, 5, 5, 8), (out_channels, 3, 3, 8)), family, limit=1, bias=True)
 
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
+@pytest.mark.needs("bfloat16")
 def test_statistics_see_each_pixel_once(device, conv_pass):
     problem = make_problem(conv_pass, (3, 11, 9, 48), (48, 3, 3, 24), stride=2, padding=1, groups=2)
     check_family(device, problem, "mma", limit=1, statistics=True)
@@ -81,6 +84,7 @@ def test_statistics_see_each_pixel_once(device, conv_pass):
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.needs("bfloat16")
 def test_unchecked_loads_stay_in_bounds(device, conv_pass):
     problem = make_problem(conv_pass, (6, 14, 10, 144), (288, 2, 2, 72), stride=2, groups=2)
     assert walk_of(problem).in_bounds
@@ -106,6 +110,7 @@ SPLIT_SHAPES = {
 
 @pytest.mark.parametrize("order", PARTIAL_ORDERS)
 @pytest.mark.parametrize("name", SPLIT_SHAPES)
+@pytest.mark.needs("bfloat16")
 def test_any_split_count_gives_the_weight_grad(device, name, order):
     input_shape, weight_shape, options = SPLIT_SHAPES[name]
     for splits in (None, 1, 3, 40):
@@ -120,6 +125,7 @@ def test_there_may_be_more_splits_than_rows_to_sum(device):
 
 
 @pytest.mark.parametrize("order", PARTIAL_ORDERS)
+@pytest.mark.needs("bfloat16")
 def test_the_partials_have_the_order_that_was_named(device, order):
     problem = make_problem("weight_grad", (1, 6, 8), (8, 3, 8), float32, splits=1, partial_order=order)
     plan, operands = plan_conv(problem, device.properties, algorithm="mma"), make_operands(problem)
@@ -164,6 +170,7 @@ def test_the_workspace_cap_binds_automatic_plans_only(device):
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.needs("bfloat16")
 def test_new_sizes_and_split_counts_compile_nothing(device, conv_pass, monkeypatch):
     def check(batch, size, channels, splits):
         splits = splits if conv_pass == "weight_grad" else None
@@ -211,6 +218,7 @@ def test_a_nan_reaches_only_the_results_that_depend_on_it(device, conv_pass, fam
 
 
 @pytest.mark.parametrize(("channels", "vector"), [(24, 8), (22, 2)])
+@pytest.mark.needs("cp_async")
 def test_cp_async_fills_the_same_tiles_as_loads_through_registers(device, channels, vector):
     problem = make_problem("input_grad", (2, 9, 9, channels), (channels, 3, 3, channels), stride=2, padding=1)
     walk, operands = walk_of(problem), make_operands(problem, integers=False)

@@ -37,18 +37,21 @@ def best_plan(problem, gpu):
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.needs("cp_async")
 def test_integer_sums_are_exact(device, name, conv_pass):
     check_family(device, layer(name, conv_pass), "narrow", limit=1)
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.float32], ids=str)
+@pytest.mark.needs("cp_async")
 def test_other_dtypes_stay_within_their_error(device, dtype, conv_pass):
     check_family(device, layer("dense", conv_pass, dtype=dtype), "narrow", limit=1, integers=False)
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize(("name", "dtype"), [("groups of 24", dtypes.bfloat16), ("3-D", dtypes.float32)], ids=str)
+@pytest.mark.needs("cp_async")
 def test_tiles_load_by_cp_async_before_hopper(device, name, dtype, conv_pass):
     problem = layer(name, conv_pass, dtype=dtype)
     plan = best_plan(problem, AMPERE)
@@ -57,26 +60,28 @@ def test_tiles_load_by_cp_async_before_hopper(device, name, dtype, conv_pass):
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.needs("tma")
 def test_blackwell_loads_by_tma_into_its_smaller_shared_memory(device, conv_pass):
     problem = layer("dense", conv_pass)
     plan = best_plan(problem, BLACKWELL)
     assert "TmaLoader" in plan.launches[0].kernel.operation.name
-    if not device.properties.has.tma:
-        pytest.skip("this kernel needs TMA")
     check_plan(device, problem, plan)
 
 
 @pytest.mark.parametrize("name", ["half a K step", "groups of 24"])
+@pytest.mark.needs("cp_async")
 def test_bias_and_statistics_reach_every_channel(device, name):
     check_family(device, layer(name, "forward"), "narrow", limit=1, bias=True, statistics=True)
 
 
+@pytest.mark.needs("cp_async")
 def test_a_block_reuses_its_stages(device):
     problem = make_problem("forward", (40, 16, 16, 16), (16, 3, 3, 16), padding=1)
     check_plan(device, problem, best_plan(problem, replace(device.properties, sm_count=1, shared_bytes=32 << 10)))
 
 
 @pytest.mark.parametrize("splits", [1, 3, 200])
+@pytest.mark.needs("cp_async")
 def test_forced_splits_are_honoured(device, splits):
     problem = layer("dense", "weight_grad", splits=splits)
     plan = best_plan(problem, device.properties)

@@ -62,6 +62,8 @@ def test_cells_and_whole_samples_stay_within_their_reach(device, name, conv_pass
         array[1] = np.nan
 
     prefixes, input_shape, weight_shape, dtype, options = LAYERS[name]
+    if prefixes[0] in ("narrow", "depthwise:toeplitz") and not device.properties.has.cp_async:
+        pytest.skip("needs a card with cp_async")
     problem, bias = make_problem(conv_pass, input_shape, weight_shape, dtype, **options), conv_pass == "forward"
     for plan in tried(device, plans_of(problem, device.properties, prefixes, bias)):
         for seed in range(2):
@@ -81,6 +83,7 @@ def test_a_halo_keeps_an_edge_from_the_taps_that_never_read_it(device, batch, en
     check_reach(device, problem, plan)
 
 
+@pytest.mark.needs("cp_async")
 def test_merged_groups_keep_the_bits_of_what_a_nan_does_not_reach(device):
     _, input_shape, weight_shape, dtype, options = LAYERS["merged groups"]
     problem = make_problem("forward", input_shape, weight_shape, dtype, **options)

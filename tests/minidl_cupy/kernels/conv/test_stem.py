@@ -30,27 +30,32 @@ def problem_of(conv_pass, name, **overrides):
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.needs("cp_async")
 def test_sums_of_integers_are_exact(device, name, conv_pass):
     check_family(device, problem_of(conv_pass, name), "stem", limit=1, bias=conv_pass == "forward")
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.needs("cp_async")
 def test_tf32_stays_within_its_rounding(device, conv_pass):
     check_family(device, problem_of(conv_pass, "tf32"), "stem", limit=1, integers=False)
 
 
 @pytest.mark.parametrize("conv_pass", ["forward", "weight_grad"])
+@pytest.mark.needs("cp_async")
 def test_dilated_filters_are_gathered(device, conv_pass):
     check_family(device, problem_of(conv_pass, "one channel", dilation=(2, 3)), "stem", limit=1)
 
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
 @pytest.mark.parametrize("name", ["filter rows start mid-word", "stride beyond the filter"])
+@pytest.mark.needs("cp_async")
 def test_statistics_count_every_pixel_once(device, name, conv_pass):
     check_family(device, problem_of(conv_pass, name), "stem", limit=1, bias=conv_pass == "forward", statistics=True)
 
 
 @pytest.mark.parametrize("splits", [1, 500])
+@pytest.mark.needs("cp_async")
 def test_a_forced_split_count_is_honoured(device, splits):
     problem = problem_of("weight_grad", "one channel", splits=splits)
     assert {plan.launches[0].grid[0] for plan in plans_of(problem, device.properties, "stem")} == {splits}
@@ -59,6 +64,7 @@ def test_a_forced_split_count_is_honoured(device, splits):
 
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize("name", ["filter rows start mid-word", "rows and pixels of odd length"])
+@pytest.mark.needs("cp_async")
 def test_a_nan_reaches_only_the_results_that_depend_on_it(device, name, conv_pass):
     problem = problem_of(conv_pass, name)
     operands = make_operands(problem)
