@@ -63,10 +63,11 @@ def test_packing_and_unpacking_take_no_launch_of_their_own():
     assert launches(packing((0, 1, 2))) == launches(unpacking(False)) == 1
 
 
-def test_the_casts_of_resident_weights_share_the_first_launch():
-    x, weights = Value(Spec((64, 64), bfloat16)), [Value(Spec((64, 64), float32)) for _ in range(4)]
+@pytest.mark.parametrize(("size", "otherwise"), [(512, 8), (64, 5)])
+def test_the_casts_of_resident_weights_and_of_small_inputs_share_the_first_launch(size, otherwise):
+    x, weights = Value(Spec((64, size), bfloat16)), [Value(Spec((size, size), float32)) for _ in range(4)]
     casts = [make_node(Pointwise("cast", bfloat16), weight) for weight in weights]
     products = chain(x, *[(Matmul(), *cast.results) for cast in casts])
     nodes = tuple(node for pair in zip(casts, products, strict=True) for node in pair)
-    assert launches(Program((x, *weights), nodes, products[-1].results)) == 8
+    assert launches(Program((x, *weights), nodes, products[-1].results)) == otherwise
     assert launches(Program((x, *weights), nodes, products[-1].results, resident=frozenset(weights))) == 5
