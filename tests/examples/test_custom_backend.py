@@ -15,7 +15,7 @@ def test_the_example_backend_passes_the_conformance_suite():
     lines = run("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", EXAMPLE).splitlines()
     assert " passed" in lines[-1]
     assert {line.rpartition(": ")[2] for line in lines if line.startswith("SKIPPED")} == {
-        "the core stands in for Attention"  # which is optional
+        f"the core stands in for {optional}" for optional in ("Attention", "Resample")
     }
 
 
