@@ -70,7 +70,7 @@ class Estimate(NamedTuple):
 def _kind(task: Task) -> str:
     unit = task.units[0]
     if len(task.units) > 1:
-        return "batched"
+        return "rows on chip" if isinstance(unit, Group) and unit.link else "batched"
     if step := unit.anchor if isinstance(unit, Group) else unit:
         return step.primitive.name
     names = {node.primitive.name for node in unit.body.nodes}
