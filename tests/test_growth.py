@@ -97,6 +97,7 @@ def test_ten_thousand_steps_leave_nothing_behind_on_host_or_card(backend, compil
     for count in (200, 10_000):
         for _ in range(count):
             step(*batch)
+        minidl.cuda.is_available()  # its first call imports CuPy
         gc.collect()
         held.append((sys.getallocatedblocks(), minidl.cuda.memory_allocated()))
     (objects, on_card), (objects_after, on_card_after) = held
