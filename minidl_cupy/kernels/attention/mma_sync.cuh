@@ -172,8 +172,6 @@ template <class Pass, bool ASYNC> struct MmaBlock {
     const int own_m = warp_index() * Team::ROWS, resident = RESIDENT_AT + own_m * Tile::PITCH;
     Place at = tile;
     at.row += own_m;
-    const bool has_rows = at.row < p.operands.rows;
-    const KRange own = Tile::steps_of(p.operands, at.row, Team::ROWS);
     Pass pass{p.operands, p.own, shared_address(shared_memory()) + resident};
     pass.start(at);
     if constexpr (Pass::READS_OUTPUT) finish_loads(), pass.read_output(Stream{1}.data() + own_m * Tile::PITCH);
@@ -181,14 +179,15 @@ template <class Pass, bool ASYNC> struct MmaBlock {
     NOT_UNROLLED for (int step = all.begin; step < all.end; ++step, stream.stage ^= 1) {
       finish_loads();
       if (step + 1 < all.end) load_stage(p, {stream.stage ^ 1}, Tile::at_step(p.operands, tile, step + 1));
-      if (!has_rows || step < own.begin || step >= own.end) continue;
+      const KRange own = Tile::steps_of(p.operands, opaque(at.row), Team::ROWS);
+      if (at.row >= p.operands.rows || step < own.begin || step >= own.end) continue;
       typename Pass::Scores scores;
       pass.multiply(scores, stream.data());
       pass.template weigh<0>(scores, stream, Tile::at_step(p.operands, at, step));
       pass.round(scores);
       pass.accumulate(stream.data());
     }
-    if (!has_rows) return;
+    if (at.row >= p.operands.rows) return;
     __syncwarp();
     pass.finish(at);
     __syncwarp();

@@ -18,7 +18,7 @@ class Schedule(NamedTuple):
     warps: int
     fragments: int  # of 16 rows, in each warp
     tile_n: int
-    is_tight: bool = False  # it has no registers to spare for a mask or dropout
+    is_tight: bool = False  # it has no registers to spare for a mask, dropout or loads without cp.async
 
 
 # By the widest head that they take. A thread holds 128 sums and 64 scores at most.
@@ -60,7 +60,9 @@ def choices(problem: AttentionProblem, gpu: DeviceProperties, kind: Pass) -> Ite
     for warps, fragments, tile_n, is_tight in SCHEDULES[kind, 64 if padded_width(problem) <= 64 else 128]:
         own = pass_of(_HEADER, problem, kind, _HEADER.MmaTeams(warps, fragments), tile_n)
         operation, tile = _HEADER.MmaBlock(own, gpu.has.cp_async), own.Tile
-        if gpu.shared_bytes < operation.SHARED_BYTES or (is_tight and (tile.MASKED or tile.DROPS)):
+        if gpu.shared_bytes < operation.SHARED_BYTES or (
+            is_tight and (tile.MASKED or tile.DROPS or not gpu.has.cp_async)
+        ):
             continue
         params = params_of(problem, kind, tile, _source, _source, MAX_COUNT)
         params["results"] = [_source(array) for array in roles(problem, kind)[2]]

@@ -58,9 +58,9 @@ def interleaved_mmas(
     gpu: DeviceProperties, dtype: DType, tiles: tuple[Tile, ...], m: int, n: int, result_vector: int
 ) -> Iterator[Scope]:
     """Those of `tiles`, and the large ones that a result of m x n fills by more than half."""
-    # A row of the result needs a thread for each vector, and two short stages have no room for its statistics.
-    widest = 256 if gpu.has.cp_async and result_vector > 1 else 128
-    large = [x for x in _LARGE_TILES if takes_wide_layers(gpu) and x[0] < 2 * m and x[1] < 2 * n and x[1] <= widest]
+    # The others would lack a thread for each vector of a row, registers in TF32, or room for statistics in two stages.
+    offered = _LARGE_TILES if result_vector > 1 and dtype.itemsize == 2 and gpu.has.cp_async else _LARGE_TILES[:1]
+    large = [tile for tile in offered if takes_wide_layers(gpu) and tile[0] < 2 * m and tile[1] < 2 * n]
     return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async) for tile in (*large, *tiles)))
 
 

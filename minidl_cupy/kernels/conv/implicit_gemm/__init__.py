@@ -81,7 +81,9 @@ def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator
         ):
             yield "mma:128x64-registers", mma
     else:  # larger tiles leave no registers for short vectors, nor then for loads through registers
-        most_rows = 160 if walk.source_channels * dtype.itemsize % 4 or not gpu.has.cp_async else 192
+        most_rows = 192 if gpu.has.cp_async else 160
+        if walk.source_channels * dtype.itemsize % 4:
+            most_rows = 160 if not gpu.has.extra_registers else 144 if len(walk.axes) == 2 else 128
         mmas = [plain_mma(gpu, dtype, tile) for tile in tiles if sum(tile) <= most_rows]
     yield from ((f"mma:{mma.TILE_M}x{mma.TILE_N}", mma) for mma in mmas)
 

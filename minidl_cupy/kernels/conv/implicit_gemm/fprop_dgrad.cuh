@@ -40,7 +40,7 @@ template <class BlockMma, bool DGRAD, int RANK, int SOURCE_VECTOR, int RESULT_VE
     const Phase<RANK> phase = DGRAD ? Phase<RANK>(p.axes, phase_index) : Phase<RANK>(p.axes);
 
     const T* source = p.source + group * channels;
-    const LoaderA a(Im2col{Im2colMatrix<T, RANK>{source, p.groups.value * channels, p.source_channels, p.axes, phase}}, first_m, p.points);
+    const LoaderA a(Im2col{Im2colMatrix<T, RANK>{source, u32(p.groups.value * channels), p.source_channels, p.axes, phase}}, first_m, p.points);
     const T* filter = p.filter + group * p.result_channels * p.filter_taps * channels;
     const KRange range = p.k_splits.range(split);
     constexpr int UNIT = ROW_BYTES / sizeof(T);

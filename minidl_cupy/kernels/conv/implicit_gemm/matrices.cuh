@@ -63,7 +63,7 @@ template <class T, int RANK> struct Im2colMatrix {
   struct Row { u32 pixel, position[RANK]; };
   struct Column { u32 pixel, tap[RANK], position[RANK], channel; };
   const T* data;  // at the group's first channel
-  int pitch;      // of a pixel
+  u32 pitch;      // of a pixel
   const FastDivmod& channels;
   const WalkAxis (&axes)[RANK];
   const Phase<RANK>& phase;
@@ -93,7 +93,7 @@ template <class T, int RANK> struct Im2colMatrix {
     UNROLLED for (int a = 0; a < RANK; ++a) inside &= row.position[a] + column.position[a] < u32(axes[a].source_size);
     return inside;
   }
-  DEVICE int line(const Row& row, const Column& column) const { return row.pixel + column.pixel; }
+  DEVICE u32 line(const Row& row, const Column& column) const { return row.pixel + column.pixel; }
   DEVICE u32 within(const Column& column) const { return column.channel; }
 };
 

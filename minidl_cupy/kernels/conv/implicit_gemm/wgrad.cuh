@@ -40,7 +40,7 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
     const Phase<RANK> phase(p.axes);
 
     const T* group_input = p.input + group * p.in_channels.value;
-    const Im2colMatrix<T, RANK> input{group_input, groups * p.in_channels.value, p.in_channels, p.axes, phase};
+    const Im2colMatrix<T, RANK> input{group_input, u32(groups * p.in_channels.value), p.in_channels, p.axes, phase};
     const matmul::DenseMatrix<T> gradient{p.output_grad + group * p.out_channels, groups * p.out_channels};
     BlockMma mma;
     matmul::multistage_main_loop(mma, LoaderA(gradient, first_m, p.out_channels), LoaderB(input, first_n, columns),
