@@ -2,7 +2,7 @@
 //
 //   GEMM view   Scores: M = resident rows, N = streamed columns, K = the head. Sums: N = the head, K = streamed columns.
 //   Tile        Each warp has 16 or 32 rows of one head, and takes the columns TILE_N at a time. A block takes one unit,
-//               or several if it adds up a mask's gradient.
+//               or several if they are very many or it adds up a mask's gradient.
 //   Pipeline    Two stages and one barrier a step: all threads start the next step's loads, and then multiply.
 //   Epilogue    Results take the place of a warp's resident rows, and it stores them in whole rows.
 //   Bound by    memory up to a few hundred tokens, and then by the tensor cores. With 16 rows a warp, every ldmatrix

@@ -9,16 +9,16 @@ from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.attention.passes import Choice, Pass, padded_width, params_of, pass_of, roles, unit_size
 from minidl_cupy.kernels.attention.problem import AttentionProblem, Heads
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
-from minidl_cupy.tuning.plan import MAX_COUNT
 
 _HEADER = header("kernels/attention/mma_sync.cuh")
+_MOST_BLOCKS = 1 << 16  # a block's next unit lies so many further on, which must not overflow
 
 
 class Schedule(NamedTuple):
     warps: int
     fragments: int  # of 16 rows, in each warp
     tile_n: int
-    is_tight: bool = False  # it has no registers to spare for a mask, dropout or loads without cp.async
+    is_tight: bool = False  # it has no registers to spare for a mask, for dropout, or on a card that needs more
 
 
 # By the widest head that they take. A thread holds 128 sums and 64 scores at most.
@@ -57,14 +57,13 @@ def _cost(gpu: DeviceProperties, kind: Pass, own: Scope, params: Fields, togethe
 
 
 def choices(problem: AttentionProblem, gpu: DeviceProperties, kind: Pass) -> Iterator[Choice]:
+    is_cramped = not gpu.has.cp_async or gpu.has.extra_registers > 8
     for warps, fragments, tile_n, is_tight in SCHEDULES[kind, 64 if padded_width(problem) <= 64 else 128]:
         own = pass_of(_HEADER, problem, kind, _HEADER.MmaTeams(warps, fragments), tile_n)
         operation, tile = _HEADER.MmaBlock(own, gpu.has.cp_async), own.Tile
-        if gpu.shared_bytes < operation.SHARED_BYTES or (
-            is_tight and (tile.MASKED or tile.DROPS or not gpu.has.cp_async)
-        ):
+        if gpu.shared_bytes < operation.SHARED_BYTES or (is_tight and (tile.MASKED or tile.DROPS or is_cramped)):
             continue
-        params = params_of(problem, kind, tile, _source, _source, MAX_COUNT)
+        params = params_of(problem, kind, tile, _source, _source, _MOST_BLOCKS)
         params["results"] = [_source(array) for array in roles(problem, kind)[2]]
         grid, together = (params["scheduler"]["blocks"],), min(gpu.blocks_that_fit(operation.SHARED_BYTES), 8 // warps)
         launch = Launch(Kernel(f"attention_{kind}", operation), grid, operation.THREADS, params, operation.SHARED_BYTES)

@@ -23,7 +23,7 @@ from minidl_cupy.kernels.matmul.block_mma import (
     takes_wide_layers,
 )
 from minidl_cupy.kernels.matmul.problem import vector_length
-from minidl_cupy.kernels.matmul.work import k_splits_of, through_epilogue, wave_splits
+from minidl_cupy.kernels.matmul.work import ROW_BYTES, k_splits_of, through_epilogue, wave_splits
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
@@ -48,21 +48,18 @@ def _suits_vector_loaders(problem: Problem, walk: Walk) -> bool:
     for axis in reversed(walk.axes):
         margin += pixels * (abs(axis.before) + axis.kernel * axis.dilation + axis.points * axis.source_step)
         pixels *= axis.source_size
-    span = max(
-        ((geometry.batch + 1) * pixels + margin) * geometry.groups * walk.source_channels, problem.size_of(OUTPUT)
-    )
+    source_span = ((geometry.batch + 1) * pixels + margin) * geometry.groups * walk.source_channels
+    fits = max(source_span, problem.size_of(OUTPUT)) * itemsize < MAX_SPAN_BYTES
     has_mask = problem.conv_pass == "weight_grad" or sum(a.most_taps for a in walk.axes) <= _FPROP_DGRAD.MASK_BITS
-    return source and (result or problem.conv_pass == "forward") and span * itemsize < MAX_SPAN_BYTES and has_mask
+    return source and (result or problem.conv_pass == "forward") and fits and has_mask
 
 
 def _sizes(problem: Problem, walk: Walk) -> tuple[int, int, int]:
     """M, N and the longest K of one group and phase."""
     points, patch = problem.geometry.batch * walk.points_per_sample, walk.most_taps * walk.source_channels
-    return (
-        (walk.result_channels, patch, points)
-        if problem.conv_pass == "weight_grad"
-        else (points, walk.result_channels, patch)
-    )
+    if problem.conv_pass == "weight_grad":
+        return walk.result_channels, patch, points
+    return points, walk.result_channels, patch
 
 
 def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[tuple[str, Scope]]:
@@ -73,12 +70,8 @@ def _block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator
         return
     if _suits_vector_loaders(problem, walk):
         mmas = list(interleaved_mmas(gpu, dtype, tiles, *_sizes(problem, walk)[:2], _vectors(problem, walk)[1]))
-        # Never the fastest: it is the yardstick for cp.async.
-        if (
-            problem.conv_pass == "input_grad"
-            and gpu.has.cp_async
-            and (mma := interleaved_mma(gpu, dtype, (128, 64), False))
-        ):
+        has_yardstick = problem.conv_pass == "input_grad" and gpu.has.cp_async  # which shows what cp.async gains
+        if has_yardstick and (mma := interleaved_mma(gpu, dtype, (128, 64), False)):
             yield "mma:128x64-registers", mma
     else:  # larger tiles leave no registers for short vectors, nor then for loads through registers
         most_rows = 192 if gpu.has.cp_async else 160
@@ -104,7 +97,7 @@ def _fitted_cost(
     if problem.conv_pass != "weight_grad":
         loads += cost(waiting_row=mma.TILE_M * (source == 8))  # a thread waits for what it loads 2 bytes at a time
         ends += cost(short_store=area * (result - 1))
-    main_loop = ceil_div(k * itemsize, mma.ROW_BYTES) * (mmas + loads)
+    main_loop = ceil_div(k * itemsize, ROW_BYTES) * (mmas + loads)
     average = main_loop * (problem.geometry.window.taps / (walk.phase_count * walk.most_taps)) + ends
     # A block alone on its SM cannot hide its own latency.
     busy = longest(ceil_div(blocks, gpu.sm_count) * average, cost(lone_block=main_loop) + ends)
@@ -144,7 +137,7 @@ def _partial_bytes(problem: Problem) -> int:
 
 
 def _wave_splits(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk, tiles: int) -> list[int]:
-    k_tiles = ceil_div(_sizes(problem, walk)[2] * problem.dtype.itemsize, mma.ROW_BYTES)
+    k_tiles = ceil_div(_sizes(problem, walk)[2] * problem.dtype.itemsize, ROW_BYTES)
     fills = {1, blocks_together(gpu, mma)}
     return sorted(
         {count for fill in fills for count in wave_splits(tiles, fill * gpu.sm_count, k_tiles, _partial_bytes(problem))}
@@ -153,33 +146,33 @@ def _wave_splits(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk
 
 def _fprop_dgrad(
     problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, name: str, mma: Scope, walk: Walk
-) -> Plan:
-    geometry, (points, columns, k) = problem.geometry, _sizes(problem, walk)
+) -> Iterator[Plan]:
+    """The plan with all of K, and the best split of K if that is quicker."""
+    geometry, (points, columns, k), size = problem.geometry, _sizes(problem, walk), problem.size_of(problem.result)
     m_tiles, n_tiles = ceil_div(points, mma.TILE_M), ceil_div(columns, mma.TILE_N)
     tiles = m_tiles * walk.phase_count * geometry.groups * n_tiles
+    k_tiles = ceil_div(k * problem.dtype.itemsize, ROW_BYTES)
     if mma.INTERLEAVED and takes_wide_layers(gpu):
         # A partial has a row for each point, so those must be the pixels.
         may_split = all(axis.result_step == 1 for axis in walk.axes) and not epilogue.gathers_statistics
-        counts = _wave_splits(problem, gpu, mma, walk, tiles) if may_split and "registers" not in name else [1]
-        splits, cost = _best_split(problem, gpu, epilogue, mma, walk, tiles, counts)
+        counts = _wave_splits(problem, gpu, mma, walk, tiles) if may_split else [1]
+        costs = dict(_best_split(problem, gpu, epilogue, mma, walk, tiles, each) for each in ([1], counts))
     else:
-        splits, cost = 1, _fitted_cost(problem, gpu, name, mma, walk, tiles, k)
-    own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain kernel
-    operation = _FPROP_DGRAD.FpropDgrad(
-        mma, problem.conv_pass == "input_grad", len(walk.axes), *_vectors(problem, walk), own.type
-    )
-    params = Fields(source=problem.operands[0], filter=WEIGHT, workspace=WORKSPACE if splits > 1 else Pointer(None))
-    params.update(axes=walk.axes, source_channels=walk.source_channels, result_channels=walk.result_channels)
-    params.update(points=points, filter_taps=geometry.window.taps, in_bounds=walk.in_bounds)
-    params.update(n_tiles=n_tiles, groups=geometry.groups, phases=walk.phase_count, m_tiles=m_tiles)
-    params.update(k_splits=k_splits_of(ceil_div(k * problem.dtype.itemsize, mma.ROW_BYTES), splits))
-    params.update(epilogue=own.params if splits == 1 else Fields(own.params, output=Pointer(None)))
-    kernel = Kernel(f"conv_{problem.conv_pass}_gemm", operation)
-    launch = Launch(kernel, (tiles * splits,), mma.THREADS, params, operation.SharedStorage.size)
-    plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * walk.phase_count)
-    return through_epilogue(
-        plan, gpu, epilogue, problem.dtype, problem.size_of(problem.result), geometry.groups * columns, splits
-    )
+        costs = {1: _fitted_cost(problem, gpu, name, mma, walk, tiles, k)}
+    shared = Fields(source=problem.operands[0], filter=WEIGHT, axes=walk.axes, source_channels=walk.source_channels)
+    shared.update(result_channels=columns, points=points, filter_taps=geometry.window.taps, in_bounds=walk.in_bounds)
+    shared.update(n_tiles=n_tiles, groups=geometry.groups, phases=walk.phase_count, m_tiles=m_tiles)
+    variant = mma, problem.conv_pass == "input_grad", len(walk.axes), *_vectors(problem, walk)
+    for splits, cost in costs.items():
+        own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain kernel
+        operation = _FPROP_DGRAD.FpropDgrad(*variant, own.type)
+        params = Fields(shared, workspace=Pointer(None), epilogue=own.params, k_splits=k_splits_of(k_tiles, splits))
+        if splits > 1:
+            params.update(workspace=WORKSPACE, epilogue=Fields(own.params, output=Pointer(None)))
+        kernel = Kernel(f"conv_{problem.conv_pass}_gemm", operation)
+        launch = Launch(kernel, (tiles * splits,), mma.THREADS, params, operation.SharedStorage.size)
+        plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * walk.phase_count)
+        yield through_epilogue(plan, gpu, epilogue, problem.dtype, size, geometry.groups * columns, splits)
 
 
 def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk) -> Plan:
@@ -218,4 +211,4 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
         if problem.conv_pass == "weight_grad":
             yield _wgrad(problem, gpu, name, mma, walk)
         else:
-            yield _fprop_dgrad(problem, gpu, epilogue, name, mma, walk)
+            yield from _fprop_dgrad(problem, gpu, epilogue, name, mma, walk)

@@ -10,12 +10,18 @@ from itertools import product
 import numpy as np
 import pytest
 
+import minidl
+import minidl.nn.functional as F
 from minidl.core.dtypes import bfloat16, float16, float32
+from minidl.core.registry import use_backend
+from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
-from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores
+from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores, takes_wide_layers
 from minidl_cupy.tuning.problem import PASSES
 from tests.cards import A100, B200, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
+from tests.emulator import AMPERE, EmulatedDevice, emulated_device
 from tests.minidl_cupy.kernels.conv.drawn import draw_problem
+from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, on_host
 from tests.minidl_cupy.kernels.conv.harness import check_plan, make_problem, plans_of
 from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
 from tests.minidl_cupy.kernels.matmul import harness as matmul
@@ -89,6 +95,28 @@ def test_each_kind_of_product_is_exact(device, case):
     check_product(device, small(gpu), matmul.make_problem(*sizes, majors, dtype), pattern, kind)
 
 
+def test_a_generated_epilogue_runs_after_a_split_of_k(device):
+    def block(x, weight, bias):
+        return (F.conv2d(x, weight, bias, padding=1) + x).relu()
+
+    device = emulated_device(replace(AMPERE, sm_count=82)) if isinstance(device, EmulatedDevice) else device
+    if not takes_wide_layers(device.properties):
+        pytest.skip("this card splits K in other kernels")
+    draw = np.random.default_rng(0).integers
+    arrays = [draw(-1, 2, shape).astype(np.float16) for shape in ((1, 128, 3, 4), (128, 128, 3, 3), (128,))]
+    chosen = []
+
+    def choose(plans):
+        chosen.extend(matching(plans, r"mma:64x64-split\d+"))
+        return chosen
+
+    with use_backend(CupyBackend(device)), choosing_fused_plans(choose):
+        found = on_host(minidl.compile(block)(*map(minidl.tensor, arrays)))
+    assert chosen
+    with use_backend("numpy"):
+        np.testing.assert_array_equal(found, on_host(block(*map(minidl.tensor, arrays))))
+
+
 EVERY = [(A100, bfloat16), (A100, float32), (RTX_4090, float16), (RTX_4090, float32), (T4, float16)]
 
 
@@ -153,7 +181,9 @@ def test_the_choice_of_tile_follows_the_problem(gpu):
         plan, mma = chosen(plans)
         assert (mma.WARP_M, mma.WARP_N) == (64, 64) and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
         assert plan.launches[0].grid[0] >= 0.8 * gpu.sm_count, plan.algorithm
-    plan, mma = chosen(plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu))
+    plans = plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu)
+    plan, mma = chosen(plans)
+    assert "mma:64x64" in [each.algorithm for each in plans]  # a tile's plain name can always be forced
     assert "split" in plan.algorithm and mma.TILE_M == 64 and plan.launches[0].grid[0] >= 0.5 * gpu.sm_count
 
 
