@@ -1,5 +1,6 @@
 """What reaches the driver, seen by a stand-in for a machine with four cards."""
 
+import contextlib
 import ctypes
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -188,3 +189,30 @@ def test_a_refused_launch_raises(machine):
     machine.device.functions[kernel] = machine.device.functions[KERNEL]
     with pytest.raises(RuntimeError, match="CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         machine.device.launch(Launch(kernel, (1,), 128, Fields(bytes=())), {})
+
+
+def test_the_backend_moves_to_another_card_and_plans_and_launches_there(machine, monkeypatch):
+    from minidl_cupy.executor import card
+
+    class Selection(contextlib.ExitStack):
+        def __init__(self, index):
+            super().__init__()
+            self.use = lambda: machine.setDevice(index)
+
+        def __enter__(self):
+            self.callback(machine.setDevice, machine.card)
+            self.use()
+
+    checked, machine.getDeviceCount = [], lambda: 4
+    monkeypatch.setattr(card, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=machine, Device=Selection)))
+    monkeypatch.setattr(card, "require_card", lambda: checked.append(machine.card))
+    monkeypatch.setattr(cupy_device, "device_at", cupy_device.CupyDevice)
+    backend = card.CardBackend()
+    with pytest.raises(ValueError, match="cards 0 to 3, got 4"):
+        backend.set_device(4)
+    backend.set_device(3)
+    device = backend.engine.device
+    assert checked == [3] and backend.dlpack_device()[1] == 3 and device.properties == machine.device.properties
+    machine.card, device.functions = 0, machine.device.functions
+    device.launch(LAUNCH, {"x": 0, "y": 0})
+    assert machine.seen[0][:2] == (3, 103)
