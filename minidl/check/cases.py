@@ -8,6 +8,7 @@ import minidl.nn.functional as F
 from minidl.core.dtypes import DType, bfloat16, float16, float32, float64
 from minidl.core.primitives import Precision
 from minidl.core.spec import Shape
+from minidl.ops import cat
 from minidl.tensor import Tensor
 
 
@@ -54,6 +55,11 @@ def _normed_softmax(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return F.log_softmax(F.layer_norm(x, x.shape[1:], gain + 1, bias), 1)
 
 
+def _decoder(x: Tensor, kernel: Tensor, gain: Tensor) -> Tensor:
+    y = F.silu(F.group_norm(F.conv2d(F.pad(x, (1, 1, 1, 1), "reflect"), kernel), 4, gain + 1))
+    return F.pixel_shuffle(F.interpolate(cat([x, y], 1), scale_factor=2, mode="bilinear"), 2)
+
+
 def _sorted_sums(x: Tensor) -> Tensor:
     return x.sort(dim=1, stable=True).values.cumsum(1)
 
@@ -84,5 +90,6 @@ CASES = (
     _attention("128 wide and causal", bfloat16, 300, 128, causal=True),
     Case("layer norm and softmax", _normed_softmax, float32, (37, 768), ((768,), (768,)), roundings=4),
     Case("max pool", partial(F.max_pool2d, kernel_size=3, stride=2, padding=1), bfloat16, (3, 40, 28, 27)),
-    Case("sort and scan", _sorted_sums, float32, (37, 300)),
+    Case("pad, join and resize", _decoder, float32, (3, 16, 9, 10), ((16, 16, 3, 3), (16,)), roundings=4),
+    Case("sort and scan", _sorted_sums, float32, (5, 3000)),
 )

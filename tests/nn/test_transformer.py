@@ -35,6 +35,20 @@ def test_outputs_and_gradients_match_pytorch(settings, shape, options):
         assert_close(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("padding", [PADDING, PADDING[:, ::-1].copy()], ids=["trailing", "leading"])
+@pytest.mark.parametrize("mode", ["no_grad", "enable_grad"])
+@pytest.mark.parametrize("settings", [{}, {"norm_first": True}, {"bias": False}, {"activation": "gelu"}], ids=str)
+def test_padded_positions_match_pytorchs_in_inference(settings, mode, padding):
+    results = []
+    for library, model in zip(
+        (minidl, torch), twins(lambda nn: encoder(nn, batch_first=True, **settings)), strict=True
+    ):
+        with getattr(library, mode)():
+            results.append(model.eval()(library.tensor(normal(2, 5, 8)), src_key_padding_mask=library.tensor(padding)))
+    assert_close(*results)
+
+
 def test_modules_and_state_have_pytorchs_names_and_order():
     ours, theirs = (encoder(nn, activation=nn.PReLU()) for nn in (minidl.nn, torch.nn))
     assert list(ours.state_dict()) == list(theirs.state_dict())

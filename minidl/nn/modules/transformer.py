@@ -4,7 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from minidl.autograd.modes import is_grad_enabled, modes
 from minidl.nn import functional as F
+from minidl.nn.modules.activation import GELU, ReLU
 from minidl.nn.modules.container import ModuleList
 from minidl.nn.modules.dropout import Dropout
 from minidl.nn.modules.linear import Linear
@@ -78,7 +80,7 @@ class TransformerEncoderLayer(Module):
 class TransformerEncoder(Module):
     """Copies of one layer, which so start with equal weights, and then `norm`.
 
-    The last two arguments steer PyTorch's nested tensors. Here padded positions are always computed, as in training.
+    Where PyTorch infers on nested tensors, trailing padding reaches `norm` as zeros. So it does here.
     """
 
     def __init__(
@@ -104,6 +106,29 @@ class TransformerEncoder(Module):
         is_causal: bool | None = None,
     ) -> Tensor:
         """Without the hint `is_causal`, a causal mask is read like any other: telling would wait for the card."""
+        x = src
         for layer in self.layers:
-            src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
-        return src if self.norm is None else self.norm(src)
+            x = layer(x, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        if src_key_padding_mask is not None and mask is None and self._drops_padding(src):
+            padded = src_key_padding_mask != 0
+            if self.mask_check:
+                padded = padded & (padded[:, 1:] | ~padded[:, :-1]).all()
+            x = x.masked_fill(padded[..., None], 0)
+        return x if self.norm is None else self.norm(x)
+
+    def _drops_padding(self, src: Tensor) -> bool:
+        """PyTorch's conditions for nested tensors."""
+        first = next(iter(self.layers), None)
+        if not (self.enable_nested_tensor and isinstance(first, TransformerEncoderLayer)) or first.training:
+            return False
+        attention, activation = first.self_attn, first.activation
+        return (
+            src.ndim == 3
+            and attention.batch_first
+            and attention.in_proj_bias is not None
+            and attention.num_heads % 2 == 0
+            and not first.norm_first
+            and (activation in _ACTIVATIONS.values() or isinstance(activation, ReLU | GELU))
+            and "cuda" not in dict(modes.autocast)
+            and not (is_grad_enabled() and any(tensor.requires_grad for tensor in (src, *first.parameters())))
+        )
