@@ -10,7 +10,7 @@ from minidl.autograd import grad
 from minidl.autograd.modes import ModeChange
 from minidl.check.cases import Case
 from minidl.core import dtypes
-from minidl.core.backend import Backend
+from minidl.core.backend import Backend, Buffer
 from minidl.core.dtypes import DType
 from minidl.core.program import Program, Value
 from minidl.core.registry import EMBEDDED, get_backend
@@ -33,8 +33,8 @@ def _precision_of(case: Case) -> Iterator[None]:
         switches.conv_precision, switches.matmul_precision = before
 
 
-def trace(case: Case, backend: Backend, dtype: DType, repeats: int) -> Program:
-    """From the result's gradient, x and the weights, to the result and the gradients of x and the weights."""
+def trace(case: Case, backend: Backend, dtype: DType, repeats: int) -> tuple[Program, list[Buffer]]:
+    """From the result's gradient, x, the weights and constant tables, to the result and the gradients."""
     tracer = CompositeTracer([])
     tracer.use_backend(backend)
     shapes = (repeats * case.input[0], *case.input[1:]), *case.weights
@@ -45,31 +45,32 @@ def trace(case: Case, backend: Backend, dtype: DType, repeats: int) -> Program:
         gradient = Value(Spec(tuple(result.shape), dtype))
         gradients = grad(result, operands, tracer.new_storage(gradient).tensor())
         outputs = tuple(tracer.read(tensor) for tensor in (result, *gradients))
-    assert not tracer.captured, f"{case.name} reads tensors from outside"
-    return Program((gradient, *values), tuple(tracer.nodes), outputs)
+    program = Program((gradient, *values, *tracer.captured.values()), tuple(tracer.nodes), outputs)
+    return program, [storage.buffer for storage in tracer.captured]
 
 
 class Trial:
     def __init__(self, case: Case, backend: Backend, elements: int) -> None:
         """The larger of x and the result gets about so many elements."""
         self.case, self.backend = case, backend
-        self.reference = trace(case, get_backend(EMBEDDED), dtypes.float64, repeats=1)
+        self.reference, self.host_tables = trace(case, get_backend(EMBEDDED), dtypes.float64, repeats=1)
         largest = max(math.prod(value.spec.shape) for value in self.reference.inputs[:2])
         self.repeats = -(-elements // largest) if case.grows else 1
-        self.program = trace(case, backend, case.dtype, self.repeats)
+        self.program, self.tables = trace(case, backend, case.dtype, self.repeats)
 
     def _operands(self) -> list[np.ndarray]:
         fan_ins = (math.prod(shape[1:]) if len(shape) > 1 else 16 for shape in self.case.weights)
         scales, generator = (_GRADIENT_SCALE, 1, *(fan_in**-0.5 for fan_in in fan_ins)), np.random.default_rng(0)
-        drawn = (generator.standard_normal(value.spec.shape) for value in self.reference.inputs)
+        drawn = (generator.standard_normal(value.spec.shape) for value in self.reference.inputs[: len(scales)])
         return [rounded(values * scale, self.case.dtype) for values, scale in zip(drawn, scales, strict=True)]
 
     def run(self) -> float:
         """The largest error, as a share of its bound. Raises AssertionError if a value is wrong or does not repeat."""
         operands, host = self._operands(), get_backend(EMBEDDED)
-        expected = host.compile(self.reference)(*(host.from_host(array.astype(np.float64)) for array in operands))
+        exact = (host.from_host(array.astype(np.float64)) for array in operands)
+        expected = host.compile(self.reference)(*exact, *self.host_tables)
         batches = [np.concatenate([array] * self.repeats) for array in operands[:2]]
-        buffers = list(map(self.backend.from_host, (*batches, *operands[2:])))
+        buffers = [*map(self.backend.from_host, (*batches, *operands[2:])), *self.tables]
         executable, worst = self.backend.compile(self.program), 0.0
         runs: list[Sequence[np.ndarray]] = [list(map(self.backend.to_host, executable(*buffers))) for _ in range(2)]
         labels = "the result", "the input's gradient", *(f"weight {at}'s gradient" for at in range(len(operands) - 2))

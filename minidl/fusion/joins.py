@@ -91,7 +91,9 @@ class _Rewriter:
 
     def visit(self, node: Node) -> None:
         primitive = node.primitive
-        if isinstance(primitive, Concat | Reduce):
+        if isinstance(primitive, Concat) and primitive.opaque:
+            self.nodes.append(node)
+        elif isinstance(primitive, Concat | Reduce):
             operands = [operand for operand in node.operands if isinstance(operand, Value)]
             if isinstance(primitive, Concat):
                 self.concat(primitive, operands, *node.results)

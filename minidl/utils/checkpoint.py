@@ -30,7 +30,8 @@ def _opaque(tensor: Tensor) -> Tensor:
     """A copy with the same history that fusion cannot see through, or it would keep the first call's results."""
     if not tensor.ndim or type(tensor) is not Tensor:
         return tensor
-    return apply(Concat(0), tensor.detach())[0]._restride(tensor._strides_of_copy())._alias(tensor._history())
+    (copy,) = apply(Concat(0, opaque=True), tensor.detach())
+    return copy._restride(tensor._strides_of_copy())._alias(tensor._history())
 
 
 class CheckpointBackward(Node):

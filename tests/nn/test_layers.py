@@ -83,7 +83,8 @@ def public_callables():
 def test_positional_arguments_and_defaults_are_pytorchs(ours, theirs):
     def positional(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(one.name, one.default) for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+        taken = (one for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD)
+        return [(one.name, one.default.__name__ if inspect.isfunction(one.default) else one.default) for one in taken]
 
     if not inspect.isbuiltin(theirs) and positional(theirs):
         shared = [pair for pair in zip(positional(ours), positional(theirs), strict=False) if pair[1][0][0] != "_"]

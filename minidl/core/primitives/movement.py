@@ -90,6 +90,7 @@ class Pad(Primitive):
 @with_fields
 class Concat(Primitive):
     axis: int
+    opaque: bool = False  # a hint: a compiler is not to take the result for its parts, and share work between them
 
     def infer(self, *operands: Spec) -> tuple[Spec, ...]:
         first = operands[0]
