@@ -147,8 +147,10 @@ template <class BlockMma, class Matrix, int EXTENT, bool TRANSPOSED> struct Vect
     }
   }
   DEVICE void land(char* tile) const {
-    if (BlockMma::CP_ASYNC || !has_work()) return;
-    UNROLLED for (int i = 0; i < COPIES; ++i) store_vector(reinterpret_cast<u32*>(tile + offset(i)), held[i]);
+    if constexpr (!BlockMma::CP_ASYNC) {
+      if (!has_work()) return;
+      UNROLLED for (int i = 0; i < COPIES; ++i) store_vector(reinterpret_cast<u32*>(tile + offset(i)), held[i]);
+    }
   }
 };
 
