@@ -21,7 +21,7 @@ def test_import_loads_nothing_heavy_and_takes_at_most_twice_numpys_time(monkeypa
         "print(middle - start, time.thread_time() - start, *sys.modules)"
     )
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    runs = [python("-c", script).split() for _ in range(5)]
+    runs = [python("-c", script).split() for _ in range(15)]
     assert not {"cupy", "minidl_cupy", "scipy", "tqdm", "safetensors", "mpi4py", "hypothesis", "torch"} & {*runs[0]}
     # Within a run the load on the machine sways both times alike.
     assert statistics.median(float(run[1]) / float(run[0]) for run in runs) <= 2
