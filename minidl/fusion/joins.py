@@ -90,15 +90,13 @@ class _Rewriter:
         return None
 
     def visit(self, node: Node) -> None:
-        primitive = node.primitive
+        primitive, values = node.primitive, (operand for operand in node.operands if isinstance(operand, Value))
         if isinstance(primitive, Concat) and primitive.opaque:
             self.nodes.append(node)
-        elif isinstance(primitive, Concat | Reduce):
-            operands = [operand for operand in node.operands if isinstance(operand, Value)]
-            if isinstance(primitive, Concat):
-                self.concat(primitive, operands, *node.results)
-            else:
-                self.reduce(primitive, operands[0], node.results)
+        elif isinstance(primitive, Concat):
+            self.concat(primitive, list(values), *node.results)
+        elif isinstance(primitive, Reduce):
+            self.reduce(primitive, next(values), node.results)
         else:
             is_sum = isinstance(primitive, Pointwise) and primitive.op == "add"
             self.keep((is_sum and self.sum_of_pads(node)) or node)

@@ -35,10 +35,15 @@ def _global_pool_as_mean(rank: int, node: Node) -> None:
         node.target, node.args, node.kwargs = torch.mean, (input, tuple(range(2, rank + 2)), True), {}
 
 
-def _interpolation_as_one_operator(node: Node) -> None:
-    bound = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs)
+def _arguments(function: Callable[..., Any], node: Node) -> tuple[Any, ...]:
+    """All of the call's, in the signature's order and with its defaults."""
+    bound = inspect.signature(function).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
-    input, size, factors, mode, *switches = bound.arguments.values()
+    return tuple(bound.arguments.values())
+
+
+def _interpolation_as_one_operator(node: Node) -> None:
+    input, size, factors, mode, *switches = _arguments(F.interpolate, node)
     values = example_of(input), example_of(node)
     if mode not in _RESIZED_MODES or not all(
         is_plain(value) and 0 not in map(example, value.shape) for value in values
@@ -51,9 +56,8 @@ def _interpolation_as_one_operator(node: Node) -> None:
 
 
 def _norm_of_each_channel(input: torch.Tensor, weight: Any, bias: Any, eps: float) -> torch.Tensor:
-    wide = torch.promote_types(
-        input.dtype, torch.float32
-    )  # so that the parameters' gradients are not rounded to 16 bits
+    # So that the parameters' gradients are not rounded to 16 bits.
+    wide = torch.promote_types(input.dtype, torch.float32)
     parameters = (None if given is None else given.to(wide) for given in (weight, bias))
     batch, channels, *spatial = input.shape
     sizes = batch, channels, math.prod(spatial), channels
@@ -62,9 +66,7 @@ def _norm_of_each_channel(input: torch.Tensor, weight: Any, bias: Any, eps: floa
 
 def _instance_norm_as_group_norm(node: Node) -> None:
     """ATen would join the batch to the channels, which transposes a channels-last tensor, and its gradient."""
-    bound = inspect.signature(F.instance_norm).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    input, running_mean, running_var, weight, bias, use_input_stats, _, eps = bound.arguments.values()
+    input, running_mean, running_var, weight, bias, use_input_stats, _, eps = _arguments(F.instance_norm, node)
     if running_mean is not None or running_var is not None or use_input_stats is not True or not isinstance(eps, float):
         return
     value, *parameters = (example_of(given) for given in (input, weight, bias) if given is not None)
@@ -76,9 +78,8 @@ def _instance_norm_as_group_norm(node: Node) -> None:
 
 
 def _circular_padding_as_one_operator(node: Node) -> None:
-    bound = inspect.signature(F.pad).bind(*node.args, **node.kwargs).arguments
-    input, pad, value = bound["input"], bound["pad"], example_of(bound["input"])
-    if bound.get("mode") != "circular" or not is_plain(value) or 0 in map(example, value.shape):
+    input, pad, mode, _ = _arguments(F.pad, node)
+    if mode != "circular" or not is_plain(value := example_of(input)) or 0 in map(example, value.shape):
         return
     if (
         isinstance(pad, Sequence)

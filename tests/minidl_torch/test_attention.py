@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import minidl_torch
 from minidl_torch.aten import attention
-from tests.minidl_torch.twins import compiled, strictly
+from tests.minidl_torch.twins import compiled, need_fused_attention, strictly
 
 aten = torch.ops.aten
 ROUNDINGS = 3 * 2.0**-9  # the output, the weights and the result itself
@@ -16,10 +16,7 @@ ROUNDINGS = 3 * 2.0**-9  # the output, the weights and the result itself
 
 @pytest.fixture
 def hopper(card, monkeypatch):
-    if card.type == "cpu":
-        monkeypatch.setattr(attention, "has_kernels", lambda device: True)
-    elif not attention.has_kernels(card):
-        pytest.skip("needs a Hopper card")
+    need_fused_attention(card, monkeypatch)
     return card
 
 

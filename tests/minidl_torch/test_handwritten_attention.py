@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from minidl_torch.aten import attention, handwritten_attention
-from tests.minidl_torch.twins import compiled
+from minidl_torch.aten import handwritten_attention
+from tests.minidl_torch.twins import compiled, need_fused_attention
 
 ROUNDINGS = 5 * 2.0**-9  # the operands, the mask, the weights, the output and the result itself
 WINDOWS, HEADS, TOKENS, WIDTH = 2, 3, 10, 8
@@ -17,10 +17,7 @@ WINDOWS, HEADS, TOKENS, WIDTH = 2, 3, 10, 8
 @pytest.fixture
 def fused(place, monkeypatch):
     """The calls that were put in place of a model's own."""
-    if place.type == "cpu":
-        monkeypatch.setattr(attention, "has_kernels", lambda device: True)
-    elif not attention.has_kernels(place):
-        pytest.skip("needs a card with fused attention")
+    need_fused_attention(place, monkeypatch)
     calls, attend = [], handwritten_attention.attend
 
     def counted(*arguments):

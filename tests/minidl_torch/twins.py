@@ -2,8 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
+
+from minidl_torch.aten import attention
 
 LONGEST_SUM = 1024  # in these tests' models
 
@@ -14,6 +17,14 @@ def compiled(model, **options):
 
 def strictly(model, **options):
     return compiled(model, options={"strict": True, **options})
+
+
+def need_fused_attention(device, monkeypatch):
+    """The CPU is told that it has our attention. A card that has none skips the test."""
+    if device.type == "cpu":
+        monkeypatch.setattr(attention, "has_kernels", lambda device: True)
+    elif not attention.has_kernels(device):
+        pytest.skip("needs a Hopper card")
 
 
 def assert_agree(ours, theirs, eps=None):

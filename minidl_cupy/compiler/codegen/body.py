@@ -24,6 +24,7 @@ from minidl_cupy.device.kernel import Fields
 
 Arrays = Mapping[Value, Array]
 
+COORDINATE = "[[maybe_unused]] const Index "  # how one is declared
 _REDUCERS = {
     "sum": "Fold<{0}, {1}, Adding<{0}>>",
     "prod": "Fold<{0}, {1}, Multiplying<{0}>>",
@@ -116,7 +117,7 @@ class BodyWriter:
         self.fetched: list[str] = []
         self.reducers = "NoReducer"
         self.opening = Block(self.addressing.split(domain.fixed))
-        self.fetching = self.addressing.split(domain.swept, "[[maybe_unused]] const Index ")
+        self.fetching = self.addressing.split(domain.swept, COORDINATE)
         self.storing = Block(list(self.fetching))
 
     def locate(self, operand: Operand) -> Array:

@@ -9,6 +9,7 @@ from minidl.core.dtypes import compute_dtype
 from minidl.core.program import Value
 from minidl.fusion import Access, Expression, Group, Reduction
 from minidl_cupy.compiler.codegen.body import (
+    COORDINATE,
     Arrays,
     Block,
     BodyWriter,
@@ -22,8 +23,6 @@ from minidl_cupy.compiler.codegen.body import (
 from minidl_cupy.compiler.codegen.domain import Domain
 from minidl_cupy.device.headers import c_type
 
-_COORDINATE = "[[maybe_unused]] const Index "
-
 
 class RowWriter(BodyWriter):
     """The domain's fixed dims number the rows, and its swept ones are a row. `private` values are not stored."""
@@ -31,7 +30,7 @@ class RowWriter(BodyWriter):
     def __init__(self, domain: Domain, arrays: Arrays, private: Container[Value], sums: Sequence[Reduction]) -> None:
         super().__init__(domain, arrays)
         self.private, self.sums = private, sums
-        self.row = self.addressing.split(domain.fixed, _COORDINATE, "row")
+        self.row = self.addressing.split(domain.fixed, COORDINATE, "row")
         self.fetching = [*self.row, *self.fetching]
         self.lines = list(self.row)
         self.held: dict[Access, str] = {}  # vectors in registers, of one element if it is the same along the row
@@ -72,7 +71,7 @@ class RowWriter(BodyWriter):
 
     def add_group(self, group: Group, reduces_rows: bool) -> None:
         self.names.clear()
-        block, reducers = Block(self.addressing.split(self.domain.swept, _COORDINATE)), self.new_name()
+        block, reducers = Block(self.addressing.split(self.domain.swept, COORDINATE)), self.new_name()
         self.write(group.body, block, False)
         for number, reduction in enumerate(group.reductions):
             dtype = compute_dtype(reduction.primitive.dtype)

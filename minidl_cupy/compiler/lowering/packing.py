@@ -2,14 +2,13 @@
 
 from collections import Counter
 
-from minidl.core.primitives import Concat, Reshape, Slice
-from minidl.core.primitives.base import with_size
+from minidl.core.primitives import Concat, Reshape
 from minidl.core.program import Value
 from minidl.fusion import FusedProgram, Step
 from minidl_cupy.compiler.codegen.body import locate
 from minidl_cupy.compiler.layout import Array, Order, dense_layout, order_of, view_layout
 from minidl_cupy.compiler.lowering.attention import suits_tma
-from minidl_cupy.compiler.lowering.placement import as_value
+from minidl_cupy.compiler.lowering.placement import as_value, join_views
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.kernel import Pointer
 
@@ -46,10 +45,8 @@ class Packing:
             back = Reshape(operand.shape)
             return as_value(operand, place.view(back)) if place and view_layout(back, place.layout) else None
         assert isinstance(primitive, Concat)
-        axis, rank = primitive.axis, len(operand.shape)
         if result not in arrays:  # a new axis goes between the rows and the heads, as a linear layer makes it
             ranks = [2 * stride for stride in seen.layout.strides]
-            ranks[axis] = ranks[axis] or 2 * row_size - 1
+            ranks[primitive.axis] = ranks[primitive.axis] or 2 * row_size - 1
             arrays[result] = self.builder.new_array(result.spec, order_of(result.spec.shape, tuple(ranks)))
-        start = with_size((0,) * rank, axis, sum(earlier.shape[axis] for earlier in step.operands[:at]))
-        return as_value(operand, arrays[result].view(Slice(start, (1,) * rank, operand.shape)))
+        return as_value(operand, arrays[result].view(join_views(step)[at]))

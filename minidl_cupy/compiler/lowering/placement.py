@@ -53,7 +53,7 @@ def _repeats(operand: Operand, array: Array) -> Iterator[Array]:
         yield as_value(operand, array.view(Slice(start, (1,) * len(shape), shape)))
 
 
-def _views(step: Step) -> list[Slice | Reshape]:
+def join_views(step: Step) -> list[Slice | Reshape]:
     """The view of a join's result that each operand is."""
     primitive, shapes = step.primitive, [operand.shape for operand in step.operands]
     if not isinstance(primitive, Concat):
@@ -111,7 +111,7 @@ class Placement:
         self.waiting: dict[Value, list[Job]] = defaultdict(list)
         for unit in program.units:
             if isinstance(unit, Step) and is_join(unit.primitive):
-                for operand, view in zip(unit.operands, _views(unit), strict=True):
+                for operand, view in zip(unit.operands, join_views(unit), strict=True):
                     self.joins[operand.value].append((unit, operand, view))
                 continue
             self.read.update(unit.reads)
@@ -126,7 +126,7 @@ class Placement:
         for step, operand, view in self.joins.get(value, ()) if value.spec.size and depth < _DEEPEST else ():
             seen, (result,) = locate({value: Array(Pointer(None), dense)}, operand).layout, step.results
             is_reshape, count = isinstance(step.primitive, Reshape), seen.spec.size // value.spec.size
-            copies = not (isinstance(step.primitive, Reshape) and view_layout(step.primitive, seen))
+            copies = not (is_reshape and view_layout(step.primitive, seen))
             # An operand that is flat along an axis cannot tell where that axis belongs.
             tells_order = operand.shape.count(1) <= min(other.shape.count(1) for other in step.operands)
             if copies and 0 < count <= MOST_REGIONS - len(found) and (tells_order or result in self.homes):
@@ -196,7 +196,7 @@ class Placement:
             return []
         jobs = self.waiting.pop(result, [])
         for home in self._homes_of_join(step, largest.layout):
-            for operand, source, view in zip(step.operands, sources, _views(step), strict=True):
+            for operand, source, view in zip(step.operands, sources, join_views(step), strict=True):
                 if not self._holds(home.view(view), operand):
                     jobs.append(builder.copy_job(source, home.view(view)))
             if isinstance(primitive, Pad):

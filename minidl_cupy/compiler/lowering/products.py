@@ -51,12 +51,10 @@ def repack_filters(builder: Builder, program: FusedProgram) -> None:
         if step.operands[1].value not in builder.arrays:
             continue
         weight = builder.locate(step.operands[1])
-        spec, order = weight.layout.spec, channels_last(len(weight.shape))
-        is_packed = weight.layout.is_dense(order) and not weight.layout.misalignment
-        if not is_packed and (weight, order) not in builder.converted and spec.nbytes <= room:
-            copy = builder.converted[weight, order] = builder.new_array(spec, order)
-            jobs.append(builder.copy_job(weight, copy))
-            room -= spec.nbytes
+        nbytes = weight.layout.spec.nbytes
+        if nbytes <= room and (job := builder.conversion_job(weight, channels_last(len(weight.shape)))):
+            jobs.append(job)
+            room -= nbytes
     builder.run(jobs)
 
 

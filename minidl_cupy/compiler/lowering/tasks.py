@@ -46,7 +46,7 @@ class Task(NamedTuple):
     def slots(self) -> set[int]:
         if isinstance(self.work, Call):
             return {array.pointer.buffer for array in (*self.work.operands, *self.work.results)}
-        return {(hole if isinstance(hole, Pointer) else hole.pointer).buffer for _, hole in self.work.packed.holes}
+        return {pointer.buffer for pointer in self.work.packed.pointers}
 
     @property
     def can_fail(self) -> bool:
@@ -135,11 +135,15 @@ class Builder:
         for number, launch in enumerate(launches):
             self.tasks.append(Task(launch, (unit,), FOLLOW_UP if number else note, aside))
 
+    def conversion_job(self, array: Array, order: Order) -> Job | None:
+        """What makes the copy that `dense` gives, unless it needs none or has one. The caller must run it."""
+        if (array.layout.is_dense(order) and not array.layout.misalignment) or (array, order) in self.converted:
+            return None
+        copy = self.converted[array, order] = self.new_array(array.layout.spec, order)
+        return self.copy_job(array, copy)
+
     def dense(self, array: Array, order: Order) -> Array:
         """The array itself if it is dense in that order and aligned, or else such a copy."""
-        if array.layout.is_dense(order) and not array.layout.misalignment:
-            return array
-        if (array, order) not in self.converted:
-            self.converted[array, order] = self.new_array(array.layout.spec, order)
-            self.run([self.copy_job(array, self.converted[array, order])])
-        return self.converted[array, order]
+        if job := self.conversion_job(array, order):
+            self.run([job])
+        return self.converted.get((array, order), array)

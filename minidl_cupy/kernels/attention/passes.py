@@ -9,9 +9,8 @@ from minidl_cupy.kernels.attention.problem import AttentionProblem, Heads
 
 Pass = Literal["forward", "query_grad", "key_grad"]
 PASSES: tuple[Pass, ...] = ("forward", "query_grad", "key_grad")
-Describe = Callable[
-    [Heads, int, int], Any
-]  # a `Source` for an array that is loaded in boxes of so many rows and columns
+# Gives the `Source` of an array that is loaded in boxes of so many rows and columns.
+Describe = Callable[[Heads, int, int], Any]
 
 
 class Choice(NamedTuple):

@@ -17,8 +17,8 @@ _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2  # hops of this share of a circle cover
 
 
 def partial_bytes(problem: Problem) -> int:
-    """One split's share of the workspace: the weight's shape, in the accumulators' type."""
-    return problem.size_of(WEIGHT) * compute_dtype(problem.dtype).itemsize
+    """One split's share of the workspace: the result's shape, in the accumulators' type."""
+    return problem.size_of(problem.result) * compute_dtype(problem.dtype).itemsize
 
 
 def split_count(problem: Problem, wanted: int) -> int:

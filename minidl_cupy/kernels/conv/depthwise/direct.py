@@ -69,9 +69,13 @@ def _number_bytes(problem: Problem) -> int:
     return compute_dtype(problem.dtype).itemsize
 
 
+def _rounds(problem: Problem, share: int) -> int:
+    """An input's gradient sums over all its output channels, `share` at a time."""
+    return problem.geometry.group_out_channels // share if problem.conv_pass == "input_grad" else 1
+
+
 def _thread_filter_bytes(problem: Problem, width: int, share: int) -> int:
-    rounds = problem.geometry.group_out_channels // share if problem.conv_pass == "input_grad" else 1
-    return rounds * problem.geometry.window.taps * width * _number_bytes(problem)
+    return _rounds(problem, share) * problem.geometry.window.taps * width * _number_bytes(problem)
 
 
 def _vector(problem: Problem) -> tuple[int, int]:
@@ -135,7 +139,7 @@ def _fprop_dgrad(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, ti
     wave = max(_BLOCKS_PER_SM * gpu.sm_count // threads.channel_tiles, 1)
     blocks = even_part(ceil_div(rows * tile.across, threads.rows), wave)
     operation = _HEADER.DirectFpropDgrad(problem.dtype, tile.shape, is_dgrad, staged > 0, epilogue.type)
-    rounds = problem.geometry.group_out_channels // tile.share if is_dgrad else 1
+    rounds = _rounds(problem, tile.share)
     params = Fields(_params(problem, threads, tile, rows), source=source, weight=WEIGHT, epilogue=epilogue.params)
     params.update(source_channels=problem.shape_of(source)[-1], rounds=rounds)
     statistics = threads.threads * statistics_bytes(epilogue, stored, _number_bytes(problem))

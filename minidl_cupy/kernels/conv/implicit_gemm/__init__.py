@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from minidl.core.dtypes import compute_dtype
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
 from minidl_cupy.kernels.conv.fold import folded
-from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
+from minidl_cupy.kernels.conv.split_k import order_of, partial_bytes, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.kernels.kit.split_k import reduction_cost
@@ -54,6 +53,11 @@ def _suits_vector_loaders(problem: Problem, walk: Walk) -> bool:
     return source and (result or problem.conv_pass == "forward") and fits and has_mask
 
 
+def _k_share(problem: Problem, walk: Walk) -> float:
+    """The mean K of the phases, as a share of the longest."""
+    return problem.geometry.window.taps / (walk.phase_count * walk.most_taps)
+
+
 def _sizes(problem: Problem, walk: Walk) -> tuple[int, int, int]:
     """M, N and the longest K of one group and phase."""
     points, patch = problem.geometry.batch * walk.points_per_sample, walk.most_taps * walk.source_channels
@@ -98,7 +102,7 @@ def _fitted_cost(
         loads += cost(waiting_row=mma.TILE_M * (source == 8))  # a thread waits for what it loads 2 bytes at a time
         ends += cost(short_store=area * (result - 1))
     main_loop = ceil_div(k * itemsize, ROW_BYTES) * (mmas + loads)
-    average = main_loop * (problem.geometry.window.taps / (walk.phase_count * walk.most_taps)) + ends
+    average = main_loop * _k_share(problem, walk) + ends
     # A block alone on its SM cannot hide its own latency.
     busy = longest(ceil_div(blocks, gpu.sm_count) * average, cost(lone_block=main_loop) + ends)
     return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
@@ -118,8 +122,7 @@ def _best_split(
     k_tiles = ceil_div(_sizes(problem, walk)[2] * itemsize, mma.K_BYTES)
     own_rows = max(mma.K_BYTES // itemsize * 8 // mma.THREADS, 1)  # of a transposed tile
     divisions = len(walk.axes) * {"forward": 1, "input_grad": 1 + own_rows, "weight_grad": own_rows}[conv_pass]
-    k_share = problem.geometry.window.taps / (walk.phase_count * walk.most_taps)
-    result_vectors = 16 // itemsize // _vectors(problem, walk)[1]
+    k_share, result_vectors = _k_share(problem, walk), 16 // itemsize // _vectors(problem, walk)[1]
 
     def cost(splits: int) -> Cost:
         k_bytes = ceil_div(k_tiles, splits) * mma.K_BYTES
@@ -127,20 +130,16 @@ def _best_split(
         return interleaved_cost(gpu, mma, work, epilogue if splits == 1 else None)
 
     def total(pair: tuple[int, Cost]) -> float:
-        return pair[1].cycles + (pair[0] > 1) * reduction_cost(pair[0] * _partial_bytes(problem), gpu).cycles
+        return pair[1].cycles + (pair[0] > 1) * reduction_cost(pair[0] * partial_bytes(problem), gpu).cycles
 
     return min(((splits, cost(splits)) for splits in counts), key=total)
-
-
-def _partial_bytes(problem: Problem) -> int:
-    return problem.size_of(problem.result) * compute_dtype(problem.dtype).itemsize
 
 
 def _wave_splits(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk, tiles: int) -> list[int]:
     k_tiles = ceil_div(_sizes(problem, walk)[2] * problem.dtype.itemsize, ROW_BYTES)
     fills = {1, blocks_together(gpu, mma)}
     return sorted(
-        {count for fill in fills for count in wave_splits(tiles, fill * gpu.sm_count, k_tiles, _partial_bytes(problem))}
+        {count for fill in fills for count in wave_splits(tiles, fill * gpu.sm_count, k_tiles, partial_bytes(problem))}
     )
 
 
