@@ -71,7 +71,8 @@ class Computed(NamedTuple):
 
     `operands` are read at that element. `tables` are in memory, and are read wherever the primitive needs: the source
     of a Gather or a shuffle, the state of RandomBits, all operands of MaxPoolGrad and Resample, and (index, values) of
-    a Scatter, followed by the order that sorts a long index. A Check's result is a bool that nothing reads.
+    a Scatter. A long index is sorted, and followed by the order of its values. A Check's result is a bool that nothing
+    reads.
     """
 
     primitive: Primitive

@@ -243,9 +243,11 @@ class _Normalizer:
         if index.shape[primitive.axis] > LONGEST_SCANNED_INDEX:
             shape = list(_without_repeats(index.shape, index.access))
             shape[primitive.axis] = index.shape[primitive.axis]
-            order = Value(Spec(tuple(shape), dtypes.int64))
-            self.add(Step(Sort(primitive.axis), (Operand(index.access, order.spec.shape),), (order,)))
-            tables.append(Operand.of(order))
+            order, in_order = (Value(Spec(tuple(shape), dtypes.int64)) for _ in range(2))
+            keys = (Operand(index.access, order.spec.shape),)
+            self.add(Step(Sort(primitive.axis), keys, (order,)))
+            self.add(Computed(Gather(primitive.axis, in_range=True), Access.of(in_order), (Access.of(order),), keys))
+            tables = [Operand.of(in_order), values, Operand.of(order)]
         return Computed(primitive, result, (base.access,), tuple(tables))
 
     def copy(self, value: Value) -> Value:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minidl.core.dtypes import DType, Number, compute_dtype
-from minidl.core.primitives import Check, MaxPool, MaxPoolGrad, Pointwise, Reduce, Resample, Reshape
+from minidl.core.primitives import Check, Gather, MaxPool, MaxPoolGrad, Pointwise, Reduce, Resample, Reshape
 from minidl.core.program import Value
 from minidl.fusion import Access, Computed, Expression, Operand, Reduction, Step
 from minidl.fusion.cut import pool_overlap
@@ -111,6 +111,7 @@ class BodyWriter:
         self.members = Members(domain.wide)
         self.addressing = Addressing(domain, self.members)
         self.names: dict[Access, Name] = {}
+        self.uniform: set[Name] = set()  # known to be the same in all lanes
         self.name_count = 0
         self.headers: set[str] = set()
         self.state = [f"Index {self.addressing.coordinates[dim.axis]};" for dim in domain.fixed]
@@ -144,11 +145,13 @@ class BodyWriter:
         if self.domain.varies(strides):
             lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
             self.take_lanes(access, self.fetch(lanes, source), self.storing)
-            return
-        name = self.new_name()
-        self.state.append(f"Vector<{register_type(array.dtype)}, COUNT> {name};")
-        self.opening.before.append(f"{name} = convert<{register_type(array.dtype)}>({source});")
-        self.names[access] = Name(f"{name}[i]", array.dtype, True)
+        else:
+            name = self.new_name()
+            self.state.append(f"Vector<{register_type(array.dtype)}, COUNT> {name};")
+            self.opening.before.append(f"{name} = convert<{register_type(array.dtype)}>({source});")
+            self.names[access] = Name(f"{name}[i]", array.dtype, True)
+        if self.domain.lanes > 1 and not strides[self.domain.lane_axis or 0]:
+            self.uniform.add(self.names[access])
 
     def define(self, access: Access, source: str, is_fixed: bool, block: Block, exact: bool = False) -> None:
         name, dtype = self.new_name(), access.value.spec.dtype
@@ -167,6 +170,7 @@ class BodyWriter:
     def compute(self, node: Computed, block: Block) -> None:
         primitive, dtype = node.primitive, node.result.value.spec.dtype
         is_fixed = all(self.names[access].is_fixed for access in node.accesses)
+        is_uniform = all(self.names[access] in self.uniform for access in node.accesses)
         if isinstance(primitive, Pointwise):
             is_where = primitive.op == "where"
             types = [operand_dtype(primitive, position) for position in range(len(node.operands))]
@@ -180,6 +184,8 @@ class BodyWriter:
             )
             source = f"op::{primitive.op}_({', '.join(map(self.operand, node.operands, types))})"
             self.define(node.result, source, is_fixed, block, exact)
+            if is_uniform:
+                self.uniform.add(self.names[node.result])
         elif isinstance(primitive, Check):
             self.headers.add("compiler/codegen/faults.cuh")
             values, valid = (self.names[access] for access in node.accesses)
@@ -204,6 +210,11 @@ class BodyWriter:
             if scattered := indexed.spell_scatter_sums(node, self.locate, self.addressing):
                 block.before.append(f"const auto {(name := self.new_name())} = {scattered};")
                 source = f"{name}.added_to({operands[0]}, i)"
+            elif isinstance(primitive, Gather) and is_uniform:
+                lanes = indexed.spell_gathered_lanes(node, operands[0], self.locate, self.addressing)
+                block.before.append(f"Vector<{register_type(dtype)}, COUNT> {(name := self.new_name())};")
+                block.lanes.append(f"if (i == 0) {name} = {lanes};")
+                source = f"{name}[i]"
             else:
                 source = indexed.spell_element(node, operands, self.locate, self.addressing)
             self.define(node.result, source, False, block)

@@ -14,6 +14,15 @@ template <class T, class Reporter> DEVICE Compute<T> gather(Line<T> source, i64 
   return check_index(index, size, fault) ? source[index] : 0;
 }
 
+// A place along the indexed axis.
+template <class Index> struct Entry { Index w; };
+
+// For lanes that share their index, as a row of an embedding does. `read` loads all lanes of an entry.
+template <class T, int COUNT, class Index, class Reporter, class Read>
+DEVICE Vector<Compute<T>, COUNT> gather_lanes(i64 index, i64 size, Reporter fault, Read read) {
+  return convert<Compute<T>>(check_index(index, size, fault) ? read(Entry<Index>{Index(index)}) : Vector<T, COUNT>{});
+}
+
 // Scatter runs backwards: each cell of the result finds the values that are meant for it, in order. No atomics.
 // Sums are wide, since one cell may take any number of values.
 template <class T> using ScatterSum = Choose<is_float<Compute<T>>, double, T>;
@@ -25,51 +34,59 @@ DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length
   return cell;
 }
 
-// Where the `order` that sorts a long index has its first entry of at least `bound`.
-DEVICE i64 count_below(i64 bound, i64 length, Line<i64> index, Line<i64> order) {
+// Where a sorted index has its first entry of at least `bound`.
+DEVICE i64 count_below(i64 bound, i64 length, Line<i64> index) {
   i64 low = 0;
   for (i64 high = length; low < high;) {
-    const i64 middle = (low + high) / 2;
-    if (index[order[middle]] < bound) low = middle + 1;
+    const i64 middle = (low + high) >> 1;
+    if (index[middle] < bound) low = middle + 1;
     else high = middle;
   }
   return low;
 }
 
-// The entries of `order` that are meant for one position.
+// The entries of a sorted index that are meant for one position.
 struct Entries { i64 first, end; };
 
-template <class Reporter> DEVICE Entries find_entries(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<i64> order) {
-  if (position == 0) check_index(index[order[0]], size, fault), check_index(index[order[length - 1]], size, fault);
-  return {count_below(position, length, index, order), count_below(position + 1, length, index, order)};
+// The end is sought in a stretch that doubles, since most positions have few entries.
+template <class Reporter> DEVICE Entries find_entries(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index) {
+  if (position == 0) check_index(index[0], size, fault), check_index(index[length - 1], size, fault);
+  const i64 first = count_below(position, length, index);
+  const Line<i64> rest = {index.first + first * index.stride, index.stride};
+  i64 stretch = 15;
+  while (stretch < length - first && rest[stretch] == position) stretch = 2 * stretch + 1;
+  return {first, first + count_below(position + 1, min(stretch, length - first), rest)};
 }
 
-// The same scatter with that order.
+// The same scatter with a sorted index. Its entry `at` is that of values[order[at]].
 template <bool ADD, class T, class Reporter>
 DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<T> values, Line<i64> order) {
-  const auto [first, end] = find_entries(position, size, length, fault, index, order);
+  const auto [first, end] = find_entries(position, size, length, fault, index);
   if (!ADD) return first < end ? values[order[end - 1]] : cell;
   ScatterSum<T> sum = 0;
   for (i64 at = first; at < end; ++at) sum += values[order[at]];
   return first < end ? cell + sum : cell;
 }
 
-// Lanes that share their index, as a row of an embedding does, search once. `read` loads all lanes of an entry.
+// Lanes that share their index search once.
 template <class T, int COUNT> struct ScatterSums {
   ScatterSum<T> sums[COUNT];
   bool any;
   DEVICE Compute<T> added_to(ScatterSum<T> cell, int lane) const { return any ? cell + sums[lane] : cell; }
 };
 
-template <class Index> struct ScatterEntry { Index w; };
-
 template <class T, int COUNT, class Index, class Reporter, class Read>
 DEVICE ScatterSums<T, COUNT> scatter_sums(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<i64> order, Read read) {
-  const auto [first, end] = find_entries(position, size, length, fault, index, order);
+  constexpr int IN_FLIGHT = 4;
+  const auto [first, end] = find_entries(position, size, length, fault, index);
   ScatterSums<T, COUNT> found = {{}, first < end};
-  for (i64 at = first; at < end; ++at) {
-    const auto values = convert<Compute<T>>(read(ScatterEntry<Index>{Index(order[at])}));
-    EACH_LANE found.sums[i] += values[i];
+  NOT_UNROLLED for (i64 at = first; at < end; at += IN_FLIGHT) {
+    Vector<T, COUNT> entries[IN_FLIGHT];
+    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) entries[ahead] = read(Entry<Index>{Index(order[min(at + ahead, end - 1)])});
+    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) {
+      const auto values = convert<Compute<T>>(entries[ahead]);
+      if (at + ahead < end) EACH_LANE found.sums[i] += values[i];
+    }
   }
   return found;
 }

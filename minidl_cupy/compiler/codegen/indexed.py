@@ -78,6 +78,23 @@ def spell_element(node: Computed, operands: list[str], locate: Locate, addressin
     return f"scatter<{str(primitive.mode == 'add').lower()}>({arguments})"
 
 
+def _entry_reader(array: Array, strides: Strides, axis: int, addressing: Addressing) -> str:
+    return f"[&](Entry<Index> cell) {{ return {addressing.load(array, strides, (array.layout.strides[axis],))}; }}"
+
+
+def spell_gathered_lanes(node: Computed, index: str, locate: Locate, addressing: Addressing) -> str:
+    """All lanes of a Gather, which share their index."""
+    assert isinstance(node.primitive, Gather)
+    members, source, axis = addressing.members, locate(node.tables[0]), node.primitive.axis
+    (strides,), length = (
+        node_strides(node, locate, addressing.domain.rank),
+        members.add("i64", "length", source.shape[axis]),
+    )
+    fault = members.fault() if node.can_fail else "Unreported{}"
+    arguments = ", ".join([index, length, fault, _entry_reader(source, strides, axis, addressing)])
+    return f"gather_lanes<{c_type(source.dtype)}, COUNT, Index>({arguments})"
+
+
 def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -> str | None:
     """What a sorted scatter adds to all lanes of a step, if they share their index and their position."""
     primitive, members, domain = node.primitive, addressing.members, addressing.domain
@@ -87,7 +104,6 @@ def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -
     if domain.lane_axis is None or any(item[domain.lane_axis] for item in (index_strides, order_strides, position)):
         return None
     (index, values, order), axis = map(locate, node.tables), primitive.axis
-    read = addressing.load(values, value_strides, (values.layout.strides[axis],))
     arguments = [
         addressing.offset(position),
         members.index("length", node.result.value.spec.shape[axis]),
@@ -95,7 +111,7 @@ def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -
         members.fault() if node.can_fail else "Unreported{}",
         _line(index, addressing.offset(index_strides), axis, members),
         _line(order, addressing.offset(order_strides), axis, members),
-        f"[&](ScatterEntry<Index> cell) {{ return {read}; }}",
+        _entry_reader(values, value_strides, axis, addressing),
     ]
     return f"scatter_sums<{c_type(values.dtype)}, COUNT, Index>({', '.join(arguments)})"
 

@@ -27,92 +27,127 @@ template <class Index> struct Runs {
     return low;
   }
 
-  // Calls `take(result, index)` for one thread's results.
-  template <class Read, class Take> DEVICE void merge(Index first, Read key, bool descending, Take take) const {
-    if (first >= end) return;
+  // A thread's results, from `first` on: their keys, and where those were. Any that lie past the end repeat a key.
+  template <class Key> DEVICE void merge(Index first, const Key* keys, bool descending, Key (&taken)[SORT_ITEMS], Index (&from)[SORT_ITEMS]) const {
+    const auto key = [&](Index at) { return keys[min(at, end - 1)]; };
     Index left = left_at(first, key, descending), right = middle + first - left;
-    for (Index result = first; result < min(first + SORT_ITEMS, end); ++result) {
-      const bool from_right = left == middle || (right < end && precedes(key(right), key(left), descending));
-      take(result, from_right ? right++ : left++);
+    Key left_key = key(left), right_key = key(right);
+    UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) {
+      const bool from_right = left == middle || (right < end && precedes(right_key, left_key, descending));
+      taken[i] = from_right ? right_key : left_key, from[i] = min(from_right ? right++ : left++, end - 1);
+      const Key next = key(from_right ? right : left);
+      if (from_right) right_key = next;
+      else left_key = next;
     }
+  }
+};
+
+// Sorted runs in memory. Keys travel with their positions, so that no load waits for another. The last launch stores none.
+template <class Key> struct SortedRuns {
+  Key* keys;
+  i64* positions;
+
+  DEVICE void store(i64 at, Key key, i64 position) const {
+    if (keys) keys[at] = key;
+    positions[at] = position;
   }
 };
 
 // A team of threads sorts a tile of a long row. A short row takes a smaller team, and shares its block with others.
 template <class T> struct SortTiles {
+  using Key = Compute<T>;
   static constexpr int THREADS = SORT_THREADS, MIN_BLOCKS = 1;
   struct Params {
     const T* keys;
-    i64* target;
+    SortedRuns<Key> target;
     i64 rows, length;
     int team;  // a power of two
     int descending;
   };
 
+  // Odd-even transposition, which is stable and needs no indexed register.
+  static DEVICE void sort_own(Key (&keys)[SORT_ITEMS], int (&order)[SORT_ITEMS], int count, bool descending) {
+    UNROLLED for (int round = 0; round < SORT_ITEMS; ++round)
+      UNROLLED for (int i = round % 2; i + 1 < SORT_ITEMS; i += 2) {
+        if (i + 1 >= count || !precedes(keys[i + 1], keys[i], descending)) continue;
+        const Key key = keys[i];
+        const int position = order[i];
+        keys[i] = keys[i + 1], order[i] = order[i + 1], keys[i + 1] = key, order[i + 1] = position;
+      }
+  }
+
   static DEVICE void run(const Params& p) {
-    __shared__ Compute<T> block_keys[SORT_TILE];
-    __shared__ short block_order[2][SORT_TILE];
+    __shared__ Key block_keys[SORT_TILE];
+    __shared__ short block_order[SORT_TILE];
     const int member = threadIdx.x % p.team, base = (threadIdx.x - member) * SORT_ITEMS, first = member * SORT_ITEMS;
     const i64 tile = (i64(blockIdx.x) * THREADS + threadIdx.x) / p.team, tiles = ceil_div(p.length, SORT_TILE);
     const i64 row = tile / tiles, start = tile % tiles * SORT_TILE, origin = row * p.length + start;
-    const int count = row < p.rows ? min(p.length - start, i64(SORT_TILE)) : 0, last = min(first + SORT_ITEMS, count);
-    Compute<T>* keys = block_keys + base;
-    short *order = block_order[0] + base, *merged = block_order[1] + base;
-
-    for (int at = member; at < count; at += p.team) keys[at] = convert<Compute<T>>(p.keys[origin + at]);
-    __syncthreads();
-    for (int own = first; own < last; ++own) {  // an insertion sort
-      int at = own;
-      for (; at > first && precedes(keys[own], keys[order[at - 1]], p.descending); --at) order[at] = order[at - 1];
-      order[at] = own;
-    }
-    __syncthreads();
-    for (int width = 1; width < p.team; width *= 2) {
-      const int left = (member & -2 * width) * SORT_ITEMS, run = width * SORT_ITEMS;
-      const Runs<int> runs = {left, min(left + run, count), min(left + 2 * run, count)};
-      const auto key = [&](int at) { return keys[order[at]]; };
-      runs.merge(first, key, p.descending, [&](int result, int at) { merged[result] = order[at]; });
+    const int count = row < p.rows ? min(p.length - start, i64(SORT_TILE)) : 0;
+    Key *const keys = block_keys + base, own_keys[SORT_ITEMS];
+    short* const order = block_order + base;
+    int own_order[SORT_ITEMS];
+    const auto share = [&] {
       __syncthreads();
-      short* const spent = order;
-      order = merged, merged = spent;
+      UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) keys[first + i] = own_keys[i], order[first + i] = own_order[i];
+      __syncthreads();
+    };
+
+    UNROLLED for (int i = 0, at = member; i < SORT_ITEMS; ++i, at += p.team) keys[at] = at < count ? convert<Key>(p.keys[origin + at]) : 0;
+    __syncthreads();
+    UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) own_keys[i] = keys[first + i], own_order[i] = first + i;
+    sort_own(own_keys, own_order, count - first, p.descending);
+    share();
+    NOT_UNROLLED for (int width = 1; width < p.team; width *= 2) {
+      const int left = (member & -2 * width) * SORT_ITEMS, run = width * SORT_ITEMS;
+      if (first < count) {
+        Runs<int>{left, min(left + run, count), min(left + 2 * run, count)}.merge(first, keys, p.descending, own_keys, own_order);
+        UNROLLED for (int& at : own_order) at = order[at];
+      }
+      share();
     }
-    for (int at = member; at < count; at += p.team) p.target[origin + at] = start + order[at];
+    for (int at = member; at < count; at += p.team) p.target.store(origin + at, keys[at], start + order[at]);
   }
 };
 
 // A block makes one tile of the merged run. It finds the two stretches that go into it, and merges them in shared memory.
 template <class T> struct MergeRuns {
+  using Key = Compute<T>;
   static constexpr int THREADS = SORT_THREADS, MIN_BLOCKS = 1;
   struct Params {
-    const T* keys;
-    const i64* source;
-    i64* target;
+    SortedRuns<Key> source, target;
     i64 length, run;
     int descending;
   };
 
   static DEVICE void run(const Params& p) {
-    __shared__ Compute<T> keys[SORT_TILE];
+    __shared__ Key keys[SORT_TILE];
     __shared__ short order[SORT_TILE];
     const i64 tiles = ceil_div(p.length, SORT_TILE), origin = blockIdx.x / tiles * p.length;
     const i64 first = blockIdx.x % tiles * SORT_TILE, start = first - first % (2 * p.run);
-    const int count = min(p.length - first, i64(SORT_TILE));
+    const int count = min(p.length - first, i64(SORT_TILE)), own = threadIdx.x * SORT_ITEMS;
     const Runs<i64> runs = {start, min(start + p.run, p.length), min(start + 2 * p.run, p.length)};
-    const auto key_in_row = [&](i64 at) { return convert<Compute<T>>(p.keys[origin + p.source[origin + at]]); };
 
     // Even lanes look for the tile's start, and odd lanes for its end.
-    const i64 found = runs.left_at(first + threadIdx.x % 2 * count, key_in_row, p.descending);
+    const i64 found = runs.left_at(first + threadIdx.x % 2 * count, [&](i64 at) { return p.source.keys[origin + at]; }, p.descending);
     const i64 left = shuffle(found, 0), right = runs.middle + first - left;
     const int from_left = shuffle(found, 1) - left;
-    const auto in_row = [&](int at) { return at < from_left ? left + at : right + at - from_left; };
+    const auto in_source = [&](int at) { return origin + (at < from_left ? left + at : right + at - from_left); };
+    // Past the tile's end a thread repeats the last load, so that no branch keeps its loads apart.
+    const auto striped = [&](int i) { return min(int(threadIdx.x) + i * THREADS, count - 1); };
 
-    for (int at = threadIdx.x; at < count; at += THREADS) keys[at] = key_in_row(in_row(at));
+    UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) keys[threadIdx.x + i * THREADS] = p.source.keys[in_source(striped(i))];
     __syncthreads();
-    const Runs<int> stretches = {0, from_left, count};
-    const auto key = [&](int at) { return keys[at]; };
-    stretches.merge(threadIdx.x * SORT_ITEMS, key, p.descending, [&](int result, int at) { order[result] = at; });
+    if (own < count) {
+      Key taken[SORT_ITEMS];
+      int from[SORT_ITEMS];
+      Runs<int>{0, from_left, count}.merge(own, keys, p.descending, taken, from);
+      UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) order[own + i] = from[i];
+    }
     __syncthreads();
-    for (int at = threadIdx.x; at < count; at += THREADS) p.target[origin + first + at] = p.source[origin + in_row(order[at])];
+    i64 positions[SORT_ITEMS];
+    UNROLLED for (int i = 0; i < SORT_ITEMS; ++i) positions[i] = p.source.positions[in_source(order[striped(i)])];
+    UNROLLED for (int i = 0, at = threadIdx.x; i < SORT_ITEMS; ++i, at += THREADS)
+      if (at < count) p.target.store(origin + first + at, keys[order[at]], positions[i]);
   }
 };
 

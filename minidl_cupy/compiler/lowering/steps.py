@@ -1,5 +1,6 @@
 """The primitives that join no group: a Pad with gaps, packed masks, Sort, Nonzero, and those that are not ours."""
 
+from minidl.core.dtypes import compute_dtype
 from minidl.core.primitives import Nonzero, Pad, Sort
 from minidl.fusion import Step
 from minidl_cupy.compiler.layout import Array, dense_layout, row_major
@@ -49,13 +50,21 @@ def lower_sort(builder: Builder, step: Step, primitive: Sort) -> None:
     keys, length = builder.dense(source, order), source.shape[primitive.axis]
     rows, tiles, threads = result.spec.size // length, ceil_div(length, _ORDERING.SORT_TILE), _ORDERING.SORT_THREADS
     team, merges = min(1 << ((length - 1) // _ORDERING.SORT_ITEMS).bit_length(), threads), (tiles - 1).bit_length()
-    sides = (target.pointer, builder.scratch(result.spec.nbytes if merges else 0))
-    params = Fields(keys=keys.pointer, length=length, descending=primitive.descending)
+    key_dtype, params = compute_dtype(source.dtype), Fields(length=length, descending=primitive.descending)
+    spare_keys = [builder.scratch(result.spec.size * key_dtype.itemsize * (merges > side)) for side in range(2)]
+    positions = (target.pointer, builder.scratch(result.spec.nbytes if merges else 0))
+
+    def runs(merges_left: int) -> Fields:
+        stored_keys = spare_keys[1 - merges_left % 2] if merges_left else Pointer(None)
+        return Fields(keys=stored_keys, positions=positions[merges_left % 2])
+
     sort, grid = Kernel("sort_tiles", _ORDERING.SortTiles(source.dtype)), (ceil_div(rows * tiles * team, threads),)
-    launches = [Launch(sort, grid, threads, Fields(params, target=sides[merges % 2], rows=rows, team=team))]
+    launches = [
+        Launch(sort, grid, threads, Fields(params, keys=keys.pointer, target=runs(merges), rows=rows, team=team))
+    ]
     for level in range(merges):
         merge, left = Kernel("merge_runs", _ORDERING.MergeRuns(source.dtype)), merges - level
-        own = Fields(params, source=sides[left % 2], target=sides[(left - 1) % 2], run=_ORDERING.SORT_TILE << level)
+        own = Fields(params, source=runs(left), target=runs(left - 1), run=_ORDERING.SORT_TILE << level)
         launches.append(Launch(merge, (rows * tiles,), threads, own))
     builder.add(launches, step)
 
