@@ -1,6 +1,7 @@
 """Steps whose Python must run, and steps that fail."""
 
 import contextlib
+import gc
 import itertools
 import sys
 
@@ -233,6 +234,7 @@ def test_checkpoints_shrink_the_memory_of_a_compiled_step(kernel_backend, tier):
         with tier():
             step = minidl.compile(step)
         x, memory = minidl.randn(512, 16), kernel_backend.engine.memory
+        gc.collect()  # or what earlier tests left might be freed on the way
         memory.peak = before = memory.allocated
         for _ in range(4):
             step(x)
