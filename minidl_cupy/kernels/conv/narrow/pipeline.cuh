@@ -2,13 +2,13 @@
 //
 // Unlike the kit's TmaPipeline it has no producer warp, whose registers the MMAs need: the last warp to release a stage
 // refills it. No warp waits for another, so they drift apart, and one's stores overlap another's MMAs. With cp.async
-// there are two stages, and a barrier for each tile.
+// all threads load, and there is a barrier for each tile.
 #pragma once
 #include <kernels/conv/narrow/tiles.cuh>
 
 namespace conv::narrow {
 
-constexpr int MAX_STAGES = 8;
+constexpr int MAX_STAGES = 8, MAX_CP_ASYNC_STAGES = 4;
 
 // The stages follow it.
 struct alignas(128) SharedStorage {
@@ -43,9 +43,10 @@ template <class Loader, int OPERANDS> struct Pipeline {
       UNROLLED for (const auto& operand : operands) operand.load(address_of(stage), corner, barrier);
     } else {
       UNROLLED for (const auto& operand : operands) operand.load(address_of(stage), corner);
-      cp_async_commit();
     }
   }
+  // By so many tiles cp.async runs ahead.
+  DEVICE int lead() const { return max(stages - 1, 1); }
 
   // The last warp has the least of the filter to load.
   static DEVICE bool is_first_producer() { return threadIdx.x == blockDim.x - WARP; }
@@ -70,7 +71,7 @@ template <class Loader, int OPERANDS> struct Pipeline {
       if (!is_first_producer()) return;
       NOT_UNROLLED for (int stage = 0; stage < stages; ++stage) produce(stage, blockIdx.y + stage * gridDim.y);
     } else {
-      produce(0, blockIdx.y);
+      NOT_UNROLLED for (int stage = 0; stage < lead(); ++stage) produce(stage, blockIdx.y + stage * gridDim.y), cp_async_commit();
     }
   }
 
@@ -96,9 +97,11 @@ template <class Loader, int OPERANDS> struct Pipeline {
       if constexpr (Loader::USES_TMA) {
         mbarrier_wait(shared_address(&shared().full[stage]), uses & 1);
       } else {
-        cp_async_wait<0>();
+        if (stages == MAX_CP_ASYNC_STAGES) cp_async_wait<MAX_CP_ASYNC_STAGES - 2>();
+        else if (stages > 2) cp_async_wait<1>();
+        else cp_async_wait<0>();
         __syncthreads();
-        produce(stage ^ 1, tile + gridDim.y);
+        produce((stage ? stage : stages) - 1, tile + lead() * gridDim.y), cp_async_commit();
       }
       NOT_UNROLLED for (; stack < tiling.stacks; stack += warps) work(address_of(stage), corner, stack);
       stack -= tiling.stacks;

@@ -56,6 +56,10 @@ class Workload(NamedTuple):
     def uses_tma(self) -> bool:
         return self.operands[0].uses_tma
 
+    @property
+    def threads(self) -> int:
+        return self.channel_warps * self.point_warps * WARP
+
     def stacks_in(self, tile: Tile) -> Any:
         return ceil_div(math.prod(tile) // self.stack.rows, _STACK_COLUMNS)
 
@@ -79,7 +83,9 @@ class Schedule(NamedTuple):
         params = Fields(operands=[], tiling=tiling, stages=self.stages, stage_bytes=0, loaded_bytes=0)
         for operand, n_tiles in zip(work.operands, (work.channels.bundle_n_tiles, 1), strict=False):
             offset = params["stage_bytes"]
-            params["operands"].append(operand.params(tile, points, stage_offset=offset, n_tiles_per_window=n_tiles))
+            params["operands"].append(
+                operand.params(tile, points, work.threads, stage_offset=offset, n_tiles_per_window=n_tiles)
+            )
             params["stage_bytes"] += stage_bytes([operand], tile)
             params["loaded_bytes"] += operand.box_bytes(tile)
         return params
@@ -89,8 +95,8 @@ class Schedule(NamedTuple):
         work, channels = self.work, self.work.channels
         params.update(pipeline=self.pipeline(), taps=work.operands[0].tap_table(self.tile, work.walk.taps))
         params.update(warps_n=channels.warps_n, bundle_warp_tiles=channels.bundle_warp_tiles)
-        threads, shared_bytes = work.channel_warps * work.point_warps * WARP, self.stages_end + work.stationary_bytes
-        launch = Launch(kernel, (channels.n_tiles, self.blocks), threads, params, shared_bytes)
+        shared_bytes = self.stages_end + work.stationary_bytes
+        launch = Launch(kernel, (channels.n_tiles, self.blocks), work.threads, params, shared_bytes)
         shares, tile = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}", map(str, self.tile[::-1])
         return Plan(f"narrow:{warp_tile}-{shares}-{'x'.join(tile)}", (launch,), self.cost)
 
@@ -131,6 +137,7 @@ class _Judge:
     def __init__(self, problem: Problem, gpu: DeviceProperties) -> None:
         self.problem, self.gpu, self.is_wgrad = problem, gpu, problem.conv_pass == "weight_grad"
         self.cost = cost = CostModel("narrow", gpu)
+        self.copies = CostModel("narrow_cp_async", gpu)
         self.streaming = cost(memory=cost.streaming(problem.nbytes))
         self.split_bytes = partial_bytes(problem) * self.is_wgrad
 
@@ -151,6 +158,15 @@ class _Judge:
         shared = cost(wavefront=warps * (stack.box_wavefronts * conflicts + stack.other_wavefronts))
         return longest(longest(issuing, shared), cost(lone_instruction=stack.instructions), sharpness=2)
 
+    def cp_async_tile(self, work: Workload, tile: Tile, multiplying: Cost) -> Cost:
+        """All warps start their loads, multiply and store in step, so little of that overlaps."""
+        total = self.copies(multiplying=multiplying, barrier=1)
+        for operand in work.operands:
+            runs, rows = operand.runs(tile, work.threads)
+            turns = ceil_div(runs, SCHEDULERS * WARP)
+            total += self.copies(run=turns, vector=turns * rows)
+        return total
+
     def launch(self, work: Workload, tile: Tile, block_tiles: Any, blocks: Any, stages: Any) -> Cost:
         cost, stacks, one_round = self.cost, work.stacks_in(tile), self.round(work, tile[0])
         load = cost()
@@ -161,9 +177,12 @@ class _Judge:
         if work.uses_tma:  # no warp waits at a tile's end
             compute = ceil_div(block_tiles * stacks, work.point_warps) * one_round + cost(tile=block_tiles)
         else:
-            compute = block_tiles * (multiplying + load)
+            compute = block_tiles * self.cp_async_tile(work, tile, multiplying)
         traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
         stage_lives = ceil_div(block_tiles, stages) * (cost(load_latency=1) + load + multiplying)
+        if not work.uses_tma:  # a stage is refilled only once the next one has arrived
+            waits = ceil_div(block_tiles, np.maximum(stages - 1, 1))
+            stage_lives = self.copies(latency=waits, memory=self.memory(work) * (waits / block_tiles))
         waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count), cost(last_tile=multiplying)
         compute, memory = compute + cost(first_load=load), self.memory(work) + tail + load / 2
         overlapped = longest(waves * compute, waves * traffic + tail, waves * stage_lives, memory)
@@ -196,7 +215,7 @@ class _Judge:
         one_stage = stage_bytes(work.operands, tile)
         in_flight = _WGRAD_BYTES_IN_FLIGHT if self.is_wgrad else _BYTES_IN_FLIGHT
         wanted = ceil_div(work.point_warps, work.stacks_in(tile)) + ceil_div(in_flight, one_stage)
-        most_stages = PIPELINE.MAX_STAGES if work.uses_tma else 2
+        most_stages = PIPELINE.MAX_STAGES if work.uses_tma else PIPELINE.MAX_CP_ASYNC_STAGES
         stages = np.minimum(np.min([wanted, block_tiles, room // one_stage], 0), most_stages)
         fits = stages >= np.minimum(block_tiles, 2)
         for operand in work.operands:

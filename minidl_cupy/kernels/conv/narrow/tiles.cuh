@@ -56,25 +56,28 @@ struct TmaLoader {
   }
 };
 
-// All threads load together.
+// All threads load together. Each takes runs of vectors that lie one below the other, so that few addresses are worked out.
 template <class T> struct CpAsyncLoader {
   static constexpr bool USES_TMA = false;
   const T* data;
   Coord size;
-  Extents box;
+  Extents runs;  // the box, with its rows counted in runs
   FastDivmod pixel_vectors;
-  int all_channels, pixel_bytes, vectors;
+  int all_channels, pixel_bytes, box_rows, run_rows, run_count;
 
   DEVICE void load(u32 target, const Coord& corner, int window, int channels) const {
+    const int row_bytes = runs.x.value * pixel_bytes;
+    NOT_UNROLLED for (int index = threadIdx.x; index < run_count; index += blockDim.x) {
+      int run = index;
+      const int vector = pixel_vectors.divmod(run), channel = window * channels + vector * int(VECTOR_BYTES / sizeof(T));
+      const Coord at = runs.locate(run);
+      const int top = at.y * run_rows, first_y = corner.y + top, end_y = corner.y + min(top + run_rows, box_rows);
+      const u32 x = corner.x + at.x, z = corner.z + at.z, sample = corner.sample + at.sample;
+      const u32 height = x < size.x && z < size.z && sample < size.sample && channel < all_channels ? size.y : 0;
+      const T* from = data + (((i64((sample * size.z + z) * size.y) + first_y) * size.x + x) * all_channels + channel);
+      u32 to = target + ((at.sample * runs.z.value + at.z) * box_rows + top) * row_bytes + at.x * pixel_bytes + vector * VECTOR_BYTES;
 #pragma unroll 2
-    for (int index = threadIdx.x; index < vectors; index += blockDim.x) {
-      int pixel = index;
-      const int vector = pixel_vectors.divmod(pixel), channel = window * channels + vector * int(VECTOR_BYTES / sizeof(T));
-      const Coord at = box.locate(pixel);
-      const u32 x = corner.x + at.x, y = corner.y + at.y, z = corner.z + at.z, sample = corner.sample + at.sample;
-      const bool inside = x < size.x && y < size.y && z < size.z && sample < size.sample && channel < all_channels;
-      const i64 offset = i64(((sample * size.z + z) * size.y + y) * size.x + x) * all_channels + channel;
-      cp_async<VECTOR_BYTES>(target + pixel * pixel_bytes + vector * VECTOR_BYTES, data + (inside ? offset : 0), inside);
+      for (int y = first_y; y < end_y; ++y, from += i64(size.x) * all_channels, to += row_bytes) cp_async<VECTOR_BYTES>(to, from, u32(y) < height);
     }
   }
 };

@@ -6,6 +6,8 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minidl.core import dtypes
 from minidl.core.dtypes import DType
 from minidl_cupy.device.headers import Scope, header
@@ -122,14 +124,24 @@ class Operand:
         tensor_map = TensorMap(self.pointer, dtype, tuple(sizes), tuple(strides), box, (1,) * 5, 0, None, rounds)
         return Fields(map=tensor_map, pixel_words=pixel_words, windows_as_depth=windows_as_depth)
 
-    def cp_async_loader(self, tile: Tile) -> Fields:
-        box, pixel_vectors = self.box(tile), self.window_bytes // PIPELINE.VECTOR_BYTES
-        params = Fields(data=self.pointer, size=coord(self.reach.size), all_channels=self.channels, box=coord(box[:3]))
-        params.update(pixel_bytes=self.pixel_bytes, pixel_vectors=pixel_vectors, vectors=math.prod(box) * pixel_vectors)
+    def runs(self, tile: Tile, threads: int) -> tuple[Any, Any]:
+        """How many runs cp.async cuts the box into, and their rows: about a run for each thread."""
+        box = self.box(tile)
+        columns = box[0] * box[2] * box[3] * (self.window_bytes // PIPELINE.VECTOR_BYTES)
+        rows = ceil_div(box[1], np.maximum(threads // columns, 1))
+        return columns * ceil_div(box[1], rows), rows
+
+    def cp_async_loader(self, tile: Tile, threads: int) -> Fields:
+        (width, height, depth, _), (count, rows) = self.box(tile), map(int, self.runs(tile, threads))
+        params = Fields(data=self.pointer, size=coord(self.reach.size), all_channels=self.channels)
+        params.update(pixel_bytes=self.pixel_bytes, pixel_vectors=self.window_bytes // PIPELINE.VECTOR_BYTES)
+        params.update(
+            runs=coord((width, ceil_div(height, rows), depth)), box_rows=height, run_rows=rows, run_count=count
+        )
         return params
 
-    def params(self, tile: Tile, points: Ints, **others: int) -> Fields:
-        loader = self.tma_loader(tile, points) if self.uses_tma else self.cp_async_loader(tile)
+    def params(self, tile: Tile, points: Ints, threads: int, **others: int) -> Fields:
+        loader = self.tma_loader(tile, points) if self.uses_tma else self.cp_async_loader(tile, threads)
         pitch = list(map(mul, self.reach.step, _strides(self.pixel_bytes, self.box(tile))))
         params = Fields(loader=loader, step=coord(self.reach.step), origin=coord(self.reach.origin), pitch=coord(pitch))
         return Fields(params, window_channels=self.window, **others)
