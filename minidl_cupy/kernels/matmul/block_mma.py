@@ -15,6 +15,7 @@ from minidl_cupy.tuning.problem import Epilogue
 _MMA_SYNC, _MULTISTAGE = header("kernels/matmul/mma_sync.cuh"), header("kernels/matmul/multistage.cuh")
 MAX_SPAN_BYTES = 1 << 35  # of a matrix: VectorLoader counts vectors in 31 bits
 _LARGE_TILES = ((256, 128), (128, 256), (256, 64), (64, 256))
+_SM_REGISTERS = 1 << 16
 
 Tile = tuple[int, int]
 
@@ -45,10 +46,11 @@ def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: b
     """The longest K tile of which three stages fit, for as many blocks as give an SM eight warps. None if none does."""
     warps = 8 if tile[0] * tile[1] > 128 * 128 else 4
     # Loads through registers are stored within the K tile that starts them, so a third stage would stay empty.
-    pipelines = [(128, 4)] * (warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3), (64, 2)] if cp_async else [(64, 2)]
+    pipelines = [(128, 4)] * (warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)] if cp_async else [(64, 2)]
     for k_bytes, stages in pipelines:
         if gpu.blocks_that_fit(stages * sum(tile) * k_bytes) >= 8 // warps:
-            return _MMA_SYNC.MmaSync(dtype, *tile, warps, k_bytes, stages, cp_async, True)
+            mma = _MMA_SYNC.MmaSync(dtype, *tile, warps, k_bytes, stages, cp_async, True)
+            return mma if shared_bytes_of(mma) <= gpu.shared_bytes else None
     return None
 
 
@@ -63,26 +65,19 @@ def interleaved_mmas(
 
 
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:
-    """On one SM."""
-    return min(gpu.blocks_that_fit(shared_bytes_of(mma)), mma.MIN_BLOCKS)
-
-
-def block_count(gpu: DeviceProperties, mma: Scope, work_tiles: int, period: int = 1) -> int:
-    """Where the lengths of the work tiles repeat with a `period`, each persistent block must meet all of them in turn."""
-    most = gpu.sm_count * blocks_together(gpu, mma)
-    if not mma.INTERLEAVED or work_tiles <= most:
-        return work_tiles
-    return next(count for count in range(most, 0, -1) if math.gcd(count, period) == 1)
+    """On one SM. A thread holds its accumulators, two steps' fragments, and addresses."""
+    registers = mma.WARP_M * mma.WARP_N // 32 + (mma.WARP_M + mma.WARP_N) // 2 + 64
+    return min(gpu.blocks_that_fit(shared_bytes_of(mma)), _SM_REGISTERS // (registers * mma.THREADS))
 
 
 class Workload(NamedTuple):
-    """The work tiles of a launch."""
+    """What the blocks of a launch do."""
 
-    tiles: int
-    k_bytes: int  # of the longest
+    blocks: int
+    k_bytes: int  # of the longest block
     moved_bytes: int
     divisions: int = 0  # the fast divmods with which a thread finds its place in each K tile
-    k_share: float = 1  # the average tile's K over the longest one's
+    k_share: float = 1  # the average block's K over the longest one's
     result_vectors: int = 1  # into how many stores 16 bytes of the result fall
 
 
@@ -101,13 +96,13 @@ def interleaved_cost(gpu: DeviceProperties, mma: Scope, work: Workload, epilogue
     k_tile = k_tile if mma.CP_ASYNC else cost(through_registers=k_tile)
 
     k_tiles = ceil_div(work.k_bytes, mma.K_BYTES)
-    ends = cost(element=area, short_store=area * (work.result_vectors - 1), block=1) + 2 * k_tile / steps
+    ends = cost(element=area, short_store=area * (work.result_vectors - 1), block=1) + k_tile / steps
     if epilogue:
         ends += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics)
-    # A block alone waits for its loads if its pipeline is short, and with four warps for itself.
+    # A block alone waits for its first loads, for later ones if its pipeline is short, and with four warps for itself.
     waiting = longest(cost(lone_warps=k_tile) if warps < 8 else k_tile, cost(load_latency=1 / (mma.STAGES - 1)))
-    on_an_sm, together = ceil_div(work.tiles, gpu.sm_count), blocks_together(gpu, mma)
-    turns = ceil_div(on_an_sm, together)
-    in_turn = k_tiles * max(turns * work.k_share, 1) * waiting + turns * cost(lone_ends=ends)
-    busy = longest(on_an_sm * (k_tiles * work.k_share * k_tile + ends), in_turn, sharpness=math.inf)
-    return cost(launch=1, load_latency=1) + longest(busy, cost(memory=cost.streaming(work.moved_bytes)))
+    alone = cost(load_latency=1) + k_tiles * waiting + ends
+    on_an_sm = ceil_div(work.blocks, gpu.sm_count)
+    in_turn = (alone * work.k_share) * ceil_div(on_an_sm, blocks_together(gpu, mma))
+    busy = longest(on_an_sm * (k_tiles * work.k_share * k_tile + ends), in_turn, alone, sharpness=math.inf)
+    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(work.moved_bytes)))

@@ -9,7 +9,7 @@ template <class T_, bool ASYNC> struct Fma {
   using T = T_;
   using Accumulator = Compute<T>;
   using Pair = Vector<Accumulator, 2>;
-  static constexpr int TILE_M = 64, TILE_N = 64, THREADS = 256, MIN_BLOCKS = 1, K_STEP = sizeof(T) == 8 ? 2 : 4;
+  static constexpr int TILE_M = 64, TILE_N = 64, THREADS = 256, K_STEP = sizeof(T) == 8 ? 2 : 4;
   static constexpr int K_BYTES = ROW_BYTES, STAGES = 3;
   static constexpr bool CP_ASYNC = ASYNC, INTERLEAVED = false;
 

@@ -10,7 +10,6 @@ from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 from minidl_cupy.kernels.matmul.block_mma import (
     MAX_SPAN_BYTES,
     Workload,
-    block_count,
     has_tensor_cores,
     interleaved_cost,
     interleaved_mmas,
@@ -95,9 +94,9 @@ def _plan(
     m_tiles, workspace = ceil_div(problem.m, mma.TILE_M), WORKSPACE if partials > 1 else Pointer(None)
     params = Fields(a=a, b=b, m=problem.m, n=problem.n, k=problem.k, m_tiles=m_tiles, workspace=workspace)
     params.update(work=work_params(problem, gpu, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
-    params.update(work_tiles=tiles * partials)
-    grid = (block_count(gpu, mma, tiles * partials),)
-    launch = Launch(Kernel("matmul_general", operation), grid, mma.THREADS, params, operation.SharedStorage.size)
+    launch = Launch(
+        Kernel("matmul_general", operation), (tiles * partials,), mma.THREADS, params, operation.SharedStorage.size
+    )
     return Plan(name, (launch,), cost, statistics_slots=problem.matrices * m_tiles)
 
 

@@ -5,9 +5,6 @@
 
 namespace matmul {
 
-// threadIdx.x. What follows from it is worked out anew for each work tile, and so takes no registers in between.
-template <int THREADS> DEVICE u32 own_thread() { return u32(opaque(threadIdx.x)) % THREADS; }
-
 // A matrix resolves a row's number and a column's once. The element where they cross lies `within` a `line` of memory,
 // and lines are `pitch` elements apart. Adjacent columns are adjacent in memory. An element that is not `inside` is zero.
 template <class T> struct DenseMatrix {
@@ -103,8 +100,7 @@ template <class BlockMma, class Matrix, int EXTENT, bool TRANSPOSED> struct Vect
   static constexpr bool COLUMNS_ADJOIN = same_type<typename Matrix::Column, int>;
 
   const Matrix matrix;
-  const u32 thread = own_thread<THREADS>();
-  const int first_row = thread / ACROSS, first_column = thread % ACROSS * VECTOR;
+  const int first_row = threadIdx.x / ACROSS, first_column = threadIdx.x % ACROSS * VECTOR;
   const int first_k = TRANSPOSED ? first_row : first_column, first_mn = TRANSPOSED ? first_column : first_row;
   const int mn_left;  // from the thread's first on, as is `k_left`
   int k_left;

@@ -11,19 +11,12 @@ template <class T_, int M, int N, int WARPS, int K_TILE_BYTES, int STAGE_COUNT, 
   static constexpr bool CP_ASYNC = ASYNC, INTERLEAVED = ALIGNED;
   static constexpr int WARPS_N = M >= 4 * N ? 1 : N * WARPS >= 16 * M ? 4 : 2, WARP_M = M * WARPS_N / WARPS, WARP_N = N / WARPS_N;
   static constexpr int M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = WARP_N / MMA_N;
-  // Persistent blocks must all be on the card at once, so their registers are held to what lets so many share an SM.
-  static constexpr int MIN_BLOCKS = !INTERLEAVED || WARPS > 4 ? 1 : WARP_M * WARP_N > 32 * 32 ? 2 : 3;
   struct Fragments { u32 a[M_FRAGMENTS][4], b[N_FRAGMENTS / 2][4]; };  // of one K step
 
   const int lane = lane_index();
   const int warp_m = threadIdx.x / WARP / WARPS_N * WARP_M, warp_n = threadIdx.x / WARP % WARPS_N * WARP_N;
   float accumulators[M_FRAGMENTS][N_FRAGMENTS][4] = {};
 
-  DEVICE void clear() {
-    UNROLLED for (auto& row : accumulators)
-      UNROLLED for (auto& fragment : row)
-        UNROLLED for (float& accumulator : fragment) accumulator = 0;
-  }
   template <class TileA, class TileB> DEVICE void read(Fragments& to, char* tile_a, char* tile_b, int step) const {
     UNROLLED for (int i = 0; i < M_FRAGMENTS; ++i) load_fragment<T, TileA, true>(to.a[i], tile_a, warp_m, i, step, lane);
     UNROLLED for (int j = 0; j < N_FRAGMENTS / 2; ++j) load_fragment<T, TileB, false>(to.b[j], tile_b, warp_n, j, step, lane);

@@ -13,7 +13,6 @@ from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.kernels.matmul.block_mma import (
     MAX_SPAN_BYTES,
     Workload,
-    block_count,
     blocks_together,
     has_tensor_cores,
     interleaved_cost,
@@ -170,9 +169,7 @@ def _fprop_dgrad(
         if splits > 1:
             params.update(workspace=WORKSPACE, epilogue=Fields(own.params, output=Pointer(None)))
         kernel = Kernel(f"conv_{problem.conv_pass}_gemm", operation)
-        params.update(work_tiles=tiles * splits)
-        blocks = block_count(gpu, mma, tiles * splits, walk.phase_count if _k_share(problem, walk) < 1 else 1)
-        launch = Launch(kernel, (blocks,), mma.THREADS, params, operation.SharedStorage.size)
+        launch = Launch(kernel, (tiles * splits,), mma.THREADS, params, operation.SharedStorage.size)
         plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * walk.phase_count)
         yield through_epilogue(plan, gpu, epilogue, problem.dtype, size, geometry.groups * columns, splits)
 
@@ -200,9 +197,8 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
     )
     params.update(axes=walk.axes, in_channels=walk.source_channels, out_channels=walk.result_channels)
     params.update(pixels=pixels, pixels_per_split=split_k, in_bounds=walk.in_bounds, order=order)
-    params.update(n_tiles=n_tiles, m_tiles=m_tiles, groups=geometry.groups, work_tiles=tiles * splits)
-    grid = (block_count(gpu, mma, tiles * splits),)
-    launch = Launch(Kernel("conv_weight_grad_gemm", operation), grid, mma.THREADS, params, shared_bytes)
+    params.update(n_tiles=n_tiles, m_tiles=m_tiles, groups=geometry.groups)
+    launch = Launch(Kernel("conv_weight_grad_gemm", operation), (tiles * splits,), mma.THREADS, params, shared_bytes)
     plan = Plan(name, (launch,), cost)
     return plan if whole else with_split_k(problem, gpu, plan, splits)
 
