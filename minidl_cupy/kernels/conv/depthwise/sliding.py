@@ -37,7 +37,7 @@ class Window:
     """What one thread holds."""
 
     def __init__(self, images: ImagePass, epilogue: Epilogue, width: int, columns: int) -> None:
-        self.images, self.width, self.columns = images, width, columns
+        self.images, self.width, self.columns, self.operations = images, width, columns, epilogue.operations
         window = _HEADER.SlidingWindow(images.problem.dtype, width, columns, _axis_type(images.y), _axis_type(images.x))
         self.open_rows, self.step_loads = window.OPEN_ROWS, images.y.down * window.SOURCE_COLUMNS
         words = ceil_div(width * images.itemsize, 4)
@@ -46,6 +46,7 @@ class Window:
             registers += words * columns + 36
         else:
             registers += width + 30 + epilogue.is_fused * (5 * width + words * columns * images.y.up + 4)
+            registers += width * epilogue.operations // 4  # what long arithmetic holds on the way
         self.resident_threads = min(warps_that_fit(registers), _MAX_WARPS) * WARP * (registers <= MAX_REGISTERS)
 
     def steps(self, rows: int) -> int:
@@ -54,7 +55,7 @@ class Window:
     def instructions(self, rows: int) -> float:
         """Down a tile of `rows` rows."""
         products = self.images.taps / (self.images.x.up * self.images.y.up)
-        per_row = self.columns * (self.width * (products + 0.5) + 5)
+        per_row = self.columns * (self.width * (products + 0.5 + self.operations) + 5)
         return 100 + rows * per_row + self.steps(rows) * (35 + self.step_loads * (4 + self.width))
 
 
