@@ -5,6 +5,7 @@ must be in memory. Each root joins the earlier group that saves it most traffic,
 stored only once a later group decides to load it.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -158,7 +159,11 @@ class _Grouper:
     def pool(self, step: Step) -> None:
         root, shape = step.operands[0]
         choice = self.cut_alone(root, shape)
-        if not all(isinstance(node.primitive, Pointwise) for node in nodes_of(choice)):
+        assert isinstance(step.primitive, MaxPool)
+        extra_taps = step.primitive.window.taps * step.results[0].spec.size / max(math.prod(shape), 1) - 1
+        repeated = extra_taps * sum(cost for node, cost in choice.values() if node)
+        is_dearer = repeated > 2 * root.value.spec.dtype.itemsize  # than to store it and load it
+        if is_dearer or not all(isinstance(node.primitive, Pointwise) for node in nodes_of(choice)):
             self.require(root.value)
             choice = {root: (None, 0.0)}
         draft = self.start_anchored(step)

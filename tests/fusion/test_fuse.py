@@ -174,6 +174,12 @@ def test_max_pool_normalizes_its_own_input_and_its_gradient_is_never_stored():
     assert len(stored) == 3  # the cast input, the convolution's result, and the gradient of that
 
 
+def test_a_max_pool_loads_what_its_windows_would_compute_many_times_over():
+    _, fused = training_step(nn.Conv2d(8, 8, 1), nn.SiLU(), nn.MaxPool2d(5, 1, 2))
+    (pool,) = anchored(fused, MaxPool)
+    assert not pool.prologue.nodes
+
+
 def test_every_update_of_a_step_is_in_place_and_in_the_last_stage():
     model, fused = training_step(*block(), *block())
     last = {value for unit in fused.stages[-1] for value in unit.stores}

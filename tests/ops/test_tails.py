@@ -37,6 +37,7 @@ CASES = {
         None,
         lambda limits: [0, 1e-30, 1e-8, *np.linspace(-0.99, 0.99, 31), *(1 - np.geomspace(limits.eps, 0.1, 12))],
     ),
+    "sigmoid": (mpmath.sigmoid, None, lambda limits: np.linspace(math.log(limits.tiny) + 0.1, 40, 500)),
     "sinh": (mpmath.sinh, mpmath.cosh, lambda limits: [0, 1e-30, -1e-4, 1, 7, -far(limits), far(limits)]),
     "cosh": (mpmath.cosh, mpmath.sinh, lambda limits: [0, 1e-30, -1e-4, 1, 7, -far(limits), far(limits)]),
     "acosh": (mpmath.acosh, lambda x: 1 / mpmath.sqrt(x * x - 1), lambda limits: [1 + limits.eps, 3, 6e4, limits.max]),
@@ -71,8 +72,9 @@ def test_value_and_slope_are_accurate_in_the_tails(backend, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [dtypes.float64, dtypes.float32], ids=lambda dtype: dtype.name)
-def test_kernels_keep_the_tail_of_erfc(kernel_backend, dtype):
-    assert_accurate("erfc", dtype)
+@pytest.mark.parametrize("name", ["erfc", "sigmoid", "logit_loss"])
+def test_kernels_keep_the_tails(kernel_backend, name, dtype):
+    assert_accurate(name, dtype)
 
 
 def test_the_ends_are_exact(backend):

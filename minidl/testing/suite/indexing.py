@@ -54,6 +54,17 @@ def test_scatter_adds_whole_rows_by_one_long_index(backend: Backend, dtype: DTyp
     check_primitive(backend, Scatter(1, "add"), base, _index((2, 40, 1), 30), values, layout=layout)
 
 
+@each("dtype, layout", [(float32, "contiguous"), (bfloat16, "sliced"), (int32, "transposed")])
+def test_gather_takes_whole_rows_by_one_index(backend: Backend, dtype: DType, layout: str) -> None:
+    check_primitive(backend, Gather(1), random_array((2, 30, 16), dtype), _index((2, 40, 1), 30), layout=layout)
+
+
+@each("mode", ("set", "add"))
+def test_scatter_takes_any_count_of_repeats(backend: Backend, mode: Literal["set", "add"]) -> None:
+    index = np.random.default_rng(0).permutation(np.repeat(np.arange(70), np.arange(70)))
+    check_primitive(backend, Scatter(0, mode), random_array((72,), int32), index, random_array(index.shape, int32, 1))
+
+
 @each("dtype", (float16, bfloat16))
 def test_scatter_add_rounds_once(backend: Backend, dtype: DType) -> None:
     values = np.repeat([100, 1, -100], [1024, 1, 1024]).astype(dtype.numpy)

@@ -16,7 +16,7 @@ from minidl.fusion.cut import pool_overlap
 from minidl.fusion.simplify import holds_exactly
 from minidl_cupy.compiler.codegen import indexed, resampling, shuffles
 from minidl_cupy.compiler.codegen.checks import code_of
-from minidl_cupy.compiler.codegen.domain import Addressing, Domain
+from minidl_cupy.compiler.codegen.domain import Addressing, Domain, Source
 from minidl_cupy.compiler.codegen.members import Members, operand_dtype
 from minidl_cupy.compiler.layout import Array, Strides, make_layout
 from minidl_cupy.device.headers import c_type
@@ -120,6 +120,7 @@ class BodyWriter:
         self.opening = Block(self.addressing.split(domain.fixed))
         self.fetching = self.addressing.split(domain.swept, COORDINATE)
         self.storing = Block(list(self.fetching))
+        self.prefetching = list(self.fetching)
 
     def locate(self, operand: Operand) -> Array:
         return locate(self.arrays, operand)
@@ -139,16 +140,22 @@ class BodyWriter:
         self.fetching.append(f"fetched.{name} = {source};")
         return f"fetched.{name}"
 
+    def prefetch(self, source: Source, strides: Strides) -> None:
+        """What is broadcast stays in the cache."""
+        if all(strides[dim.axis] for dim in (*self.domain.fixed, *self.domain.swept)):
+            self.prefetching.append(source.prefetch())
+
     def load(self, access: Access, strides: Strides) -> None:
         array = self.arrays[access.value]
-        source = self.addressing.load(array, strides)
+        source = self.addressing.source(array, strides)
         if self.domain.varies(strides):
             lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
-            self.take_lanes(access, self.fetch(lanes, source), self.storing)
+            self.take_lanes(access, self.fetch(lanes, source.load()), self.storing)
+            self.prefetch(source, strides)
         else:
             name = self.new_name()
             self.state.append(f"Vector<{register_type(array.dtype)}, COUNT> {name};")
-            self.opening.before.append(f"{name} = convert<{register_type(array.dtype)}>({source});")
+            self.opening.before.append(f"{name} = convert<{register_type(array.dtype)}>({source.load()});")
             self.names[access] = Name(f"{name}[i]", array.dtype, True)
         if self.domain.lanes > 1 and not strides[self.domain.lane_axis or 0]:
             self.uniform.add(self.names[access])
@@ -299,6 +306,9 @@ class BodyWriter:
             "}",
             "DEVICE Fetched fetch(const SELF& body, Index at) const {",
             *indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
+            "}",
+            "DEVICE void prefetch(const SELF& body, Index at) const {",
+            *indent(self.prefetching),
             "}",
             "template <class Given>",
             "DEVICE void store(const SELF& body, Index at, const Given& given, const Fetched& fetched) {",

@@ -71,6 +71,24 @@ class Domain(NamedTuple):
         return any(strides[dim.axis] for dim in self.swept)
 
 
+class Source(NamedTuple):
+    """Where the lanes of a step lie, as C++."""
+
+    tensor: str
+    offset: str
+    step: str | None  # from lane to lane, unless they are one aligned vector
+    is_packed: bool
+
+    def load(self, count: str = "COUNT") -> str:
+        step = "" if self.step is None else f", {self.step}"
+        if self.is_packed:
+            return f"load_bits<{count}>({self.tensor}, {self.offset}{step})"
+        return f"load_{'strided' if step else 'vector'}<{count}>({self.tensor} + {self.offset}{step})"
+
+    def prefetch(self) -> str:
+        return f"prefetch_to_l2({self.tensor} + {self.offset}{' / 8' * self.is_packed});"
+
+
 class Addressing:
     """Spells coordinates, offsets, loads and stores. Strides of 0, and of 1 along the lanes, are part of the source."""
 
@@ -119,14 +137,16 @@ class Addressing:
         terms = [f"cell.{name} * {self.members.index('stride', stride)}" for name, stride in cell]
         return f"({' + '.join([self.offset(strides), *terms])})"
 
-    def load(self, array: Array, strides: Strides, cell_strides: Strides = (), count: str = "COUNT") -> str:
-        """With `cell_strides`, the load is also offset by the pooling coordinates in `cell`."""
+    def source(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> Source:
+        """With `cell_strides`, it is also offset by the pooling coordinates in `cell`."""
         tensor, offset = self.members.tensor(array), self._offset_with_cell(strides, cell_strides)
         is_vector = self._is_vector(array, strides, cell_strides)
-        step = "" if is_vector else f", {self.stride(strides, self.domain.lane_axis)}"
-        if array.is_packed:
-            return f"load_bits<{count}>({tensor}, {offset}{step})"
-        return f"load_{'vector' if is_vector else 'strided'}<{count}>({tensor} + {offset}{step})"
+        return Source(
+            tensor, offset, None if is_vector else self.stride(strides, self.domain.lane_axis), array.is_packed
+        )
+
+    def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
+        return self.source(array, strides, cell_strides).load()
 
     def store(self, array: Array, strides: Strides, values: str) -> str:
         tensor, offset = self.members.tensor(array), f"({self.offset(strides)})"

@@ -103,7 +103,8 @@ template <class T> DEVICE bool le_(T a, T b) { return a <= b; }
 template <class T> DEVICE T cast_(T a) { return a; }
 template <class T> DEVICE T neg_(T a) { return -a; }
 template <class T> DEVICE T abs_(T a) { return a < 0 ? T(-a) : a; }
-template <class T> DEVICE T sigmoid_(T a) { return 1 / (1 + exp_(-a)); }
+DEVICE float sigmoid_(float a) { return fast_reciprocal(1 + exp_(-a)); }
+DEVICE double sigmoid_(double a) { return 1 / (1 + exp_(-a)); }
 template <class T> DEVICE T where_(bool condition, T a, T b) { return condition ? a : b; }
 
 // The normal distribution function. Its tail is 2 to the power of a polynomial that falls for ever, whose coefficients

@@ -22,6 +22,7 @@ template <class T, class Body, bool HAS_BIAS, bool REDUCES> struct FusedEpilogue
 
     DEVICE Fragment(const FusedEpilogue& epilogue, int channel) : inner(epilogue.body, channel), channel(channel) {}
     DEVICE Fetched fetch(const FusedEpilogue& epilogue, i64 pixel) const { return inner.fetch(epilogue.body, pixel); }
+    DEVICE void prefetch(const FusedEpilogue& epilogue, i64 pixel) const { inner.prefetch(epilogue.body, pixel); }
     DEVICE void store(const FusedEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched& fetched) {
       inner.store(epilogue.body, pixel, values, fetched);
     }

@@ -58,13 +58,23 @@ template <class Reporter> DEVICE Entries find_entries(i64 position, i64 size, i6
   return {first, first + count_below(position + 1, min(stretch, length - first), rest)};
 }
 
+// Calls add(read(order[at])) for each entry in turn, with the loads of several in flight.
+template <int IN_FLIGHT, class Read, class Add> DEVICE void add_entries(Entries entries, Line<i64> order, Read read, Add add) {
+  NOT_UNROLLED for (i64 at = entries.first; at < entries.end; at += IN_FLIGHT) {
+    decltype(read(0)) values[IN_FLIGHT];
+    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) values[ahead] = read(order[min(at + ahead, entries.end - 1)]);
+    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+      if (at + ahead < entries.end) add(values[ahead]);
+  }
+}
+
 // The same scatter with a sorted index. Its entry `at` is that of values[order[at]].
 template <bool ADD, class T, class Reporter>
 DEVICE Compute<T> scatter(ScatterSum<T> cell, i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<T> values, Line<i64> order) {
   const auto [first, end] = find_entries(position, size, length, fault, index);
   if (!ADD) return first < end ? values[order[end - 1]] : cell;
   ScatterSum<T> sum = 0;
-  for (i64 at = first; at < end; ++at) sum += values[order[at]];
+  add_entries<8>({first, end}, order, [&](i64 at) { return values[at]; }, [&](Compute<T> value) { sum += value; });
   return first < end ? cell + sum : cell;
 }
 
@@ -77,17 +87,12 @@ template <class T, int COUNT> struct ScatterSums {
 
 template <class T, int COUNT, class Index, class Reporter, class Read>
 DEVICE ScatterSums<T, COUNT> scatter_sums(i64 position, i64 size, i64 length, Reporter fault, Line<i64> index, Line<i64> order, Read read) {
-  constexpr int IN_FLIGHT = 4;
   const auto [first, end] = find_entries(position, size, length, fault, index);
   ScatterSums<T, COUNT> found = {{}, first < end};
-  NOT_UNROLLED for (i64 at = first; at < end; at += IN_FLIGHT) {
-    Vector<T, COUNT> entries[IN_FLIGHT];
-    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) entries[ahead] = read(Entry<Index>{Index(order[min(at + ahead, end - 1)])});
-    UNROLLED for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) {
-      const auto values = convert<Compute<T>>(entries[ahead]);
-      if (at + ahead < end) EACH_LANE found.sums[i] += values[i];
-    }
-  }
+  add_entries<4>({first, end}, order, [&](i64 at) { return read(Entry<Index>{Index(at)}); }, [&](const Vector<T, COUNT>& entry) {
+    const auto values = convert<Compute<T>>(entry);
+    EACH_LANE found.sums[i] += values[i];
+  });
   return found;
 }
 

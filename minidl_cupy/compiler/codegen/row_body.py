@@ -32,6 +32,7 @@ class RowWriter(BodyWriter):
         self.private, self.sums = private, sums
         self.row = self.addressing.split(domain.fixed, COORDINATE, "row")
         self.fetching = [*self.row, *self.fetching]
+        self.prefetching = list(self.fetching)
         self.lines = list(self.row)
         self.held: dict[Access, str] = {}  # vectors in registers, of one element if it is the same along the row
 
@@ -45,10 +46,11 @@ class RowWriter(BodyWriter):
         is_one = not self.domain.varies(strides)
         count, source = "1" if is_one else "COUNT", self.held.get(access)
         if source is None:
-            source = self.addressing.load(array, strides, count=count)
+            source = (place := self.addressing.source(array, strides)).load(count)
             if any(strides[dim.axis] for dim in self.domain.fixed) or not (is_one or self.domain.fixed):
                 lanes = f"Bits<{count}>" if array.is_packed else f"Vector<{c_type(array.dtype)}, {count}>"
                 member = self.fetch(lanes, source).removeprefix("fetched")
+                self.prefetch(place, strides)
                 source = self.held[access] = f"fetched[{0 if is_one else 'step'}]{member}"
         self.take_lanes(access, source, block)
         if is_one:
@@ -106,6 +108,9 @@ class RowWriter(BodyWriter):
             f"struct Fetched {{ {' '.join(self.fetched)} }};",
             "static DEVICE Fetched fetch(const SELF& body, Index row, Index at) {",
             *indent(["Fetched fetched;", *self.fetching, "return fetched;"]),
+            "}",
+            "static DEVICE void prefetch(const SELF& body, Index row, Index at) {",
+            *indent(self.prefetching),
             "}",
             "static DEVICE void run(const SELF& body, const Team<COUNT>& team, Index row,",
             "                       const Fetched (&fetched)[STEPS], ColumnSums (&sums)[STEPS]) {",

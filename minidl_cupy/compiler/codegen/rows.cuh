@@ -5,7 +5,8 @@
 // Between two groups the team merges its reducers, and all its threads compute the row's finale.
 //
 // If the chain also sums over the rows, as for a norm's weight gradient, a team takes many rows in turn and fetches one
-// ahead. A thread meets the same columns in each. A block leaves one slot of partial sums, for `Merging` in sweeps.cuh.
+// ahead, and prefetches the next to L2. A thread meets the same columns in each. A block leaves one slot of partial sums,
+// for `Merging` in sweeps.cuh.
 #pragma once
 #include <compiler/codegen/reducers.cuh>
 
@@ -82,6 +83,8 @@ template <class Body> struct Rows {
       NOT_UNROLLED for (const Index stride = Index(gridDim.x) * p.teams; first < p.rows; first += stride) {
         Fetched next[STEPS];
         fetch(p, team, first + stride + own, next);
+        const Index later = first + 2 * stride + own;
+        EACH_STEP if (later < p.rows && team.position(step) < p.length) Body::prefetch(p.body, later, team.position(step));
         team.has_row = first + own < p.rows;
         Body::run(p.body, team, first + own, fetched, sums);
         EACH_STEP fetched[step] = next[step];

@@ -19,6 +19,7 @@ from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, Pointer, cei
 _PATH = "compiler/codegen/rows.cuh"
 MOST_THREADS: int = header(_PATH).ROW_THREADS
 _LONE_ROW_THREADS = 128  # in a block whose teams take one row each
+_SUMMING_THREADS = 256  # and many: two such blocks on an SM wait at different times
 _SHORTEST_RUN = 16  # adjacent elements, in a row that has gaps
 _MOST_STEPS, _MOST_ELEMENTS = 8, 32  # for each thread
 _ROW_REGISTERS = 92  # of the 128 that a thread has
@@ -109,12 +110,12 @@ def chain_launches(
         writer.add_group(group, group.reduced_axes == link.row_axes)
     struct = writer.finish(f"COUNT = {domain.lanes}", f"STEPS = {chosen.steps}")
     code = declarations(include(_PATH, *sorted(struct.headers)) + struct.text.replace("SELF", "Body"))
-    teams = max(1, (MOST_THREADS if sums else _LONE_ROW_THREADS) // chosen.width)
+    teams = max(1, (_SUMMING_THREADS if sums else _LONE_ROW_THREADS) // chosen.width)
     blocks = ceil_div(domain.fixed_size, teams)
     shared_bytes = MOST_THREADS // WARP * max(sweeps.summary_bytes(group.reductions, 1) for group in groups)
     partials, merges = Pointer(None), []
     if sums:
-        blocks = min(sm_count, ceil_div(blocks, _FEWEST_TURNS))
+        blocks = min(sm_count * (MOST_THREADS // round_up(teams * chosen.width, WARP)), ceil_div(blocks, _FEWEST_TURNS))
         shared_bytes = max(shared_bytes, teams // 2 * chosen.width * sweeps.summary_bytes(sums, domain.lanes))
         partials = scratch(sweeps.partials_bytes(whole, blocks))
         merges.append(launch_alone(sweeps.merging_sweep(whole, arrays, order, partials, blocks)))

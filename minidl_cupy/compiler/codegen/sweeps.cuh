@@ -10,12 +10,16 @@
 
 constexpr int SWEEP_THREADS = 256;
 
-// Issues the loads of UNROLL steps before it uses the first.
-template <int UNROLL, class Body, class Fragment, class Index>
+// Issues the loads of UNROLL steps before it uses the first. Where long arithmetic follows, it PREFETCHES the next ones.
+template <int UNROLL, bool PREFETCHES = false, class Body, class Fragment, class Index>
 DEVICE void sweep(const Body& body, Fragment& column, Index first, Index end, Index step) {
   NOT_UNROLLED for (Index at = first; at < end; at += UNROLL * step) {
     typename Fragment::Fetched fetched[UNROLL];
     UNROLLED for (int u = 0; u < UNROLL; ++u) fetched[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
+    if constexpr (PREFETCHES) {
+      UNROLLED for (int u = UNROLL; u < 2 * UNROLL; ++u)
+        if (at + u * step < end) column.prefetch(body, at + u * step);
+    }
     UNROLLED for (int u = 0; u < UNROLL; ++u)
       if (u == 0 || at + u * step < end) column.store(body, at + u * step, 0, fetched[u]);
   }
@@ -57,9 +61,10 @@ template <class Index, bool ALONG_SWEEP> struct Tiling {
     return {valid ? column : 0, sharer, block, valid};
   }
 
-  template <int UNROLL, class Body, class Fragment> DEVICE void run(const Body& body, Fragment& column, const Seat& seat, int lanes) const {
+  template <int UNROLL, bool PREFETCHES = false, class Body, class Fragment>
+  DEVICE void run(const Body& body, Fragment& column, const Seat& seat, int lanes) const {
     const Index first = seat.split * share;
-    if (seat.valid) sweep<UNROLL>(body, column, first + seat.sharer * lanes, min(first + share, swept_size), Index(sharers * lanes));
+    if (seat.valid) sweep<UNROLL, PREFETCHES>(body, column, first + seat.sharer * lanes, min(first + share, swept_size), Index(sharers * lanes));
   }
 
   // Leaves the merged summary with sharer 0. Each cell of shared memory is written once, so a level needs one barrier.
@@ -104,7 +109,7 @@ template <class Body, class Sink, bool ALONG_SWEEP> struct Reducing {
   static DEVICE void run(const Params& p, int block) {
     const auto seat = p.tiling.seat(block, ALONG_SWEEP ? 1 : COUNT);
     typename Body::template Fragment<COUNT> column(p.body, seat.column);
-    p.tiling.template run<Body::UNROLL>(p.body, column, seat, ALONG_SWEEP ? COUNT : 1);
+    p.tiling.template run<Body::UNROLL, Body::IS_COSTLY>(p.body, column, seat, ALONG_SWEEP ? COUNT : 1);
     auto lanes = column.reducers.summary();
     if constexpr (ALONG_SWEEP) {
       auto summary = lanes.lane(0);

@@ -100,9 +100,15 @@ def can_pack_masks(group: Group, arrays: Arrays, order: Order) -> bool:
     return _body_domain(group, arrays, order).lanes == 8
 
 
+def costly_ops(group: Group) -> int:
+    return sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
+
+
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
     overlaps = [pool_overlap(node.primitive) for node in group.body.nodes if isinstance(node.primitive, MaxPoolGrad)]
-    if group.prologue or overlaps or any(isinstance(node.primitive, Resample) for node in group.body.nodes):
+    if not group.prologue and any(isinstance(node.primitive, Resample) for node in group.body.nodes):
+        return 1 if group.reductions else max(4 // domain.lanes, 1)
+    if group.prologue or overlaps:
         return 2 if overlaps == [1] else 1  # a window's loads are many already
     loads = [(arrays[access.value], access.axes) for access in group.body.loads]
     moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))
@@ -160,7 +166,7 @@ def group_sweeps(
         writer.pool(group.anchor, group.prologue)
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
-    body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}")
+    body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}", f"IS_COSTLY = {min(costly_ops(group), 1)}")
     if not group.reductions and not domain.fixed:
         blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.lanes * unroll)
         return [Sweep("Flat<{}>", (body,), Fields(body=body.params, size=domain.swept_size), blocks)]
@@ -188,8 +194,13 @@ def group_sweeps(
 
 def operation_count(group: Group) -> int:
     """About how many instructions its body spends on an element."""
-    costly = sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
-    return len(group.body.nodes) + _COSTLY_INSTRUCTIONS * costly + len(group.body.loads) + len(group.body.stores) + 1
+    return (
+        len(group.body.nodes)
+        + _COSTLY_INSTRUCTIONS * costly_ops(group)
+        + len(group.body.loads)
+        + len(group.body.stores)
+        + 1
+    )
 
 
 def fused_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | None, partials: Pointer) -> Epilogue:

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 from minidl.core.primitives import Conv, ConvInputGrad, ConvPass, ConvWeightGrad, Matmul
 from minidl.core.program import Value
 from minidl.fusion import Access, FusedProgram, Group, Step
-from minidl.fusion.cut import COSTLY_OPS
 from minidl.fusion.ir import Unit
 from minidl.fusion.ordering import MOST_EARLY_BYTES
 from minidl_cupy.compiler.codegen.launches import launch_alone
-from minidl_cupy.compiler.codegen.sweeps import fused_epilogue, merging_sweep, operation_count, partials_bytes
+from minidl_cupy.compiler.codegen.sweeps import (
+    costly_ops,
+    fused_epilogue,
+    merging_sweep,
+    operation_count,
+    partials_bytes,
+)
 from minidl_cupy.compiler.layout import Order, channels_last, row_major
 from minidl_cupy.compiler.lowering.matmul import fusing_pays, place_matmul
 from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Builder
@@ -98,7 +103,7 @@ def takes_epilogue(builder: Builder, group: Group, product: Product) -> bool:
     problem = product.problem
     if problem.is_empty or not (group.body.nodes or group.reductions):
         return False
-    is_light = sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes) <= _MOST_COSTLY_OPS
+    is_light = costly_ops(group) <= _MOST_COSTLY_OPS
     if isinstance(problem, Problem):
         return is_light and not product.is_weight_grad
     sums = bool(group.reductions)

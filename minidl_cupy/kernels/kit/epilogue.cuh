@@ -36,6 +36,10 @@ template <class T> struct StoreEpilogue {
   };
 };
 
+// Whether an epilogue loads anything for each row. Then its Fragment has `prefetch(epilogue, row)`, which brings that to
+// L2 and takes no registers. It must get no stand-in for a missing row: prefetches of one line by all SMs queue up.
+template <class Fragment> constexpr bool FETCHES = sizeof(typename Fragment::Fetched) > 1;
+
 // Feeds COUNT rows to a fragment, with all their loads in flight together. A row of -1 is left out.
 template <int COUNT, class Epilogue, class Fragment, class RowOf, class ValuesOf>
 DEVICE void store_rows(const Epilogue& epilogue, Fragment& fragment, RowOf row_of, ValuesOf values_of) {

@@ -93,6 +93,11 @@ DEVICE float fast_exp2(float power) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return power;
 }
+// Likewise in one instruction, where `/` has a branch that keeps a thread's lanes from overlapping. It is off by one unit.
+DEVICE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 // ---- Asynchronous copies from global to shared memory (sm_80)
 

@@ -264,6 +264,7 @@ struct FpropDgrad {
     constexpr int ROW_STEP = WARPGROUP / ACROSS;
     char* const staged = shared().staging + warpgroup * Staged::BYTES;
     const int thread = threadIdx.x % WARPGROUP, lane = lane_index(), warp_m = thread / WARP * MMA_M;
+    const auto row_of = [&](int i) { return thread / ACROSS + i * ROW_STEP; };
     UNROLLED for (int first = 0; first < TILE_N; first += Staged::ROWS) {
       if (first) named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);
       UNROLLED for (int row = 0; row < Staged::ROWS && first + row < TILE_N; row += 16)
@@ -284,8 +285,12 @@ struct FpropDgrad {
           }
         }
       named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);
-      const auto row_of = [&](int i) { return thread / ACROSS + i * ROW_STEP; };
       const auto pixel_of = [&](int i) { return stores && first + i * ROW_STEP < TILE_N ? pixels[first + row_of(i)] : -1; };
+      if constexpr (FETCHES<Fragment>) {  // so that the tile waits for memory once, and not for each few points
+#pragma unroll 4
+        for (int i = 0; !first && i < TILE_N / ROW_STEP; ++i)
+          if (const int pixel = pixel_of(i); pixel >= 0) fragment.prefetch(p.epilogue, pixel);
+      }
       const auto values_of = [&](int i) { return load_vector<VECTOR>(Staged::at(staged, row_of(i), thread % ACROSS * VECTOR)); };
       store_rows<Staged::ROWS / ROW_STEP>(p.epilogue, fragment, pixel_of, values_of);
     }

@@ -78,6 +78,7 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b : a < b) || a != a ? a : b; }
 
 inline float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
+inline float fast_reciprocal(float value) { return fabsf(value) > 0x1p126f ? copysignf(0, value) : 1 / value; }
 
 template <int BYTES> void cp_async(u32 target, const void* source, bool valid = true) { emulator::cp_async(target, source, BYTES, valid * BYTES); }
 inline void cp_async_prefix(u32 target, const void* source, int bytes) { emulator::cp_async(target, source, 16, bytes); }

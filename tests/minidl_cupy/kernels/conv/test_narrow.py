@@ -1,10 +1,14 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minidl.core import dtypes
+from minidl_cupy.kernels.conv import narrow
+from minidl_cupy.kernels.conv.narrow.schedule import best_schedules
+from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import PASSES
 from tests.emulator.device import AMPERE, BLACKWELL, HOPPER, TURING
 from tests.minidl_cupy.kernels.conv.harness import (
@@ -78,6 +82,24 @@ def test_bias_and_statistics_reach_every_channel(device, name):
 def test_a_block_reuses_its_stages(device):
     problem = make_problem("forward", (40, 16, 16, 16), (16, 3, 3, 16), padding=1)
     check_plan(device, problem, best_plan(problem, replace(device.properties, sm_count=1, shared_bytes=32 << 10)))
+
+
+def with_small_tiles(stages):
+    def schedules(*arguments):
+        for each in best_schedules(*arguments):
+            yield each._replace(tile=(8, each.work.stack.rows, 1, 1), stages=stages)
+
+    return schedules
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+@pytest.mark.needs("cp_async")
+def test_cp_async_runs_ahead_by_any_count_of_stages(device, stages):
+    problem, gpu = layer("dense", "forward"), replace(AMPERE, sm_count=1)
+    with patch("minidl_cupy.kernels.conv.narrow.best_schedules", with_small_tiles(stages)):
+        plan = next(narrow.plans(problem, gpu, store_epilogue(problem)))
+    assert plan.launches[0].params["pipeline"]["stages"] == stages
+    check_plan(device, problem, plan)
 
 
 @pytest.mark.parametrize("splits", [1, 3, 200])
