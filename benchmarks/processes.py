@@ -7,6 +7,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
@@ -92,6 +93,15 @@ class Turn:
         fcntl.flock(self.file, fcntl.LOCK_UN)
 
     __enter__, __exit__ = take, leave
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Holds it together with any others that do so, for work that leaves the card mostly idle."""
+        fcntl.flock(self.file, fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            self.leave()
 
 
 class Outcome(NamedTuple):

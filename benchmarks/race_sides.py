@@ -14,6 +14,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import minidl_torch
 from benchmarks.layouts import in_channels_last, make_channels_last
@@ -51,6 +52,20 @@ def _forward(net: torch.nn.Module, batch: Batch, is_training: bool, autocast: bo
 def _without_search() -> AbstractContextManager[None]:
     """For float32 work that is not timed."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
+
+
+class _Convolutions(TorchDispatchMode):
+    """Notes each distinct convolution: the shapes of a sample and of the weight, and the arguments after the bias."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: dict[str, tuple[Any, ...]] = {}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten.convolution.default:
+            layer = args[0].shape[1:], args[1].shape, args[3:]
+            self.found[repr(layer)] = layer
+        return operator(*args, **kwargs or {})
 
 
 class Runner:
@@ -117,6 +132,21 @@ class Race:
         if self.device == "cuda":
             torch.cuda.empty_cache()
 
+    def search(self) -> None:
+        """cuDNN's search, a layer at a time. So it takes little memory, and rows can build their plans side by side."""
+        with _without_search(), torch.no_grad(), _Convolutions() as layers:
+            _forward(copy.deepcopy(self.net).eval(), [tensor[:1] for tensor in self.batch], self.is_training)
+        with self.turn.shared():
+            for sample, weight, options in layers.found.values():
+                operands = [
+                    in_channels_last(torch.randn(shape, dtype=torch.bfloat16, device=self.device))
+                    for shape in ((self.size, *sample), weight)
+                ]
+                output = torch.convolution(*(x.requires_grad_(self.is_training) for x in operands), None, *options)
+                if self.is_training:
+                    output.backward(output.detach())
+        self.vacate()
+
     def compiled(self, side: str) -> Runner:
         frozen = {"freezing": True} if side == "backend" and not self.is_training else None  # `run` sets Inductor's
         forward = torch.compile(_forward, backend=BACKENDS[side], dynamic=False, options=frozen)
@@ -179,6 +209,7 @@ class Race:
         return Timing(device, *times, spread, verdict.eager_error, fallbacks, failures)
 
     def run(self) -> Timing:
+        self.search()
         runners = {side: self.compiled(side) for side in BACKENDS}
         self.warm_up(runners["backend"])  # out of turn: its first call compiles kernels, and times none
         # Compiled with the forward pass, the backward one keeps no activations waiting on the card.
