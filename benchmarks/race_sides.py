@@ -156,9 +156,12 @@ class Race:
             runner.optimizer = torch.optim.AdamW(runner.net.parameters(), LEARNING_RATE, **options)
         return runner
 
-    def warm_up(self, runner: Runner) -> None:
-        for _ in range(WARMING_STEPS):
-            runner.step()
+    def warm_up(self, side: str, runner: Runner) -> None:
+        try:
+            for _ in range(WARMING_STEPS):
+                runner.step()
+        except RuntimeError as error:
+            raise RuntimeError(f"{side}: {error}") from error
         runner.net.zero_grad()
         self.vacate()
 
@@ -211,7 +214,7 @@ class Race:
     def run(self) -> Timing:
         self.search()
         runners = {side: self.compiled(side) for side in BACKENDS}
-        self.warm_up(runners["backend"])  # out of turn: its first call compiles kernels, and times none
+        self.warm_up("backend", runners["backend"])  # out of turn: its first call compiles kernels, and times none
         # Compiled with the forward pass, the backward one keeps no activations waiting on the card.
         settings = dict.fromkeys({"force_non_lazy_backward_lowering"}.intersection(dir(torch._functorch.config)), True)
         with (
@@ -219,7 +222,7 @@ class Race:
             torch._inductor.config.patch(freezing=not self.is_training),
             taking_turns(self.turn, self.vacate),  # Inductor and cuDNN choose their kernels by timing them
         ):
-            self.warm_up(runners["inductor"])
+            self.warm_up("inductor", runners["inductor"])
         with self.turn, torch.compiler.set_stance("fail_on_recompile"):
             try:
                 return self.checked_and_timed(runners)

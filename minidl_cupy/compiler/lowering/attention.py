@@ -44,7 +44,9 @@ def suits_tma(array: Array, broadcast_axes: int = 2) -> bool:
 
 
 def _readable(builder: Builder, array: Array, broadcast_axes: int = 2) -> Array:
-    if suits_tma(array, broadcast_axes):
+    # Without TMA a row's last vector is fetched whole, so it must not end the caller's memory halfway.
+    is_whole = builder.gpu.has.wgmma or array.shape[3] * array.dtype.itemsize % VECTOR_BYTES == 0
+    if is_whole and suits_tma(array, broadcast_axes):
         return array
     pairs = enumerate(zip(array.shape, array.layout.strides, strict=True))
     distinct = _corner(array, tuple(size if stride or axis >= broadcast_axes else 1 for axis, (size, stride) in pairs))

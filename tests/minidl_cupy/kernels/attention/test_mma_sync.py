@@ -10,14 +10,19 @@ from itertools import product
 import pytest
 
 from minidl.core.dtypes import bfloat16, float16
+from minidl.core.program import Node, Program, Value
 from minidl.core.registry import use_backend
+from minidl.fusion import fuse
+from minidl.testing.checks import ProgramBuilder
+from minidl_cupy.compiler.layout import dense_layout, row_major
 from minidl_cupy.compiler.lowering import attention as lowering
+from minidl_cupy.compiler.lowering.program import lower
 from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.kernels.attention.dispatch import best_choice, choices, widest_head
 from minidl_cupy.kernels.attention.passes import PASSES
 from tests.cards import A100, BY_ARCHITECTURE, RTX_4090, T4
 from tests.emulator import AMPERE, TURING, EmulatedDevice, emulated_device
-from tests.minidl_cupy.kernels.attention.test_kernels import Case, check_case
+from tests.minidl_cupy.kernels.attention.test_kernels import Case, check_case, operands_of
 from tests.minidl_cupy.kernels.attention.test_plans import MASKS, make_problem
 from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
 
@@ -58,6 +63,17 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_of_kernel_is_right(device, name, monkeypatch):
     check_schedule(device, *CASES[name], monkeypatch, lambda found: found[0])
+
+
+@pytest.mark.parametrize(("keys", "is_copied"), [(330, True), (328, False)])
+def test_no_vector_of_a_mask_overhangs_its_memory(keys, is_copied):
+    primitive, operands = operands_of(Case((1, 2, 70, 64), keys, mask=(1, 1, 1, keys)))
+    node = ProgramBuilder(*operands)
+    results = tuple(map(Value, primitive.infer(*(value.spec for value in node.inputs))))
+    program = Program(tuple(node.inputs), (Node(primitive, tuple(node.inputs), results),), results)
+    lowered = lower(fuse(program), [dense_layout(value.spec, row_major(4)) for value in program.inputs], A100)
+    slot = lowered.tasks[-1].work.params["operands"]["mask"]["data"].buffer
+    assert lowered.sizes[slot] >= 2 * 336 if is_copied else slot == 3
 
 
 @pytest.mark.skipif(not EVERY_VARIANT, reason="needs MINIDL_COMPILE_ALL=1")
