@@ -56,6 +56,13 @@ def test_rows_are_checked_timed_and_added_to_those_of_an_earlier_run(run, monkey
     assert printed.count("Geometric mean of 1") == 2
 
 
+def test_the_search_meets_each_convolution_at_the_full_batch(run, monkeypatch):
+    met, convolution = [], torch.convolution
+    monkeypatch.setattr(torch, "convolution", lambda x, *others: met.append(x) or convolution(x, *others))
+    assert run("training")[0] == 0
+    assert [(x.shape, x.dtype, x.grad is not None) for x in met] == [((4, 3, 6, 6), torch.bfloat16, True)]
+
+
 def test_a_wrong_gradient_costs_its_row_the_speed(run, monkeypatch):
     rule = RULES[aten.silu_backward.default]
     monkeypatch.setitem(RULES, aten.silu_backward.default, lambda *arguments: rule(*arguments) * 1.1)
