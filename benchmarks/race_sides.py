@@ -50,7 +50,7 @@ def _forward(net: torch.nn.Module, batch: Batch, is_training: bool, autocast: bo
 
 
 def _without_search() -> AbstractContextManager[None]:
-    """For float32 work that is not timed."""
+    """For work that is not timed."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False)
 
 

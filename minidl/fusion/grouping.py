@@ -71,7 +71,7 @@ class _Grouper:
         if isinstance(primitive, Reduce):
             self.reduce(primitive, step.operands[0], step.results)
         elif isinstance(primitive, MaxPool):
-            self.pool(step)
+            self.pool(primitive, step)
         else:
             for value in step.reads:
                 self.require(value)
@@ -156,11 +156,10 @@ class _Grouper:
                 return inner
         return ()
 
-    def pool(self, step: Step) -> None:
+    def pool(self, primitive: MaxPool, step: Step) -> None:
         root, shape = step.operands[0]
         choice = self.cut_alone(root, shape)
-        assert isinstance(step.primitive, MaxPool)
-        extra_taps = step.primitive.window.taps * step.results[0].spec.size / max(math.prod(shape), 1) - 1
+        extra_taps = primitive.window.taps * step.results[0].spec.size / max(math.prod(shape), 1) - 1
         repeated = extra_taps * sum(cost for node, cost in choice.values() if node)
         is_dearer = repeated > 2 * root.value.spec.dtype.itemsize  # than to store it and load it
         if is_dearer or not all(isinstance(node.primitive, Pointwise) for node in nodes_of(choice)):

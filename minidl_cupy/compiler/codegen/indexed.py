@@ -57,6 +57,10 @@ def _line(array: Array, offset: str, axis: int, members: Members) -> str:
     return f"Line<{c_type(array.dtype)}>{{{start}, {members.index('stride', array.layout.strides[axis])}}}"
 
 
+def _reporter(node: Computed, members: Members) -> str:
+    return members.fault() if node.can_fail else "Unreported{}"
+
+
 def spell_element(node: Computed, operands: list[str], locate: Locate, addressing: Addressing) -> str:
     """Lane `i` of an Iota, RandomBits, Gather or Scatter."""
     primitive, members = node.primitive, addressing.members
@@ -69,7 +73,7 @@ def spell_element(node: Computed, operands: list[str], locate: Locate, addressin
     if isinstance(primitive, RandomBits):
         return f"random_bits({lines[0]}, {offsets[-1]})"
     length = members.add("i64", "length", arrays[0].shape[axis])
-    fault = members.fault() if node.can_fail else "Unreported{}"
+    fault = _reporter(node, members)
     if isinstance(primitive, Gather):
         return f"gather({lines[0]}, {operands[0]}, {length}, {fault})"
     assert isinstance(primitive, Scatter)
@@ -86,12 +90,9 @@ def spell_gathered_lanes(node: Computed, index: str, locate: Locate, addressing:
     """All lanes of a Gather, which share their index."""
     assert isinstance(node.primitive, Gather)
     members, source, axis = addressing.members, locate(node.tables[0]), node.primitive.axis
-    (strides,), length = (
-        node_strides(node, locate, addressing.domain.rank),
-        members.add("i64", "length", source.shape[axis]),
-    )
-    fault = members.fault() if node.can_fail else "Unreported{}"
-    arguments = ", ".join([index, length, fault, _entry_reader(source, strides, axis, addressing)])
+    (strides,) = node_strides(node, locate, addressing.domain.rank)
+    length = members.add("i64", "length", source.shape[axis])
+    arguments = ", ".join([index, length, _reporter(node, members), _entry_reader(source, strides, axis, addressing)])
     return f"gather_lanes<{c_type(source.dtype)}, COUNT, Index>({arguments})"
 
 
@@ -108,7 +109,7 @@ def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -
         addressing.offset(position),
         members.index("length", node.result.value.spec.shape[axis]),
         members.add("i64", "length", index.shape[axis]),
-        members.fault() if node.can_fail else "Unreported{}",
+        _reporter(node, members),
         _line(index, addressing.offset(index_strides), axis, members),
         _line(order, addressing.offset(order_strides), axis, members),
         _entry_reader(values, value_strides, axis, addressing),

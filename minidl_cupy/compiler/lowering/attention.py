@@ -44,7 +44,7 @@ def suits_tma(array: Array, broadcast_axes: int = 2) -> bool:
 
 
 def _readable(builder: Builder, array: Array, broadcast_axes: int = 2) -> Array:
-    # Without TMA a row's last vector is fetched whole, so it must not end the caller's memory halfway.
+    # The mma.sync kernels fetch a row's last vector whole, so it must not end the caller's memory halfway.
     is_whole = builder.gpu.has.wgmma or array.shape[3] * array.dtype.itemsize % VECTOR_BYTES == 0
     if is_whole and suits_tma(array, broadcast_axes):
         return array

@@ -174,17 +174,17 @@ class _Judge:
             outside = _outside_pixels(operand, work.walk.points, tile) if operand.by_pixels else 0
             load += math.prod(operand.box(tile)) * self.pixel(operand) + cost(tma_outside_pixel=outside)
         multiplying = ceil_div(stacks, work.point_warps) * one_round  # one tile
+        memory = self.memory(work)
         if work.uses_tma:  # no warp waits at a tile's end
             compute = ceil_div(block_tiles * stacks, work.point_warps) * one_round + cost(tile=block_tiles)
-        else:
+            stage_lives = ceil_div(block_tiles, stages) * (cost(load_latency=1) + load + multiplying)
+        else:  # a stage is refilled only once the next one has arrived
             compute = block_tiles * self.cp_async_tile(work, tile, multiplying)
-        traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
-        stage_lives = ceil_div(block_tiles, stages) * (cost(load_latency=1) + load + multiplying)
-        if not work.uses_tma:  # a stage is refilled only once the next one has arrived
             waits = ceil_div(block_tiles, np.maximum(stages - 1, 1))
-            stage_lives = self.copies(latency=waits, memory=self.memory(work) * (waits / block_tiles))
+            stage_lives = self.copies(latency=waits, memory=memory * (waits / block_tiles))
+        traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
         waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count), cost(last_tile=multiplying)
-        compute, memory = compute + cost(first_load=load), self.memory(work) + tail + load / 2
+        compute, memory = compute + cost(first_load=load), memory + tail + load / 2
         overlapped = longest(waves * compute, waves * traffic + tail, waves * stage_lives, memory)
         return overlapped + waves * work.once + (cost(wgrad_launch=1) if self.is_wgrad else cost(launch=1))
 

@@ -10,7 +10,6 @@ from itertools import product
 import pytest
 
 from minidl.core.dtypes import bfloat16, float16
-from minidl.core.program import Node, Program, Value
 from minidl.core.registry import use_backend
 from minidl.fusion import fuse
 from minidl.testing.checks import ProgramBuilder
@@ -69,8 +68,7 @@ def test_each_kind_of_kernel_is_right(device, name, monkeypatch):
 def test_no_vector_of_a_mask_overhangs_its_memory(keys, is_copied):
     primitive, operands = operands_of(Case((1, 2, 70, 64), keys, mask=(1, 1, 1, keys)))
     node = ProgramBuilder(*operands)
-    results = tuple(map(Value, primitive.infer(*(value.spec for value in node.inputs))))
-    program = Program(tuple(node.inputs), (Node(primitive, tuple(node.inputs), results),), results)
+    program = node.build(node(primitive, *node.inputs))
     lowered = lower(fuse(program), [dense_layout(value.spec, row_major(4)) for value in program.inputs], A100)
     slot = lowered.tasks[-1].work.params["operands"]["mask"]["data"].buffer
     assert lowered.sizes[slot] >= 2 * 336 if is_copied else slot == 3
