@@ -35,6 +35,8 @@ _REDUCERS = {
     "moments": "Moments<{0}, {1}>",
 }
 _KEEP_BITS = ("cast", "neg", "abs", "maximum", "minimum", "where")  # these only pick an operand or change its sign
+_HAVE_SLOW_PATHS = {"div", "floor_div", "mod", "pow", "sqrt", "sin", "cos", "atan2"}  # which idle lanes would take
+_MOST_OVERLAPPED_NODES = 7  # several rows of a longer epilogue at once would spill
 
 
 class Struct(NamedTuple):
@@ -83,6 +85,7 @@ class Name(NamedTuple):
     dtype: DType
     is_fixed: bool
     unrounded: str = ""
+    vector: str = ""  # all its lanes in its own type, if it came so
 
     def to(self, dtype: DType) -> str:
         return self.text if compute_dtype(self.dtype) is dtype else f"to<{c_type(dtype)}>({self.text})"
@@ -113,6 +116,7 @@ class BodyWriter:
         self.names: dict[Access, Name] = {}
         self.uniform: set[Name] = set()  # known to be the same in all lanes
         self.name_count = 0
+        self.branches = False  # around a missing step, of which otherwise only the stores and sums are left out
         self.headers: set[str] = set()
         self.state = [f"Index {self.addressing.coordinates[dim.axis]};" for dim in domain.fixed]
         self.fetched: list[str] = []
@@ -133,6 +137,11 @@ class BodyWriter:
         name, dtype = self.new_name(), access.value.spec.dtype
         block.before.append(f"const auto {name} = convert<{register_type(dtype)}>({vector});")
         self.names[access] = Name(f"{name}[i]", dtype, False)
+
+    def take_result(self, access: Access) -> None:
+        """Makes a product's result known, from the lanes that an epilogue is given."""
+        self.take_lanes(access, "given", self.storing)
+        self.names[access] = self.names[access]._replace(vector="given")
 
     def fetch(self, type_name: str, source: str) -> str:
         name = self.new_name()
@@ -261,19 +270,23 @@ class BodyWriter:
     def gathered(self, access: Access, block: Block) -> str:
         """A value's lanes, as a vector of its own type."""
         value, name, dtype = self.names[access], self.new_name(), access.value.spec.dtype
+        if value.vector:
+            return value.vector
         block.before.append(f"Vector<{register_type(dtype)}, COUNT> {name};")
         block.lanes.append(f"{name}[i] = {value.unrounded or value.text};")
         return f"convert<{c_type(dtype)}>({name})"
 
     def evaluate(self, expression: Expression) -> None:
-        rank = self.domain.rank
+        rank, names = self.domain.rank, [node.primitive.name for node in expression.nodes]
+        self.branches = len(names) > _MOST_OVERLAPPED_NODES or not _HAVE_SLOW_PATHS.isdisjoint(names)
         for access in expression.loads:
             self.load(access, self.arrays[access.value].strides_in(access.axes, rank))
         for node in expression.nodes:
             self.compute(node, self.storing)
         for access in expression.stores:
             array, lanes = self.arrays[access.value], self.gathered(access, self.storing)
-            self.storing.after.append(self.addressing.store(array, array.strides_in(access.axes, rank), lanes))
+            strides = array.strides_in(access.axes, rank)
+            self.storing.after.append(self.addressing.store(array, strides, lanes, "exists"))
 
     def reduce(self, reductions: Sequence[Reduction]) -> None:
         self.reducers = reducer_type(reductions, "COUNT")
@@ -282,7 +295,8 @@ class BodyWriter:
             name, dtype = self.new_name(), compute_dtype(reduction.primitive.dtype)
             self.storing.before.append(f"Vector<{c_type(dtype)}, COUNT> {name};")
             self.storing.lanes.append(f"{name}[i] = {self.operand(reduction.operand, dtype)};")
-            self.storing.after.append(f"reducers{reducer_path(number, len(reductions))}.add({name}, at, {lane_step});")
+            reducer = f"reducers{reducer_path(number, len(reductions))}"
+            self.storing.after.append(f"{reducer}.add({name}, at, {lane_step}, exists);")
 
     def struct(self, constants: Sequence[str], code: list[str]) -> Struct:
         """`SELF` in the text stands for the struct's name."""
@@ -310,8 +324,9 @@ class BodyWriter:
             "DEVICE void prefetch(const SELF& body, Index at) const {",
             *indent(self.prefetching),
             "}",
-            "template <class Given>",
-            "DEVICE void store(const SELF& body, Index at, const Given& given, const Fetched& fetched) {",
+            "template <class Given, class Exists = Always> DEVICE void store(",
+            "    const SELF& body, Index at, const Given& given, const Fetched& fetched, Exists exists = {}) {",
+            *["  if (!exists) return;"] * (bool(self.headers) or self.branches),  # the headers' code reports faults
             *indent(self.storing.lines()),
             "}",
         ]

@@ -148,10 +148,11 @@ class Addressing:
     def load(self, array: Array, strides: Strides, cell_strides: Strides = ()) -> str:
         return self.source(array, strides, cell_strides).load()
 
-    def store(self, array: Array, strides: Strides, values: str) -> str:
+    def store(self, array: Array, strides: Strides, values: str, exists: str = "Always{}") -> str:
         tensor, offset = self.members.tensor(array), f"({self.offset(strides)})"
         if array.is_packed:
-            return f"store_bits({tensor}, {offset}, {values});"
+            return f"store_bits_if({exists}, {tensor}, {offset}, {values});"
         if self._is_vector(array, strides, ()):
-            return f"store_vector({tensor} + {offset}, {values});"
-        return f"store_strided({tensor} + {offset}, {values}, {self.stride(strides, self.domain.lane_axis)});"
+            return f"store_vector_if({exists}, {tensor} + {offset}, {values});"
+        step = self.stride(strides, self.domain.lane_axis)
+        return f"store_strided_if({exists}, {tensor} + {offset}, {values}, {step});"

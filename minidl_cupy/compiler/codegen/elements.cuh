@@ -21,8 +21,9 @@ template <int COUNT, class T, class Index> DEVICE Vector<T, COUNT> load_strided(
   EACH_LANE values[i] = source[i * stride];
   return values;
 }
-template <int COUNT, class T, class Index> DEVICE void store_strided(T* target, const Vector<T, COUNT>& values, Index stride) {
-  EACH_LANE target[i * stride] = values[i];
+template <int COUNT, class Exists, class T, class Index>
+DEVICE void store_strided_if(Exists exists, T* target, const Vector<T, COUNT>& values, Index stride) {
+  EACH_LANE store_vector_if(exists, target + i * stride, Vector<T, 1>{values[i]});
 }
 
 // Lanes of a mask that has one bit an element. The shift waits for `convert`, so that loading waits for nothing.
@@ -43,11 +44,11 @@ template <class To, int COUNT> DEVICE Vector<To, COUNT> convert(const Bits<COUNT
   EACH_LANE values[i] = bits.word >> bits.shift & 1 << i;
   return values;
 }
-template <class Index> DEVICE void store_bits(u8* mask, Index offset, const Vector<bool, 8>& values) {
+template <class Exists, class Index> DEVICE void store_bits_if(Exists exists, u8* mask, Index offset, const Vector<bool, 8>& values) {
   constexpr int COUNT = 8;
   u32 word = 0;
   EACH_LANE word |= values[i] << i;
-  mask[offset >> 3] = word;
+  store_vector_if(exists, mask + (offset >> 3), Vector<u8, 1>{u8(word)});
 }
 
 // Scalars travel as 64-bit words, with the value in the low bytes.

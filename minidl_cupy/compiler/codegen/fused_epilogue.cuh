@@ -23,9 +23,11 @@ template <class T, class Body, bool HAS_BIAS, bool REDUCES> struct FusedEpilogue
     DEVICE Fragment(const FusedEpilogue& epilogue, int channel) : inner(epilogue.body, channel), channel(channel) {}
     DEVICE Fetched fetch(const FusedEpilogue& epilogue, i64 pixel) const { return inner.fetch(epilogue.body, pixel); }
     DEVICE void prefetch(const FusedEpilogue& epilogue, i64 pixel) const { inner.prefetch(epilogue.body, pixel); }
-    DEVICE void store(const FusedEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched& fetched) {
-      inner.store(epilogue.body, pixel, values, fetched);
+    template <class Exists = Always>
+    DEVICE void store(const FusedEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched& fetched, Exists exists = {}) {
+      inner.store(epilogue.body, pixel, values, fetched, exists);
     }
+    DEVICE bool needs_samples() const { return inner.reducers.needs_samples(); }
     DEVICE Statistics statistics() const { return inner.reducers.summary(); }
     DEVICE void publish(const FusedEpilogue& epilogue, int slot, const Statistics& merged) {
       EACH_LANE epilogue.partials.put(slot, channel + i, merged.lane(i));

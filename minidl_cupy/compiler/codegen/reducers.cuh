@@ -1,5 +1,6 @@
 // Reductions of COUNT lanes at once. A reducer takes them through `add`, with the first lane's position and the step
-// between lanes, and `summary` then gives what it has found. Summaries are merged in a fixed order.
+// between lanes, and `summary` then gives what it has found. Summaries are merged in a fixed order. Those that an
+// epilogue may have also take lanes that may not exist, with no branch.
 #pragma once
 #include <compiler/codegen/elements.cuh>
 
@@ -27,7 +28,11 @@ template <class T, int COUNT, class Rule> struct Fold {
   T values[COUNT];
 
   DEVICE void clear() { EACH_LANE values[i] = Rule::start(); }
-  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int) { EACH_LANE values[i] = Rule::apply(values[i], lanes[i]); }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int, bool exist = true) {
+    EACH_LANE values[i] = op::where_(exist, Rule::apply(values[i], lanes[i]), values[i]);
+  }
+  DEVICE bool needs_samples() const { return false; }
+  DEVICE void add(const Vector<T, COUNT>&, i64, int, Sample) {}
   DEVICE Fold summary() const { return *this; }
   DEVICE void merge(const Fold& other) { EACH_LANE values[i] = Rule::apply(values[i], other.values[i]); }
   DEVICE Fold<T, 1, Rule> lane(int i) const { return {{values[i]}}; }
@@ -46,7 +51,7 @@ template <class T, int COUNT, bool LARGEST> struct Position {
     const bool wins = ties ? position < positions[i] : value != value || (LARGEST ? value > best : value < best);
     if (wins) values[i] = value, positions[i] = position;
   }
-  DEVICE void add(const Vector<T, COUNT>& lanes, i64 first, int step) { EACH_LANE offer(i, lanes[i], first + i * step); }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64 first, int step, Always = {}) { EACH_LANE offer(i, lanes[i], first + i * step); }
   DEVICE Position summary() const { return *this; }
   DEVICE void merge(const Position& other) { EACH_LANE offer(i, other.values[i], other.positions[i]); }
   DEVICE Position<T, 1, LARGEST> lane(int i) const { return {{positions[i]}, {values[i]}}; }
@@ -75,18 +80,25 @@ template <class T, int COUNT> struct MomentSummary {
   DEVICE T result(int which) const { return which ? deviations[0] / count : count > 0 ? means[0] : count / count; }
 };
 
-// One thread sums about its first element, which costs no division until the summary.
+// One thread sums about one of its first elements, which costs no division until the summary.
 template <class T, int COUNT> struct Moments {
   T count, pivots[COUNT], sums[COUNT], squares[COUNT];
 
   DEVICE void clear() { *this = {}; }
-  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int) {
-    if (__builtin_expect(count == 0, false)) EACH_LANE pivots[i] = op::abs_(lanes[i]) < worst<T, false>() ? lanes[i] : 0;
-    count += 1;
+  DEVICE bool needs_samples() const { return count == 0; }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int, Sample sample) {
+    if (sample.exists) EACH_LANE pivots[i] = op::abs_(lanes[i]) < worst<T, false>() ? lanes[i] : 0;
+  }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64 first, int step, Always = {}) {
+    if (__builtin_expect(needs_samples(), false)) add(lanes, first, step, Sample{true});
+    add(lanes, first, step, true);
+  }
+  DEVICE void add(const Vector<T, COUNT>& lanes, i64, int, bool exist) {
+    count = op::where_(exist, count + 1, count);
     EACH_LANE {
       const T gap = lanes[i] - pivots[i];
-      sums[i] += gap;
-      squares[i] += gap * gap;
+      sums[i] = op::where_(exist, sums[i] + gap, sums[i]);
+      squares[i] = op::where_(exist, squares[i] + gap * gap, squares[i]);
     }
   }
   DEVICE MomentSummary<T, COUNT> summary() const {
@@ -107,6 +119,7 @@ template <class First, class Second> struct Both {
   Second second;
 
   DEVICE void clear() { first.clear(), second.clear(); }
+  DEVICE bool needs_samples() const { return first.needs_samples() || second.needs_samples(); }
   DEVICE void merge(const Both& other) { first.merge(other.first), second.merge(other.second); }
   DEVICE auto summary() const { return Both<decltype(first.summary()), decltype(second.summary())>{first.summary(), second.summary()}; }
   DEVICE auto lane(int i) const { return Both<decltype(first.lane(i)), decltype(second.lane(i))>{first.lane(i), second.lane(i)}; }

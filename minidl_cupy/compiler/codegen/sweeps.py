@@ -212,7 +212,7 @@ def fused_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | N
     # The kernel chooses the lanes; this is the most that it can.
     domain = Domain(rank, fixed, swept, False, math.gcd(channels, VECTOR_BYTES), is_wide(group, arrays))
     writer = BodyWriter(domain, arrays)
-    writer.take_lanes(Access.of(result), "given", writer.storing)
+    writer.take_result(Access.of(result))
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
     body, reduces = writer.finish(), bool(group.reductions)

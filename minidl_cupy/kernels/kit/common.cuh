@@ -55,6 +55,24 @@ template <int COUNT, class T> DEVICE void store_vector(T* target, const Vector<T
   *reinterpret_cast<Words<T, COUNT>*>(target) = bit_cast<Words<T, COUNT>>(values);
 }
 
+// A condition that is known to hold, for code that can do better than with one that may not.
+struct Always { DEVICE operator bool() const { return true; } };
+// In the place of such a condition: the values are neither stored nor added up, but show what their like will be.
+struct Sample {
+  bool exists;
+  DEVICE explicit operator bool() const { return exists; }
+};
+
+template <int COUNT, class T> DEVICE void store_vector_if(Always, T* target, const Vector<T, COUNT>& values) { store_vector(target, values); }
+template <int COUNT, class T> DEVICE void store_vector_if(Sample, T*, const Vector<T, COUNT>&) {}
+// To global memory, with no branch.
+template <int COUNT, class T> DEVICE void store_vector_if(bool exists, T* target, const Vector<T, COUNT>& values) {
+  constexpr int BYTES = sizeof(values), PIECES = (BYTES + 15) / 16;
+  using Piece = Vector<Choose<BYTES == 1, u8, Choose<BYTES == 2, u16, u32>>, (BYTES / PIECES + 3) / 4>;
+  const auto pieces = bit_cast<Vector<Piece, PIECES>>(values);
+  UNROLLED for (int i = 0; i < PIECES; ++i) store_words_if(exists, reinterpret_cast<Piece*>(target) + i, pieces[i]);
+}
+
 // The value, of any whole number of words, that lane `source` holds.
 template <class T> DEVICE T shuffle(const T& value, int source) {
   static_assert(sizeof(T) % 4 == 0);
@@ -78,6 +96,8 @@ struct NonFiniteProbe {
 };
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
+// The same value, which the compiler must keep: it cannot work a shuffle's result out again in a loop.
+DEVICE u32 in_register(u32 value) { return shuffle_word(value, lane_index()); }
 // Through a shuffle, so that the compiler knows it to be the same across the warp.
 DEVICE int warp_index() { return shuffle_word(threadIdx.x / WARP, 0); }
 

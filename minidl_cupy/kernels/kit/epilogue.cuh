@@ -4,7 +4,8 @@
 // It sees the result as a matrix. In a convolution a row is a pixel, counted over batch and space, and a column is a
 // channel. A kernel adds `bias(column)` to each accumulator and rounds it to T. Each thread then opens a Fragment of
 // COUNT adjacent columns, and feeds it any number of rows. The first column is a multiple of COUNT, and all are in
-// bounds. `fetch` is apart from `store` so that many loads can be in flight at once.
+// bounds. `fetch` is apart from `store` so that many loads can be in flight at once. A `store` whose row may not exist takes
+// that as a bool, and has no branch: the few warps that run an epilogue must overlap their rows to keep busy.
 #pragma once
 #include <kernels/kit/tiles.cuh>
 
@@ -17,6 +18,7 @@ template <class T> struct StoreEpilogue {
   // If true, Fragment also has:
   //   struct Statistics;         plain words, with `merge(const Statistics& later)`
   //   Statistics statistics();   of the rows stored so far, which may be none
+  //   bool needs_samples();      whether rows that may not exist must first be shown to `store` as a Sample
   //   void publish(const Epilogue&, int slot, const Statistics&);
   // The kernel publishes every column exactly once in each of its plan's slots.
   static constexpr bool GATHERS_STATISTICS = false;
@@ -30,8 +32,9 @@ template <class T> struct StoreEpilogue {
 
     DEVICE Fragment(const StoreEpilogue&, int column) : column(column) {}
     DEVICE Fetched fetch(const StoreEpilogue&, i64) const { return {}; }
-    DEVICE void store(const StoreEpilogue& epilogue, i64 row, const Vector<T, COUNT>& values, const Fetched&) {
-      store_vector(epilogue.output + row * epilogue.columns + column, values);
+    template <class Exists = Always>
+    DEVICE void store(const StoreEpilogue& epilogue, i64 row, const Vector<T, COUNT>& values, const Fetched&, Exists exists = {}) {
+      store_vector_if(exists, epilogue.output + row * epilogue.columns + column, values);
     }
   };
 };
@@ -40,22 +43,38 @@ template <class T> struct StoreEpilogue {
 // L2 and takes no registers. It must get no stand-in for a missing row: prefetches of one line by all SMs queue up.
 template <class Fragment> constexpr bool FETCHES = sizeof(typename Fragment::Fetched) > 1;
 
-// Feeds COUNT rows to a fragment, with all their loads in flight together. A row of -1 is left out.
-template <int COUNT, class Epilogue, class Fragment, class RowOf, class ValuesOf>
-DEVICE void store_rows(const Epilogue& epilogue, Fragment& fragment, RowOf row_of, ValuesOf values_of) {
+// COUNT rows on their way to a fragment, with all their loads in flight together. A row of -1 is left out.
+template <int COUNT, class Epilogue, class Fragment> struct RowBatch {
+  const Epilogue& epilogue;
+  Fragment& fragment;
   int rows[COUNT];
   typename Fragment::Fetched fetched[COUNT];
-  UNROLLED for (int i = 0; i < COUNT; ++i) rows[i] = row_of(i), fetched[i] = fragment.fetch(epilogue, max(rows[i], 0));
-  UNROLLED for (int i = 0; i < COUNT; ++i) {
-    const auto values = values_of(i);
-    if (rows[i] >= 0) fragment.store(epilogue, rows[i], values, fetched[i]);
+
+  DEVICE RowBatch(const Epilogue& epilogue, Fragment& fragment) : epilogue(epilogue), fragment(fragment) {}
+  DEVICE void fetch(int i, int row) { rows[i] = row, fetched[i] = fragment.fetch(epilogue, max(row, 0)); }
+  // Once `stored(i)` is called, that place in the batch may be fetched anew.
+  template <class ValuesOf, class Stored> DEVICE void store(ValuesOf values_of, Stored stored) {
+    if constexpr (Epilogue::GATHERS_STATISTICS) {
+      int all = -1;
+      UNROLLED for (const int row : rows) all &= row;
+      if (__builtin_expect(fragment.needs_samples() && all >= 0, false))
+        UNROLLED for (int i = 0; i < COUNT; ++i) fragment.store(epilogue, rows[i], values_of(i), fetched[i], Sample{rows[i] >= 0});
+    }
+    UNROLLED for (int i = 0; i < COUNT; ++i) fragment.store(epilogue, rows[i], values_of(i), fetched[i], rows[i] >= 0), stored(i);
   }
+};
+
+template <int COUNT, class Epilogue, class Fragment, class RowOf, class ValuesOf>
+DEVICE void store_rows(const Epilogue& epilogue, Fragment& fragment, RowOf row_of, ValuesOf values_of) {
+  RowBatch<COUNT, Epilogue, Fragment> batch(epilogue, fragment);
+  UNROLLED for (int i = 0; i < COUNT; ++i) batch.fetch(i, row_of(i));
+  batch.store(values_of, [](int) {});
 }
 
 // Merges the statistics of THREADS threads in a fixed order, and publishes them in `slot`. Thread t holds fragment
 // t % ACROSS, which is `valid` unless it lies past the last column. `scratch` is shared memory that nothing else uses
-// by now; named barrier `barrier` joins the threads.
-template <int ACROSS, int THREADS, class Epilogue, class Fragment>
+// by now; named barrier `barrier` joins the threads, among JOINING in all.
+template <int ACROSS, int THREADS, int JOINING = THREADS, class Epilogue, class Fragment>
 DEVICE void publish_statistics(const Epilogue& epilogue, Fragment& fragment, bool valid, int slot, int thread,
                                char* scratch, int barrier) {
   if constexpr (Epilogue::GATHERS_STATISTICS) {
@@ -68,7 +87,7 @@ DEVICE void publish_statistics(const Epilogue& epilogue, Fragment& fragment, boo
     auto* shared = reinterpret_cast<decltype(total)*>(scratch);  // [HOLDERS][ACROSS]
     const int own_holder = thread / STRIDE, own_fragment = thread % STRIDE;
     if (own_fragment < ACROSS && own_holder < HOLDERS) shared[own_holder * ACROSS + own_fragment] = total;
-    named_barrier_sync(barrier, THREADS);
+    named_barrier_sync(barrier, JOINING);
     if (thread < ACROSS && valid) {
       NOT_UNROLLED for (int holder = 1; holder < HOLDERS; ++holder) total.merge(shared[holder * ACROSS + thread]);
       fragment.publish(epilogue, slot, total);

@@ -42,20 +42,34 @@ template <bool IS_A> DEVICE int matrix_half(int matrix) { return IS_A ? matrix /
 // A word as the tensor cores should get it. They would truncate float32.
 template <class T> DEVICE u32 as_operand(u32 word) { return same_type<T, float> ? round_to_tf32(word) : word; }
 
-// Loads the `index`th 16 rows of M or N from `first` on, at one K step, from an OperandTile. `first` is a multiple of a
-// power of two that holds them. The swizzle is an XOR, and repeats every eight rows, so a lane needs a single address.
-template <class T, class Tile, bool IS_A>
-DEVICE void load_fragment(u32 (&to)[4], char* tile, int first, int index, int k_step, const int& lane) {
-  constexpr int HALF_STEP = K_STEP_BYTES / 2 / sizeof(T);
-  const int mn = first + matrix_row<IS_A>(lane / 8), k = HALF_STEP * matrix_half<IS_A>(lane / 8);  // of this lane's matrix
-  if constexpr (!Tile::TRANSPOSED) {
-    ldmatrix<false>(to, (shared_address(tile) + Tile::offset(mn + lane % 8, k) ^ K_STEP_BYTES * k_step) + 16 * index * Tile::PITCH);
-  } else if constexpr (sizeof(T) == 2) {
-    ldmatrix<true>(to, (shared_address(tile) + Tile::offset(k + lane % 8, mn) ^ 32 * index) + 16 * k_step * Tile::PITCH);
-  } else {  // ldmatrix transposes 16-bit elements only
+// Reads a warp's fragments from an OperandTile that lies `tile` bytes into a stage, from its row `first` of M or N on. The
+// swizzle repeats every eight rows and every 128 bytes, so a lane needs four addresses at most.
+template <class T, class Tile, bool IS_A> struct FragmentReader {
+  static constexpr int HALF_STEP = K_STEP_BYTES / 2 / sizeof(T);
+  u32 addresses[4];
+
+  DEVICE FragmentReader(int tile, int first) {
+    const int lane = lane_index(), mn = first + matrix_row<IS_A>(lane / 8), k = HALF_STEP * matrix_half<IS_A>(lane / 8);
     UNROLLED for (int i = 0; i < 4; ++i) {
-      const int across = 4 * (16 * index + matrix_row<IS_A>(i)), down = HALF_STEP * (2 * k_step + matrix_half<IS_A>(i)) * Tile::PITCH;
-      to[i] = *reinterpret_cast<const u32*>(tile + (Tile::offset(lane % 4, first + lane / 4) ^ across % 128) + across / 128 * 128 + down);
+      addresses[i] = shared_address(shared_memory()) + tile;
+      if constexpr (!Tile::TRANSPOSED) addresses[i] += Tile::offset(mn + lane % 8, k + 2 * HALF_STEP * i);
+      else if constexpr (sizeof(T) == 2) addresses[i] += Tile::offset(k + lane % 8, mn + 16 * i);
+      else addresses[i] += Tile::offset(lane % 4, first + lane / 4 + 8 * i);
     }
   }
-}
+  DEVICE void keep_in_registers() { UNROLLED for (u32& address : addresses) address = in_register(address); }
+
+  // The `index`th 16 rows at one K step, of the stage that lies so many bytes into shared memory.
+  DEVICE void read(u32 (&to)[4], int stage, int index, int k_step) const {
+    if constexpr (!Tile::TRANSPOSED) {
+      ldmatrix<false>(to, addresses[k_step] + stage + 16 * index * Tile::PITCH);
+    } else if constexpr (sizeof(T) == 2) {
+      ldmatrix<true>(to, addresses[index % 4] + stage + index / 4 * 128 + 16 * k_step * Tile::PITCH);
+    } else {  // ldmatrix transposes 16-bit elements only
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        const int eighth = 2 * index + matrix_row<IS_A>(i) / 8, down = HALF_STEP * (2 * k_step + matrix_half<IS_A>(i)) * Tile::PITCH;
+        to[i] = *shared_pointer<u32>(addresses[eighth % 4] + stage + eighth / 4 * 128 + down);
+      }
+    }
+  }
+};

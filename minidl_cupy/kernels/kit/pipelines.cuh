@@ -5,20 +5,19 @@
 // Every thread both loads and multiplies (sm_80). The loads run STAGES - 1 stages ahead, and one barrier a stage both
 // publishes it and frees the one before. Unless ASYNC, the threads fill the stages with ordinary stores.
 template <int STAGES, bool ASYNC = true> struct CpAsyncPipeline {
-  char* stages;
-  int stage_bytes, writing = 0, reading = 0;
+  int stage_bytes, writing = 0, reading = 0;  // the last two are stages, in bytes from the first
 
   DEVICE void advance(int& offset) { offset = offset == (STAGES - 1) * stage_bytes ? 0 : offset + stage_bytes; }
-  DEVICE char* producer_stage() const { return stages + writing; }
   // Due for every stage, even one with nothing left to load, since the wait counts the groups.
-  DEVICE void producer_commit() const { if constexpr (ASYNC) cp_async_commit(); }
-  DEVICE void producer_advance() { advance(writing); }
-  DEVICE char* consumer_wait() const {
+  DEVICE void producer_commit() {
+    if constexpr (ASYNC) cp_async_commit();
+    advance(writing);
+  }
+  DEVICE void consumer_wait() const {
     if constexpr (ASYNC) cp_async_wait<STAGES - 2>();
     __syncthreads();
-    return stages + reading;
   }
-  DEVICE void consumer_advance() { advance(reading); }
+  DEVICE void consumer_release() { advance(reading); }
 };
 
 // Where a TmaPipeline's stages lie in shared memory. The planner chooses it.

@@ -21,6 +21,15 @@ DEVICE char* shared_memory() {
   return dynamic_shared;
 }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+template <class T> DEVICE T* shared_pointer(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
+// The address `count` steps of so many bytes on, in one instruction. The compiler would keep the product in two registers.
+DEVICE const char* stepped(const void* address, int count, int bytes) {
+  const char* sum;
+  asm("{ .reg .s32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high;\n"
+      "mov.b64 %0, {low, high}; }" : "=l"(sum) : "r"(count), "r"(bytes), "l"(address));
+  __builtin_assume(__isGlobal(sum));
+  return sum;
+}
 // A named barrier among `threads` threads. Barrier 0 is __syncthreads's.
 DEVICE void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 // Counts towards such a barrier without waiting.
@@ -30,6 +39,18 @@ DEVICE u32 shuffle_word(u32 value, int source) { return __shfl_sync(~0u, value, 
 // Whether the condition holds in any lane of the warp, or in any thread of the block. The second is also a barrier.
 DEVICE bool any_in_warp(bool condition) { return __any_sync(~0u, condition); }
 DEVICE bool any_in_block(bool condition) { return __syncthreads_or(condition); }
+// Stores up to 16 bytes to global memory, if they `exist`. Around a plain store the compiler would branch, and move all
+// the work for that store into the branch.
+template <class Word, int COUNT> DEVICE void store_words_if(bool exist, void* target, const Vector<Word, COUNT>& words) {
+#define STORE(shape, operands, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." shape " [%1], " operands "; }" ::"r"(u32(exist)), "l"(target), __VA_ARGS__ : "memory")
+  if constexpr (COUNT == 4) STORE("v4.b32", "{%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  else if constexpr (COUNT == 2) STORE("v2.b32", "{%2, %3}", "r"(words[0]), "r"(words[1]));
+  else if constexpr (sizeof(Word) == 4) STORE("b32", "%2", "r"(words[0]));
+  else if constexpr (sizeof(Word) == 2) STORE("b16", "%2", "h"(words[0]));
+  else STORE("b8", "%2", "h"(u16(words[0])));
+#undef STORE
+}
 // Starts fetching the 32 bytes around a global address into L2.
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 // The same for a range of bytes, by TMA; older cards do nothing. Address and size are multiples of 16.

@@ -35,6 +35,19 @@ struct PersistentScheduler {
   DEVICE bool is_last(int tile) const { return tile + blocks >= work_tiles; }
 };
 
+// The phases of a strided input gradient are innermost among its work tiles. They differ in cost, so they rotate with each
+// wave of blocks.
+struct RotatingPhases {
+  FastDivmod count, tiles_in_a_wave;
+
+  // As FastDivmod's.
+  DEVICE int divmod(int& index) const {
+    int phase = count.divmod(index);
+    phase += tiles_in_a_wave.divide(index);
+    return count.divmod(phase);
+  }
+};
+
 struct KRange { int begin, end; };
 
 // Split-K as evenly as can be: each split has `k_tiles`, and the first `longer_splits` have one more.

@@ -1,4 +1,4 @@
-"""The tiles and pipelines of mma_sync.cuh that suit a card, and the cost of multistage.cuh's interleaved loop."""
+"""The tiles and pipelines of mma_sync.cuh that suit a card, and the cost of interleaved.cuh's loop."""
 
 import math
 from collections.abc import Iterator
@@ -9,15 +9,43 @@ from minidl.core.dtypes import DType, bfloat16, float16, float32
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import ceil_div
+from minidl_cupy.kernels.kit.scheduler import persistent_blocks
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.problem import Epilogue
 
-_MMA_SYNC, _MULTISTAGE = header("kernels/matmul/mma_sync.cuh"), header("kernels/matmul/multistage.cuh")
-MAX_SPAN_BYTES = 1 << 35  # of a matrix: VectorLoader counts vectors in 31 bits
-_LARGE_TILES = ((256, 128), (128, 256), (256, 64), (64, 256))
+_MMA_SYNC, _INTERLEAVED = header("kernels/matmul/mma_sync.cuh"), header("kernels/matmul/interleaved.cuh")
+MAX_PITCH_BYTES = (1 << 31) - 1  # of an operand of the interleaved loop
 _SM_REGISTERS = 1 << 16
+_FEW_ROUNDS = 4
 
-Tile = tuple[int, int]
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    warps_m: int
+    warps_n: int
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.warps_n
+
+
+def small_tiles(*shapes: tuple[int, int]) -> tuple[Tile, ...]:
+    """Tiles of four warps."""
+    across = [1 if m >= 4 * n else 4 if n >= 4 * m else 2 for m, n in shapes]
+    return tuple(Tile(m, n, 4 // warps_n, warps_n) for (m, n), warps_n in zip(shapes, across, strict=True))
+
+
+_LARGE_TILES = (
+    Tile(256, 128, 4, 2),
+    Tile(128, 256, 2, 4),
+    Tile(192, 128, 2, 4),
+    Tile(128, 192, 2, 4),
+    Tile(256, 64, 4, 1),
+    Tile(64, 192, 1, 4),
+    Tile(192, 64, 2, 2),
+    Tile(320, 64, 4, 2),
+)
 
 
 def has_tensor_cores(gpu: DeviceProperties, dtype: DType) -> bool:
@@ -25,32 +53,29 @@ def has_tensor_cores(gpu: DeviceProperties, dtype: DType) -> bool:
 
 
 def takes_wide_layers(gpu: DeviceProperties) -> bool:
-    """Beside wgmma these kernels get only what that cannot take. There they keep to the tiles and the estimates that
-    were measured against it, and elsewhere they have the large tiles and `interleaved_cost`."""
+    """Beside wgmma these kernels get only what that cannot take, and need no large tiles."""
     return not gpu.has.wgmma
 
 
-def shared_bytes_of(mma: Scope) -> int:
-    return _MULTISTAGE.SharedStorage(mma).size
+def name_of(mma: Scope) -> str:
+    return f"{mma.TILE_M}x{mma.TILE_N}"
 
 
 @cache
 def plain_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
     """For operands of any alignment. A second block on the SM hides more latency than a third stage."""
-    is_deep = gpu.has.cp_async and gpu.blocks_that_fit(3 * sum(tile) * _MMA_SYNC.ROW_BYTES) > 1
-    return _MMA_SYNC.MmaSync(dtype, *tile, 4, _MMA_SYNC.ROW_BYTES, 2 + is_deep, gpu.has.cp_async, False)
+    is_deep = gpu.has.cp_async and gpu.blocks_that_fit(3 * (tile.m + tile.n) * _MMA_SYNC.ROW_BYTES) > 1
+    return _MMA_SYNC.MmaSync(dtype, *tile, _MMA_SYNC.ROW_BYTES, 2 + is_deep, gpu.has.cp_async, False)
 
 
 @cache
 def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: bool) -> Scope | None:
     """The longest K tile of which three stages fit, for as many blocks as give an SM eight warps. None if none does."""
-    warps = 8 if tile[0] * tile[1] > 128 * 128 else 4
     # Loads through registers are stored within the K tile that starts them, so a third stage would stay empty.
-    pipelines = [(128, 4)] * (warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)] if cp_async else [(64, 2)]
+    pipelines = [(128, 4)] * (tile.warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)] if cp_async else [(64, 2)]
     for k_bytes, stages in pipelines:
-        if gpu.blocks_that_fit(stages * sum(tile) * k_bytes) >= 8 // warps:
-            mma = _MMA_SYNC.MmaSync(dtype, *tile, warps, k_bytes, stages, cp_async, True)
-            return mma if shared_bytes_of(mma) <= gpu.shared_bytes else None
+        if gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps:
+            return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, stages, cp_async, True)
     return None
 
 
@@ -58,51 +83,70 @@ def interleaved_mmas(
     gpu: DeviceProperties, dtype: DType, tiles: tuple[Tile, ...], m: int, n: int, result_vector: int
 ) -> Iterator[Scope]:
     """Those of `tiles`, and the large ones that a result of m x n fills by more than half."""
-    # The others would lack a thread for each vector of a row, registers in TF32, or room for statistics in two stages.
-    offered = _LARGE_TILES if result_vector > 1 and dtype.itemsize == 2 and gpu.has.cp_async else _LARGE_TILES[:1]
-    large = [tile for tile in offered if takes_wide_layers(gpu) and tile[0] < 2 * m and tile[1] < 2 * n]
-    return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async) for tile in (*large, *tiles)))
+    # The others would lack registers, in TF32 or for loads through them.
+    offered = _LARGE_TILES if dtype.itemsize == 2 and gpu.has.cp_async else _LARGE_TILES[:1]
+    large = [tile for tile in offered if takes_wide_layers(gpu) and tile.m < 2 * m and tile.n < 2 * n]
+    # A warp needs a lane for each vector of a row of its results.
+    fitting = [tile for tile in (*large, *tiles) if tile.n // tile.warps_n <= _MMA_SYNC.WARP * result_vector]
+    return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async) for tile in fitting))
 
 
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:
     """On one SM. A thread holds its accumulators, two steps' fragments, and addresses."""
     registers = mma.WARP_M * mma.WARP_N // 32 + (mma.WARP_M + mma.WARP_N) // 2 + 64
-    return min(gpu.blocks_that_fit(shared_bytes_of(mma)), _SM_REGISTERS // (registers * mma.THREADS))
+    return min(gpu.blocks_that_fit(_INTERLEAVED.Stages(mma).size), _SM_REGISTERS // (registers * mma.THREADS))
+
+
+def block_count(gpu: DeviceProperties, mma: Scope, work_tiles: int, phases: int = 1) -> int:
+    """In the grid of a general kernel. Where an SM runs several blocks, the card deals out a few tiles more evenly."""
+    if not mma.INTERLEAVED:
+        return work_tiles
+    together, on_an_sm = blocks_together(gpu, mma), ceil_div(work_tiles, gpu.sm_count)
+    is_uneven = on_an_sm % together and on_an_sm < _FEW_ROUNDS * together
+    return work_tiles if is_uneven else persistent_blocks(work_tiles, gpu.sm_count * together, phases)
 
 
 class Workload(NamedTuple):
     """What the blocks of a launch do."""
 
-    blocks: int
-    k_bytes: int  # of the longest block
+    tiles: int
+    k_bytes: int  # of the longest tile
     moved_bytes: int
     divisions: int = 0  # the fast divmods with which a thread finds its place in each K tile
-    k_share: float = 1  # the average block's K over the longest one's
+    k_share: float = 1  # the average tile's K over the longest one's
     result_vectors: int = 1  # into how many stores 16 bytes of the result fall
+    filled: float = 1  # the share of the tiles' rows that exist, and so are loaded
+    pieces: float = 1  # into how many runs 128 bytes of those rows fall
 
 
 def interleaved_cost(gpu: DeviceProperties, mma: Scope, work: Workload, epilogue: Epilogue | None) -> Cost:
-    """A K step keeps four units busy at once. `epilogue` is None where blocks store partials."""
-    cost, warps, steps = CostModel("multistage", gpu), mma.THREADS // mma.WARP, mma.K_BYTES // mma.K_STEP_BYTES
-    area, rows, warp_rows = mma.TILE_M * mma.TILE_N, mma.TILE_M + mma.TILE_N, mma.WARP_M + mma.WARP_N
-    # A warp's instructions in a K step, as counted in the machine code.
-    instructions = mma.M_FRAGMENTS * mma.N_FRAGMENTS + warp_rows / 16 + 12 * rows / mma.THREADS
-    instructions += (16 + 16 * work.divisions) / steps + warp_rows / 2 * (mma.evaluate("sizeof(T)") == 4)
+    """Every instruction of the loop delays its MMAs, so they add up. `epilogue` is None where blocks store partials."""
+    cost, warps, steps = CostModel("interleaved", gpu), mma.THREADS // mma.WARP, mma.K_BYTES // mma.K_STEP_BYTES
+    area, rows, itemsize = mma.TILE_M * mma.TILE_N, mma.TILE_M + mma.TILE_N, mma.evaluate("sizeof(T)")
+    read_rows = warps * (mma.WARP_M + mma.WARP_N)
+    issuing = steps * cost(mma=area, read_row=read_rows, rounded_row=read_rows * (itemsize == 4), copied_row=rows)
+    issuing += cost(k_tile=warps, division=warps * work.divisions)
     # L2 is bound by an SM's port, or on a card with slow memory by a multiple of that memory's speed.
-    streamed = cost.streaming(rows * mma.K_STEP_BYTES * gpu.sm_count)
-    l2 = longest(cost(l2_row=rows), cost(l2_streaming=streamed), sharpness=math.inf)
-    parts = cost(mma=area), cost(shared_row=warps * warp_rows + rows), l2
-    k_tile = steps * longest(*parts, cost(instruction=warps * instructions), sharpness=3)
+    loaded = rows * work.filled * steps
+    streamed = cost.streaming(loaded * mma.K_STEP_BYTES * gpu.sm_count)
+    port = cost(l2_row=loaded, l2_piece=loaded * (work.pieces - 1))
+    k_tile = longest(issuing, longest(port, cost(l2_streaming=streamed), sharpness=math.inf))
     k_tile = k_tile if mma.CP_ASYNC else cost(through_registers=k_tile)
 
-    k_tiles = ceil_div(work.k_bytes, mma.K_BYTES)
-    ends = cost(element=area, short_store=area * (work.result_vectors - 1), block=1) + k_tile / steps
+    k_tiles, stored_bytes = ceil_div(work.k_bytes, mma.K_BYTES), area * (itemsize if epilogue else 4)
+    ends, short_stores = cost(tile=warps, stored_byte=stored_bytes), area * (work.result_vectors - 1)
     if epilogue:
         ends += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics)
-    # A block alone waits for its first loads, for later ones if its pipeline is short, and with four warps for itself.
+    ends += cost(short_store=short_stores) if epilogue else cost(short_partial=short_stores)
+    # A block alone waits for its loads if its pipeline is short, and with four warps for itself.
     waiting = longest(cost(lone_warps=k_tile) if warps < 8 else k_tile, cost(load_latency=1 / (mma.STAGES - 1)))
-    alone = cost(load_latency=1) + k_tiles * waiting + ends
-    on_an_sm = ceil_div(work.blocks, gpu.sm_count)
-    in_turn = (alone * work.k_share) * ceil_div(on_an_sm, blocks_together(gpu, mma))
-    busy = longest(on_an_sm * (k_tiles * work.k_share * k_tile + ends), in_turn, alone, sharpness=math.inf)
+    on_an_sm, alone = ceil_div(work.tiles, gpu.sm_count), ends + cost(lone_tile=1)
+    in_turn = ceil_div(on_an_sm, blocks_together(gpu, mma)) * (k_tiles * work.k_share * waiting + alone)
+    together = on_an_sm * (k_tiles * work.k_share * k_tile + ends)
+    busy = longest(together, in_turn, k_tiles * waiting + alone, sharpness=math.inf)
     return cost(launch=1) + longest(busy, cost(memory=cost.streaming(work.moved_bytes)))
+
+
+def filled_share(mma: Scope, m: int, n: int) -> float:
+    """For a result of m x n."""
+    return (m / ceil_div(m, mma.TILE_M) + n / ceil_div(n, mma.TILE_N)) / (mma.TILE_M + mma.TILE_N)

@@ -1,11 +1,10 @@
 // The matrix product for every card, type and alignment.
 //
-//   Tile        BlockMma's, of one matrix of the batch and one split of K. A block takes one.
-//   Pipeline    The multistage main loop, on two DenseMatrix operands that are read in vectors of VECTOR_A and VECTOR_B.
+//   Tile        BlockMma's, of one matrix of the batch and one split of K.
+//   Pipeline    The interleaved loop, or the plain one on operands that are read in vectors of VECTOR_A and VECTOR_B.
 //   Bound by    the tensor cores or the FMAs; by L2 in small tiles; and where vectors are short, by the issue of loads.
 #pragma once
-#include <kernels/kit/epilogue.cuh>
-#include <kernels/matmul/multistage.cuh>
+#include <kernels/matmul/warp_stores.cuh>
 #include <kernels/matmul/work.cuh>
 
 namespace matmul {
@@ -13,7 +12,8 @@ namespace matmul {
 template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B, int VECTOR_A, int VECTOR_B, int VECTOR, class Epilogue>
 struct General {
   using T = typename BlockMma::T;
-  using SharedStorage = matmul::SharedStorage<BlockMma>;
+  using SharedStorage = StorageOf<BlockMma>;
+  using WorkTile = TileGrid::WorkTile;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
   static constexpr int TILE_K = ROW_BYTES / sizeof(T);  // what K is split in
 
@@ -27,6 +27,7 @@ struct General {
     Compute<T>* workspace;  // or null, if K is not split
     int m, n, k, m_tiles;
     Work work;
+    PersistentScheduler scheduler;
     Epilogue epilogue;
   };
 
@@ -36,20 +37,46 @@ struct General {
     return {data, operand.pitch};
   }
 
-  static DEVICE void run(const Params& p) {
-    const TileGrid::WorkTile tile = p.work.grid.locate(blockIdx.x, TILE_M, TILE_N);
+  static DEVICE KRange k_range(const Params& p, const WorkTile& tile) {
     const KRange k_tiles = p.work.k_splits.range(tile.split);
-    const Loader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a(matrix_of(p, p.a, tile.batch), tile.first_m, p.m);
-    const Loader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b(matrix_of(p, p.b, tile.batch), tile.first_n, p.n);
-    BlockMma mma;
-    multistage_main_loop(mma, a, b, k_tiles.begin * TILE_K, min(k_tiles.end * TILE_K, p.k), true);
+    return {k_tiles.begin * TILE_K, min(k_tiles.end * TILE_K, p.k)};
+  }
 
+  static DEVICE void finish(const Params& p, const WorkTile& tile, BlockMma& mma, char* scratch) {
     const int first_row = p.work.result_matrix(tile) * p.m + tile.first_m, rows = p.m - tile.first_m, columns = p.n - tile.first_n;
-    if (!p.workspace) {
-      const int slot = tile.batch * p.m_tiles + tile.first_m / TILE_M;
-      return store_tile<VECTOR, SharedStorage::BYTES>(p.epilogue, mma, [&](int m) { return m < rows ? first_row + m : -1; }, tile.first_n, columns, slot);
-    }
-    store_partial<VECTOR>(mma, p.workspace, p.n, first_row, tile.first_n, rows, columns);
+    if (p.workspace) return store_partial_tile<VECTOR>(mma, scratch, p.workspace, p.n, first_row, tile.first_n, rows, columns);
+    const int slot = tile.batch * p.m_tiles + tile.first_m / TILE_M;
+    store_result_tile<VECTOR>(p.epilogue, mma, scratch, [&](int m) { return m < rows ? first_row + m : -1; }, tile.first_n, columns, slot);
+  }
+
+  static DEVICE void run_plain(const Params& p) {
+    const WorkTile tile = p.work.grid.locate(blockIdx.x, TILE_M, TILE_N);
+    const TileLoader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a(matrix_of(p, p.a, tile.batch), tile.first_m, p.m);
+    const TileLoader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b(matrix_of(p, p.b, tile.batch), tile.first_n, p.n);
+    BlockMma mma;
+    plain_loop(mma, a, b, k_range(p, tile).begin, k_range(p, tile).end, true);
+    finish(p, tile, mma, shared_memory());
+  }
+
+  static DEVICE void run_interleaved(const Params& p) {
+    struct Located : WorkTile { KRange k; int k_tiles; };
+    DenseLoader<BlockMma, TILE_M, TRANSPOSED_A> a(p.a.pitch);
+    DenseLoader<BlockMma, TILE_N, TRANSPOSED_B> b(p.b.pitch);
+    const auto locate = [&](int number) {
+      const WorkTile tile = p.work.grid.locate(number, TILE_M, TILE_N);
+      const KRange k = k_range(p, tile);
+      return Located{tile, k, int(ceil_div(u32(k.end - k.begin), BlockMma::TILE_K))};
+    };
+    const auto aim = [&](const Located& tile) {
+      a.aim(matrix_of(p, p.a, tile.batch).data, {tile.first_m, p.m, tile.k.begin, tile.k.end});
+      b.aim(matrix_of(p, p.b, tile.batch).data, {tile.first_n, p.n, tile.k.begin, tile.k.end});
+    };
+    interleaved_loop<BlockMma>(p.scheduler, a, b, locate, aim, [&](const Located& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); });
+  }
+
+  static DEVICE void run(const Params& p) {
+    if constexpr (BlockMma::INTERLEAVED) run_interleaved(p);
+    else run_plain(p);
   }
 };
 }  // namespace matmul

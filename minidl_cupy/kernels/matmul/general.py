@@ -8,13 +8,15 @@ from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 from minidl_cupy.kernels.matmul.block_mma import (
-    MAX_SPAN_BYTES,
+    MAX_PITCH_BYTES,
     Workload,
+    block_count,
+    filled_share,
     has_tensor_cores,
     interleaved_cost,
     interleaved_mmas,
     plain_mma,
-    takes_wide_layers,
+    small_tiles,
 )
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
 from minidl_cupy.kernels.matmul.work import Candidate, k_tile_count, partial_counts, work_params
@@ -25,7 +27,7 @@ from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 _HEADER = header("kernels/matmul/general.cuh")
 _FMA, _FMA_FLOAT = header("kernels/matmul/fma.cuh"), header("kernels/matmul/fma_float.cuh")
 FLOAT_TILES = ((128, 64), (64, 64))
-MMA_TILES = ((128, 128), (128, 64), (64, 64), (128, 32))
+MMA_TILES = small_tiles((128, 128), (128, 64), (64, 64), (128, 32))
 
 
 def _vectors(problem: MatmulProblem) -> tuple[int, ...]:
@@ -42,14 +44,12 @@ def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple
     dtype, shortest = problem.dtype, min(_vectors(problem)[:2]) * problem.dtype.itemsize
     yield "fma", _FMA.Fma(dtype, gpu.has.cp_async)
     if problem.allows_tensor_cores and has_tensor_cores(gpu, dtype):
-        operands = (problem.a, problem.m), (problem.b, problem.n)
-        span = max(abs(x.pitch) * (problem.k if x.transposed else size) + problem.k + size for x, size in operands)
-        if shortest == 16 and span * dtype.itemsize < MAX_SPAN_BYTES:
+        if shortest == 16 and max(abs(problem.a.pitch), abs(problem.b.pitch)) * dtype.itemsize <= MAX_PITCH_BYTES:
             mmas = interleaved_mmas(gpu, dtype, MMA_TILES, problem.m, problem.n, _vectors(problem)[2])
             yield from (("mma", mma) for mma in mmas)
         else:  # larger tiles leave no registers for short vectors
             most_rows = 160 if shortest == 2 or not gpu.has.cp_async else 192
-            yield from (("mma", plain_mma(gpu, dtype, tile)) for tile in MMA_TILES if sum(tile) <= most_rows)
+            yield from (("mma", plain_mma(gpu, dtype, tile)) for tile in MMA_TILES if tile.m + tile.n <= most_rows)
     elif gpu.has.cp_async and dtype is float32:
         for m, n in FLOAT_TILES:
             yield "fma8", _FMA_FLOAT.FmaFloat(m, n, problem.a.transposed, problem.b.transposed)
@@ -62,8 +62,9 @@ def _cost(
     cost, itemsize, area = CostModel("matmul_general", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
     a, b, result = (16 // itemsize // vector for vector in _vectors(problem))
     k_tiles, on_an_sm = ceil_div(k_tile_count(problem), partials), ceil_div(blocks, gpu.sm_count)
-    if mma.INTERLEAVED and takes_wide_layers(gpu):
-        work = Workload(blocks, k_tiles * mma.ROW_BYTES, problem.moved_bytes, result_vectors=result)
+    if mma.INTERLEAVED:
+        filled = filled_share(mma, problem.m, problem.n)
+        work = Workload(blocks, k_tiles * mma.ROW_BYTES, problem.moved_bytes, result_vectors=result, filled=filled)
         return interleaved_cost(gpu, mma, work, epilogue if partials == 1 else None)
     products = {"mma": "mma", "fma8": "fma_8x8"}.get(kind, f"fma{8 * itemsize}")
     k_tile = cost(**{products: area}, row=mma.TILE_M + mma.TILE_N)
@@ -94,9 +95,9 @@ def _plan(
     m_tiles, workspace = ceil_div(problem.m, mma.TILE_M), WORKSPACE if partials > 1 else Pointer(None)
     params = Fields(a=a, b=b, m=problem.m, n=problem.n, k=problem.k, m_tiles=m_tiles, workspace=workspace)
     params.update(work=work_params(problem, gpu, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
-    launch = Launch(
-        Kernel("matmul_general", operation), (tiles * partials,), mma.THREADS, params, operation.SharedStorage.size
-    )
+    blocks = block_count(gpu, mma, tiles * partials)
+    params.update(scheduler=Fields(work_tiles=tiles * partials, blocks=blocks))
+    launch = Launch(Kernel("matmul_general", operation), (blocks,), mma.THREADS, params, operation.SharedStorage.size)
     return Plan(name, (launch,), cost, statistics_slots=problem.matrices * m_tiles)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from minidl.core.dtypes import DType, compute_dtype
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Pointer, ceil_div
+from minidl_cupy.kernels.kit.scheduler import k_splits_of
 from minidl_cupy.kernels.kit.split_k import reduction_cost, sharer_count, with_reduction
 from minidl_cupy.kernels.matmul.problem import WORK, MatmulProblem
 from minidl_cupy.tuning.cost import Cost
@@ -64,10 +65,6 @@ def partial_counts(problem: MatmulProblem, epilogue: Epilogue, tiles: int, block
         if epilogue.gathers_statistics
         else wave_splits(tiles, blocks, k_tile_count(problem), _partial_bytes(problem))
     )
-
-
-def k_splits_of(k_tiles: int, splits: int) -> Fields:
-    return Fields(k_tiles=k_tiles // splits, longer_splits=k_tiles % splits)
 
 
 def total_cost(problem: MatmulProblem, gpu: DeviceProperties, candidate: Candidate) -> Cost:

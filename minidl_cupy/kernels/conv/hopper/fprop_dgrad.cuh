@@ -50,7 +50,8 @@ struct FpropDgrad {
     int result_size[RANK], result_step[RANK], batch;
     int source_channels, result_channels, chunks, filter_taps, stationary;
     StageLayout box_stages, filter_stages;
-    FastDivmod m_tiles, groups, phase_count, n_tiles_in_a_wave;
+    FastDivmod m_tiles, groups;
+    RotatingPhases rotation;
     PersistentScheduler scheduler;  // of the (N tile, phase) pairs, among the blocks that have the same channels
     Tap taps[MAX_TAPS];
     Phase phases[MAX_PHASES];
@@ -63,12 +64,12 @@ struct FpropDgrad {
     int first_m, group, index;
     int first_chunk = p.chunks * Cluster::rank() / SPLITS, end_chunk = p.chunks * (Cluster::rank() + 1) / SPLITS;
 
-    // Calls work(work tile, first point, phase). Phases differ in cost, so they rotate with each wave.
+    // Calls work(work tile, first point, phase).
     template <class Work> DEVICE void for_each_tile(Work work) const {
       p.scheduler.for_each(index, [&](int work_tile) {
         int n_tile = work_tile;
-        int rotated = p.phase_count.divmod(n_tile) + p.n_tiles_in_a_wave.divide(n_tile);
-        work(work_tile, n_tile * TILE_N, p.phases[p.phase_count.divmod(rotated)]);
+        const Phase& phase = p.phases[p.rotation.divmod(n_tile)];
+        work(work_tile, n_tile * TILE_N, phase);
       });
     }
   };
@@ -261,10 +262,12 @@ struct FpropDgrad {
   // Transposes the tile in shared memory, a few points at a time, so that each pixel's channels leave together.
   static DEVICE void store(const Params& p, const Accumulators& accumulators, Fragment& fragment, bool stores,
                            const int* pixels, int warpgroup) {
-    constexpr int ROW_STEP = WARPGROUP / ACROSS;
+    constexpr int ROW_STEP = WARPGROUP / ACROSS, OWN_ROWS = Staged::ROWS / ROW_STEP;
     char* const staged = shared().staging + warpgroup * Staged::BYTES;
     const int thread = threadIdx.x % WARPGROUP, lane = lane_index(), warp_m = thread / WARP * MMA_M;
     const auto row_of = [&](int i) { return thread / ACROSS + i * ROW_STEP; };
+    const auto pixel_of = [&](int i) { return stores && i * ROW_STEP < TILE_N ? pixels[row_of(i)] : -1; };
+    RowBatch<OWN_ROWS, Epilogue, Fragment> batch(p.epilogue, fragment);
     UNROLLED for (int first = 0; first < TILE_N; first += Staged::ROWS) {
       if (first) named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);
       UNROLLED for (int row = 0; row < Staged::ROWS && first + row < TILE_N; row += 16)
@@ -285,14 +288,18 @@ struct FpropDgrad {
           }
         }
       named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);
-      const auto pixel_of = [&](int i) { return stores && first + i * ROW_STEP < TILE_N ? pixels[first + row_of(i)] : -1; };
-      if constexpr (FETCHES<Fragment>) {  // so that the tile waits for memory once, and not for each few points
+      if (!first) {
+        UNROLLED for (int i = 0; i < OWN_ROWS; ++i) batch.fetch(i, pixel_of(i));
+        if constexpr (FETCHES<Fragment>) {  // so that the tile waits for memory once, and not for each few points
 #pragma unroll 4
-        for (int i = 0; !first && i < TILE_N / ROW_STEP; ++i)
-          if (const int pixel = pixel_of(i); pixel >= 0) fragment.prefetch(p.epilogue, pixel);
+          for (int i = OWN_ROWS; i < TILE_N / ROW_STEP; ++i)
+            if (const int pixel = pixel_of(i); pixel >= 0) fragment.prefetch(p.epilogue, pixel);
+        }
       }
       const auto values_of = [&](int i) { return load_vector<VECTOR>(Staged::at(staged, row_of(i), thread % ACROSS * VECTOR)); };
-      store_rows<Staged::ROWS / ROW_STEP>(p.epilogue, fragment, pixel_of, values_of);
+      batch.store(values_of, [&](int i) {
+        if (first + Staged::ROWS < TILE_N) batch.fetch(i, pixel_of(first / ROW_STEP + OWN_ROWS + i));
+      });
     }
   }
 

@@ -18,6 +18,7 @@ from minidl_cupy.kernels.conv.hopper.im2col import (
 )
 from minidl_cupy.kernels.conv.hopper.taps import TapTable, tap_table
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
+from minidl_cupy.kernels.kit.scheduler import persistent_blocks, rotating_phases
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
@@ -67,9 +68,7 @@ def _schedule(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTab
     taps, phases = len(table.taps), len(table.phases)
     chunks = ceil_div(walk.source_channels * problem.dtype.itemsize, ROW_BYTES)
     m_tiles, work_tiles = ceil_div(walk.result_channels, tile.m), ceil_div(table.im2col.points, tile.n) * phases
-    blocks = min(work_tiles, max(1, gpu.sm_count // (m_tiles * problem.geometry.groups)))
-    while blocks < work_tiles and math.gcd(blocks, phases) not in (1, phases):
-        blocks -= 1  # so that each block meets every phase, in turn or by their rotation
+    blocks = persistent_blocks(work_tiles, max(1, gpu.sm_count // (m_tiles * problem.geometry.groups)), phases)
     split_blocks = work_tiles * m_tiles * problem.geometry.groups * tile.splits
     if tile.splits > 1 and (tile.splits > chunks or split_blocks > usable_sms(gpu, tile.splits)):
         return None
@@ -146,13 +145,12 @@ def _plan(
         result_step=[axis.walk.result_step for axis in im2col.axes],
         box_stages=Fields(offset=_STAGES_AT, stage_bytes=box_bytes, stages=schedule.box_stages),
         filter_stages=Fields(offset=filters_at, stage_bytes=filter_bytes, stages=schedule.filter_stages),
-        # The phases need not rotate, if a block meets them all in turn as it is.
-        n_tiles_in_a_wave=schedule.work_tiles if schedule.blocks % phases else schedule.blocks // phases,
+        rotation=rotating_phases(schedule.work_tiles, schedule.blocks, phases),
         scheduler=schedule,
     )
     params.update(batch=geometry.batch, source_channels=walk.source_channels, result_channels=walk.result_channels)
     params.update(chunks=schedule.chunks, stationary=schedule.stationary, m_tiles=schedule.m_tiles)
-    params.update(taps=table.taps, filter_taps=len(table.taps), phases=table.phases, phase_count=phases)
+    params.update(taps=table.taps, filter_taps=len(table.taps), phases=table.phases)
     params.update(groups=geometry.groups, epilogue=epilogue.params)
     last_k_steps = (_multiplied_bytes(problem, walk, tile) - (schedule.chunks - 1) * ROW_BYTES) // _K_STEP_BYTES
     operation = _HEADER.FpropDgrad(problem.dtype, len(im2col.axes), dgrad, *tile, last_k_steps, epilogue.type)

@@ -18,6 +18,7 @@ from minidl_cupy.kernels.conv.hopper.im2col import (
     usable_sms,
 )
 from minidl_cupy.kernels.conv.split_k import repair_of, split_count, with_split_k
+from minidl_cupy.kernels.kit.scheduler import k_splits_of
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
@@ -132,7 +133,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     params = Fields(
         output_grad=im2col.of_result().source(problem, OUTPUT, tile.k),
         input=im2col.source(problem, INPUT, cover.box_points),
-        k_splits=Fields(k_tiles=cover.k_tiles // splits, longer_splits=cover.k_tiles % splits),
+        k_splits=k_splits_of(cover.k_tiles, splits),
         leading_bytes=(im2col.axes[0].walk.dilation if tile.halo else cover.box_points) * ROW_BYTES,
         stages=Fields(offset=_STAGES_AT, stage_bytes=cover.stage_bytes, stages=stages),
     )

@@ -44,19 +44,19 @@ template <int RANK> struct Phase {
       tap_count *= is_live ? taps[a].value : 0;
     }
   }
-
-  // The result's pixel for a point, or -1 where the last stride overhangs the image.
-  DEVICE int result_pixel(const WalkAxis (&axes)[RANK], int point) const {
-    u32 pixel = 0, pitch = 1;
-    bool inside = true;
-    UNROLLED for (int a = RANK - 1; a >= 0; --a) {
-      const u32 position = first_position[a] + u32(axes[a].points.divmod(point)) * axes[a].result_step;
-      inside &= position < u32(axes[a].result_size);
-      pixel += position * pitch, pitch *= axes[a].result_size;
-    }
-    return inside ? int(pixel + point * pitch) : -1;
-  }
 };
+
+// The result's pixel for a point of a phase, or -1 where the last stride overhangs the image.
+template <int RANK, class Position> DEVICE int result_pixel(const WalkAxis (&axes)[RANK], const Position* first_position, int point) {
+  u32 pixel = 0, pitch = 1;
+  bool inside = true;
+  UNROLLED for (int a = RANK - 1; a >= 0; --a) {
+    const u32 position = first_position[a] + u32(axes[a].points.divmod(point)) * axes[a].result_step;
+    inside &= position < u32(axes[a].result_size);
+    pixel += position * pitch, pitch *= axes[a].result_size;
+  }
+  return inside ? int(pixel + point * pitch) : -1;
+}
 
 // A row for each point of the phase, a column for each (tap, channel). Padding lies outside.
 template <class T, int RANK> struct Im2colMatrix {
@@ -95,31 +95,6 @@ template <class T, int RANK> struct Im2colMatrix {
   }
   DEVICE u32 line(const Row& row, const Column& column) const { return row.pixel + column.pixel; }
   DEVICE u32 within(const Column& column) const { return column.channel; }
-};
-
-// The same where rows are kept for all of K, and the axes have MASK_BITS taps at most between them. Each tap of each
-// axis has a bit. A row marks those that fall in the padding, and a column its own, so `inside` is one instruction.
-constexpr int MASK_BITS = 32;
-template <class T, int RANK> struct MaskedIm2colMatrix : Im2colMatrix<T, RANK> {
-  using Base = Im2colMatrix<T, RANK>;
-  using Base::axes;
-  struct Row : Base::Row { u32 padding; };
-  struct Column : Base::Column { u32 taps; };
-
-  DEVICE Row row(int index) const { return {Base::row(index), 0}; }
-  template <int COUNT> DEVICE void prepare(Row (&rows)[COUNT]) const {
-    u32 bit = 1;
-    UNROLLED for (int a = 0; a < RANK; ++a)
-      NOT_UNROLLED for (int tap = 0; tap < axes[a].most_taps.value; ++tap, bit *= 2)
-        UNROLLED for (Row& row : rows) row.padding |= row.position[a] + tap * axes[a].tap_distance < u32(axes[a].source_size) ? 0 : bit;
-  }
-  DEVICE Column column(int index) const {
-    Column column = {Base::column(index), 0};
-    u32 first_bit = 0;
-    UNROLLED for (int a = 0; a < RANK; ++a) column.taps |= 1u << (first_bit + column.tap[a]) % MASK_BITS, first_bit += axes[a].most_taps.value;
-    return column;
-  }
-  DEVICE bool inside(const Row& row, const Column& column) const { return !(row.padding & column.taps); }
 };
 
 // The filter as dgrad sees it: a row for each (tap of the phase, output channel), a column for each input channel.

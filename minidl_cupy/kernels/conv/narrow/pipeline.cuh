@@ -101,13 +101,16 @@ template <class Loader, int OPERANDS> struct Pipeline {
         else if (stages > 2) cp_async_wait<1>();
         else cp_async_wait<0>();
         __syncthreads();
-        produce((stage ? stage : stages) - 1, tile + lead() * gridDim.y), cp_async_commit();
+        if (stages > 1) produce((stage ? stage : stages) - 1, tile + lead() * gridDim.y), cp_async_commit();
       }
       NOT_UNROLLED for (; stack < tiling.stacks; stack += warps) work(address_of(stage), corner, stack);
       stack -= tiling.stacks;
       if constexpr (Loader::USES_TMA) {
         const int next = tile + stages * gridDim.y;
         if (next < tiling.count) consumer_release(stage, uses, next);
+      } else if (stages == 1) {
+        __syncthreads();
+        produce(0, tile + gridDim.y), cp_async_commit();
       }
       if (++stage == stages) stage = 0, ++uses;
     }

@@ -182,6 +182,7 @@ class _Judge:
             compute = block_tiles * self.cp_async_tile(work, tile, multiplying)
             waits = ceil_div(block_tiles, np.maximum(stages - 1, 1))
             stage_lives = self.copies(latency=waits, memory=memory * (waits / block_tiles))
+            compute += self.copies(lone_stage=stage_lives * ((stages == 1) * (block_tiles - 1) / block_tiles))
         traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
         waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count), cost(last_tile=multiplying)
         compute, memory = compute + cost(first_load=load), memory + tail + load / 2
@@ -217,7 +218,7 @@ class _Judge:
         wanted = ceil_div(work.point_warps, work.stacks_in(tile)) + ceil_div(in_flight, one_stage)
         most_stages = PIPELINE.MAX_STAGES if work.uses_tma else PIPELINE.MAX_CP_ASYNC_STAGES
         stages = np.minimum(np.min([wanted, block_tiles, room // one_stage], 0), most_stages)
-        fits = stages >= np.minimum(block_tiles, 2)
+        fits = stages >= np.minimum(block_tiles, 2 if work.uses_tma else 1)
         for operand in work.operands:
             box = operand.box(tile)
             fits &= (np.max(box, 0) <= MAX_BOX) & (box[0] <= operand.widest_box)

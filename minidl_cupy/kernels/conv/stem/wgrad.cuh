@@ -51,7 +51,7 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
     }
   }
 
-  // As the kit's load_fragment, from a transposed tile that is padded and not swizzled.
+  // As the kit's FragmentReader, from a transposed tile that is padded and not swizzled.
   static DEVICE void load_a(u32 (&to)[4], const char* corner) {
     const int lane = lane_index();
     if constexpr (SIZE == 2) {

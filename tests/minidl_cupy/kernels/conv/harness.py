@@ -43,7 +43,11 @@ template <class T> struct SummingEpilogue {
     int channel;
     DEVICE Fragment(const SummingEpilogue&, int channel) : channel(channel) {}
     DEVICE Fetched fetch(const SummingEpilogue&, i64) const { return {}; }
-    DEVICE void store(const SummingEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched&) {
+    DEVICE bool needs_samples() const { return false; }
+    template <class Exists = Always>
+    DEVICE void store(const SummingEpilogue& epilogue, i64 pixel, const Vector<T, COUNT>& values, const Fetched&,
+                      Exists exists = {}) {
+      if (!exists) return;
       store_vector(epilogue.plain.output + pixel * epilogue.plain.columns + channel, values);
       total.count += 1;
       for (int i = 0; i < COUNT; ++i) total.sums[i] += convert<float>(values[i]);

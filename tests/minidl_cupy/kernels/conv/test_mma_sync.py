@@ -67,6 +67,9 @@ LAYERS = [
     (A100, "forward", bfloat16, WIDE, "mma:128x256", {"bias": True, "statistics": True}),
     (RTX_4090, "input_grad", float32, STRIDED, "mma:128x128", {}),
     (RTX_4090, "weight_grad", bfloat16, WIDE, "mma:256x128", {}),
+    (A100, "input_grad", bfloat16, WIDE, "mma:128x192", {"statistics": True}),
+    (A100, "weight_grad", float16, WIDE, "mma:192x128", {}),
+    (RTX_4090, "forward", float16, STRIDED, "mma:320x64", {"bias": True}),
     (RTX_5090, "forward", bfloat16, FEW_PIXELS, r"mma:128x16-split\d+", {"bias": True}),
     (T4, "input_grad", float16, STRIDED, "mma:256x128", {"statistics": True}),
     (T4, "weight_grad", float16, GROUPED_3D, "mma:64x128", {}),
@@ -152,22 +155,40 @@ def test_every_tile_is_exact_at_sizes_that_fill_the_card(device, gpu, dtype):
         check_product(device, gpu, matmul.make_problem(4104, 2312, 840, majors, dtype), r"mma:\w+", "bias")
 
 
-@pytest.mark.parametrize(("taps", "is_masked"), [(31, True), (32, False)])
-def test_a_filter_has_a_mask_while_its_taps_fit_one(device, taps, is_masked):
-    problem = make_problem("forward", (2, 40, 8), (8, taps, 8), padding=taps - 1)
+def is_interleaved(plan):
+    return plan.launches[0].kernel.operation["BlockMma"].INTERLEAVED
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "has_table"),
+    [((1, 30), 1, True), ((1, 31), 1, False), ((12, 13), 1, True), ((13, 13), 1, False), (2, 8, True), (2, 9, False)],
+)
+def test_a_filter_has_a_table_of_taps_while_they_fit_one(device, kernel, stride, has_table):
+    kernel = np.broadcast_to(kernel, 2).tolist()
+    padding = [size - 1 for size in kernel]
+    problem = make_problem("input_grad", (1, 9, 10, 8), (8, *kernel, 8), padding=padding, stride=stride)
     (plan,) = runnable(device, bfloat16, matching(plans_of(problem, H200), "mma:64x64"))
-    assert ("true, true>" in plan.launches[0].kernel.operation.name) == is_masked
+    assert is_interleaved(plan) == has_table
     check_plan(device, problem, plan)
 
 
-def test_operands_too_large_for_31_bits_of_vectors_take_the_plain_loop():
-    def is_interleaved(plans):
-        return {"true, true>" in plan.launches[0].kernel.operation.name for plan in matching(plans, "mma:.*")}
+def test_rows_that_lie_2_gib_apart_take_the_plain_loop():
+    for k, expected in ((1 << 30) - 8, True), (1 << 30, False):
+        plans = matching(matmul.plans_of(matmul.make_problem(8, 8, k), A100), "mma:.*")
+        assert set(map(is_interleaved, plans)) == {expected}
 
-    for rows, expected in ((1 << 23, True), (1 << 24, False)):
-        assert is_interleaved(matmul.plans_of(matmul.make_problem(rows, 64, 1024), A100)) == {expected}
-        layer = make_problem("forward", (rows // 1024, 32, 32, 1024), (64, 3, 3, 1024), padding=1)
-        assert is_interleaved(plans_of(layer, A100)) == {expected}
+
+@pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.parametrize("channels", [8, 72], ids=["one K tile", "several"])
+def test_the_pipeline_runs_on_from_tile_to_tile(device, conv_pass, channels):
+    """The loaders are several tiles ahead, or within the next; a stride of 3 leaves dead phases between them."""
+    problem = make_problem(conv_pass, (5, 31, 29, 2 * channels), (2 * channels, 2, 2, channels), stride=3, groups=2)
+    options = {"bias": True, "statistics": True} if conv_pass != "weight_grad" else {}
+    problem = replace(problem, splits=7) if conv_pass == "weight_grad" else problem
+    plans = matching(plans_of(problem, replace(A100, sm_count=1), **options), "mma:64x64")
+    (launch, *_) = plans[0].launches
+    assert launch.params["scheduler"]["work_tiles"] >= 4 * launch.grid[0]
+    check_plan(device, problem, runnable(device, bfloat16, plans)[0], **options)
 
 
 @pytest.mark.parametrize("gpu", [A100, RTX_4090, RTX_5090, T4], ids=lambda gpu: gpu.name)
@@ -179,7 +200,7 @@ def test_the_choice_of_tile_follows_the_problem(gpu):
     large = [plans_of(make_problem(p, (256, 28, 28, 256), (256, 3, 3, 256), float16, padding=1), gpu) for p in PASSES]
     for plans in (*large, matmul.plans_of(matmul.make_problem(8192, 8192, 8192, "kt", float16), gpu)):
         plan, mma = chosen(plans)
-        assert (mma.WARP_M, mma.WARP_N) == (64, 64) and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
+        assert mma.WARP_M * mma.WARP_N >= 64 * 48 and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
         assert plan.launches[0].grid[0] >= 0.8 * gpu.sm_count, plan.algorithm
     plans = plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu)
     plan, mma = chosen(plans)

@@ -1,0 +1,79 @@
+// The forward pass (fprop) and the input gradient (dgrad) where channels fill whole vectors, and the taps fit a table.
+//
+//   GEMM view   As in fprop_dgrad.cuh.
+//   Tile        An MmaSync's. Work tiles run over phases, N tiles, groups, M tiles and splits of K, in that order, so those
+//               that read the same pixels run together. A dead phase has no K tiles and stores zeros.
+//   Pipeline    matmul's interleaved loop, with an Im2colLoader for A.
+//   Bound by    the tensor cores on wide layers, and by L2 on narrow ones, since each tap loads again.
+#pragma once
+#include <kernels/conv/implicit_gemm/vector_loaders.cuh>
+#include <kernels/matmul/warp_stores.cuh>
+
+namespace conv::implicit_gemm {
+
+template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogue> struct InterleavedFpropDgrad {
+  using T = typename BlockMma::T;
+  using SharedStorage = matmul::Stages<BlockMma>;
+  static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
+
+  struct Params {
+    const T *source, *filter;
+    float* workspace;  // or null, if K is not split
+    int result_channels, points, filter_taps;
+    RotatingPhases phases;
+    FastDivmod n_tiles, groups, tiles_of_a_split;
+    KSplits k_splits;  // of the longest phase, in K tiles
+    PersistentScheduler scheduler;
+    Epilogue epilogue;
+    TapTable<RANK> table;
+  };
+  struct WorkTile { int phase, first_n, group, first_m, split, k_begin, k_end, k_tiles; };
+
+  static DEVICE WorkTile locate(const Params& p, int number) {
+    WorkTile tile;
+    tile.split = number, number = p.tiles_of_a_split.divmod(tile.split), tile.phase = DGRAD ? p.phases.divmod(number) : 0;
+    tile.first_n = p.n_tiles.divmod(number) * TILE_N, tile.group = p.groups.divmod(number), tile.first_m = number * TILE_M;
+    const PhaseTaps& phase = p.table.phases[tile.phase];
+    const KRange range = p.k_splits.range(tile.split);
+    tile.k_begin = range.begin * BlockMma::TILE_K;
+    tile.k_end = min(range.end * BlockMma::TILE_K, (phase.last - phase.first) * p.table.channels.value);
+    tile.k_tiles = ceil_div(u32(tile.k_end - tile.k_begin), BlockMma::TILE_K);
+    return tile;
+  }
+
+  static DEVICE void finish(const Params& p, const WorkTile& tile, BlockMma& mma, char* scratch) {
+    const int first_channel = tile.group * p.result_channels + tile.first_n, columns = p.result_channels - tile.first_n;
+    if (p.workspace) {  // points are pixels then
+      const int pitch = p.groups.value * p.result_channels, first_row = tile.split * p.points + tile.first_m;
+      return matmul::store_partial_tile<RESULT_VECTOR>(mma, scratch, p.workspace, pitch, first_row, first_channel, p.points - tile.first_m, columns);
+    }
+    const auto pixel_of = [&](int m) {
+      const int point = tile.first_m + m;
+      return point >= p.points ? -1 : DGRAD ? result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, point) : point;
+    };
+    const int slot = tile.first_m / TILE_M * p.phases.count.value + tile.phase;
+    matmul::store_by_warps<T, RESULT_VECTOR>(p.epilogue, mma, scratch, pixel_of, first_channel, columns, slot);
+  }
+
+  static DEVICE auto filter_loader(const Params& p) {
+    if constexpr (DGRAD) return DgradFilterLoader<BlockMma, RANK>(p.table, p.result_channels, p.filter_taps);
+    else return matmul::DenseLoader<BlockMma, TILE_N, false>(p.filter_taps * p.table.channels.value);
+  }
+
+  static DEVICE void run(const Params& p) {
+    const int channels = p.table.channels.value;
+    Im2colLoader<BlockMma, RANK> a(p.table, p.groups.value * channels);
+    auto b = filter_loader(p);
+    const auto aim = [&](const WorkTile& tile) {
+      const PhaseTaps& phase = p.table.phases[tile.phase];
+      a.aim(p.source + tile.group * channels, phase, {tile.first_m, p.points, tile.k_begin, tile.k_end});
+      const T* const filter = p.filter + tile.group * p.result_channels * p.filter_taps * channels;
+      const Window window{tile.first_n, p.result_channels, tile.k_begin, tile.k_end};
+      if constexpr (DGRAD) b.aim(filter, phase, window);
+      else b.aim(filter, window);
+    };
+    matmul::interleaved_loop<BlockMma>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim,
+                                       [&](const WorkTile& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); });
+  }
+};
+}  // namespace conv::implicit_gemm
