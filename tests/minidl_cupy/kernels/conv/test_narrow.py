@@ -92,7 +92,7 @@ def with_small_tiles(stages):
     return schedules
 
 
-@pytest.mark.parametrize("stages", [2, 3, 4])
+@pytest.mark.parametrize("stages", [1, 2, 3, 4])
 @pytest.mark.needs("cp_async")
 def test_cp_async_runs_ahead_by_any_count_of_stages(device, stages):
     problem, gpu = layer("dense", "forward"), replace(AMPERE, sm_count=1)
