@@ -17,6 +17,7 @@ _MMA_SYNC, _INTERLEAVED = header("kernels/matmul/mma_sync.cuh"), header("kernels
 MAX_PITCH_BYTES = (1 << 31) - 1  # of an operand of the interleaved loop
 _SM_REGISTERS = 1 << 16
 _FEW_ROUNDS = 4
+LARGEST_WARP_TILE = 64 * 64
 
 
 class Tile(NamedTuple):
@@ -69,26 +70,39 @@ def plain_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
 
 
 @cache
-def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: bool) -> Scope | None:
+def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: bool, is_tight: bool) -> Scope | None:
     """The longest K tile of which three stages fit, for as many blocks as give an SM eight warps. None if none does."""
     # Loads through registers are stored within the K tile that starts them, so a third stage would stay empty.
     pipelines = [(128, 4)] * (tile.warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)] if cp_async else [(64, 2)]
+    lacks_registers = is_tight and tile.m * tile.n == tile.warps * LARGEST_WARP_TILE
     for k_bytes, stages in pipelines:
-        if gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps:
+        if (
+            not (lacks_registers and k_bytes > 64)
+            and gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps
+        ):
             return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, stages, cp_async, True)
     return None
 
 
 def interleaved_mmas(
-    gpu: DeviceProperties, dtype: DType, tiles: tuple[Tile, ...], m: int, n: int, result_vector: int
+    gpu: DeviceProperties,
+    dtype: DType,
+    tiles: tuple[Tile, ...],
+    m: int,
+    n: int,
+    result_vector: int,
+    is_tight: bool = False,
 ) -> Iterator[Scope]:
-    """Those of `tiles`, and the large ones that a result of m x n fills by more than half."""
+    """Those of `tiles`, and the large ones that a result of m x n fills by more than half.
+
+    `is_tight` says that the loaders need so many registers that the largest warp tiles must have a short K tile.
+    """
     # The others would lack registers, in TF32 or for loads through them.
     offered = _LARGE_TILES if dtype.itemsize == 2 and gpu.has.cp_async else _LARGE_TILES[:1]
     large = [tile for tile in offered if takes_wide_layers(gpu) and tile.m < 2 * m and tile.n < 2 * n]
     # A warp needs a lane for each vector of a row of its results.
     fitting = [tile for tile in (*large, *tiles) if tile.n // tile.warps_n <= _MMA_SYNC.WARP * result_vector]
-    return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async) for tile in fitting))
+    return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async, is_tight) for tile in fitting))
 
 
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:

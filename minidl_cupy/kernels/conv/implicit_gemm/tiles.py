@@ -10,6 +10,7 @@ from minidl_cupy.kernels.conv.split_k import partial_bytes
 from minidl_cupy.kernels.conv.walk import Walk
 from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.kernels.matmul.block_mma import (
+    LARGEST_WARP_TILE,
     MAX_PITCH_BYTES,
     Workload,
     blocks_together,
@@ -67,9 +68,13 @@ def block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[
     if not (problem.allows_tensor_cores and has_tensor_cores(gpu, dtype)):
         return
     if _suits_vector_loaders(problem, walk):
-        mmas = list(interleaved_mmas(gpu, dtype, tiles, *sizes_of(problem, walk)[:2], vectors_of(problem, walk)[1]))
+        (m, n, _), is_tf32 = sizes_of(problem, walk), dtype.itemsize == 4
+        is_tight = is_tf32 or (len(walk.axes) == 3 and problem.conv_pass != "forward")
+        mmas = list(interleaved_mmas(gpu, dtype, tiles, m, n, vectors_of(problem, walk)[1], is_tight))
+        if is_tf32 and problem.conv_pass == "weight_grad" and gpu.has.extra_registers:
+            mmas = [mma for mma in mmas if mma.WARP_M * mma.WARP_N < LARGEST_WARP_TILE]
         has_yardstick = problem.conv_pass == "input_grad" and gpu.has.cp_async  # which shows what cp.async gains
-        if has_yardstick and (mma := interleaved_mma(gpu, dtype, tiles[1], False)):
+        if has_yardstick and (mma := interleaved_mma(gpu, dtype, tiles[1], False, is_tight)):
             yield f"mma:{name_of(mma)}-registers", mma
     else:  # larger tiles leave no registers for short vectors, nor then for loads through registers
         most_rows = 192 if gpu.has.cp_async else 160

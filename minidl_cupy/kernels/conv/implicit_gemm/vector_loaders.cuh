@@ -100,7 +100,7 @@ template <class BlockMma, int RANK> struct DgradFilterLoader : VectorCopies<Bloc
   const TapTable<RANK>& table;
   const int pitch_bytes, filter_taps;
   const T* data;
-  int k, first_tap, last_tap, mn_left, rows[Copies::OWN_ROWS], taps[Copies::OWN_ROWS];
+  int k, first_tap, last_tap, mn_left, rows[Copies::OWN_ROWS];  // a row past the end of K is -1
 
   DEVICE DgradFilterLoader(const TapTable<RANK>& table, int pitch, int taps) : table(table), pitch_bytes(pitch * sizeof(T)), filter_taps(taps) {}
   DEVICE void aim(const T* filter, const PhaseTaps& phase, Window window) {
@@ -112,12 +112,13 @@ template <class BlockMma, int RANK> struct DgradFilterLoader : VectorCopies<Bloc
     k = index;
     UNROLLED for (int r = 0; r < Copies::OWN_ROWS; ++r) {
       const auto place = table.place_of(k + r * Copies::ROW_STEP, first_tap, last_tap);
-      taps[r] = table.filter_taps[place.tap], rows[r] = place.channel * filter_taps + taps[r];
+      const int tap = table.filter_taps[place.tap];
+      rows[r] = opaque(place.channel * filter_taps + tap | tap >> 31);
     }
   }
   DEVICE void advance() { seek(k + Copies::TILE_K); }
   DEVICE Source source(int r, int c) const {
-    return {stepped(data, rows[r], pitch_bytes) + c * Copies::ACROSS * 16, taps[r] >= 0 && c * Copies::COLUMN_STEP < mn_left};
+    return {stepped(data, rows[r], pitch_bytes) + c * Copies::ACROSS * 16, rows[r] >= 0 && c * Copies::COLUMN_STEP < mn_left};
   }
 };
 

@@ -2,7 +2,7 @@
 //
 //   GEMM view   M = a group's output channels, N = taps x input channels, K = batch x output positions.
 //   Tile        BlockMma's, over one split of K. An empty split stores zeros.
-//   Pipeline    One of matmul's two multistage loops, with both operands transposed and the patches for B. SplitKReduce
+//   Pipeline    matmul's interleaved or plain loop, with both operands transposed and the patches for B. SplitKReduce
 //               then adds up the workspace; if K is not split, the result is rounded and stored here.
 //   Bound by    the tensor cores. A thread resolves one or two pixels of the im2col matrix in each K tile.
 #pragma once

@@ -49,6 +49,7 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
         for channels in tilings:
             registers = (4 * rows + 2 * walk.reuse + 2) * order.N_FRAGMENTS + 48
             registers += (32 + 5 * rows) * epilogue.is_fused + 4 * (channels.bundle_groups > 1)  # 4 for the repair
+            registers += (rows > 4) * (gpu.has.extra_registers if uses_tma else 4)  # or cp.async's addresses
             if results % order.WIDTH or registers > MAX_REGISTERS:
                 break
             source = Operand(pointer, dtype, walk.source, sources, channels.block_sources, _VECTOR_BYTES, uses_tma)

@@ -44,6 +44,7 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
     for m_fragments, n_fragments in _WARP_TILES[walk.reuse]:
         warp_m, fragments = m_fragments * _HEADER.MMA_M, walk.reuse * m_fragments * n_fragments
         registers = 4 * fragments + 2 * walk.reuse * n_fragments + 2 * m_fragments + 16 * dtype.itemsize
+        registers += 16 * (walk.reuse == 1 and not uses_tma)
         for channels, rows in itertools.product(channel_tilings(*groups, _OCTET, n_fragments * _HEADER.MMA_N), _ROWS):
             input = Operand(INPUT, dtype, walk.source, geometry.in_channels, channels.block_sources, *reading)
             gradient = Operand(OUTPUT, dtype, Reach(walk.points), geometry.out_channels, channels.tile_n, *reading)

@@ -32,9 +32,10 @@ struct ResidualEpilogue {
     DEVICE Fetched fetch(const ResidualEpilogue& epilogue, i64 pixel) const {
       return load_vector<COUNT>(epilogue.residual + pixel * epilogue.plain.columns + channel);
     }
-    DEVICE void store(const ResidualEpilogue& epilogue, i64 pixel, Fetched values, const Fetched& residual) {
-      for (int i = 0; i < COUNT; ++i) values[i] = convert<bfloat16>(widen(values[i]) + widen(residual[i]));
-      store_vector(epilogue.plain.output + pixel * epilogue.plain.columns + channel, values);
+    template <class Exists = Always>
+    DEVICE void store(const ResidualEpilogue& epilogue, i64 pixel, Fetched values, Fetched other, Exists exists = {}) {
+      for (int i = 0; i < COUNT; ++i) values[i] = convert<bfloat16>(widen(values[i]) + widen(other[i]));
+      store_vector_if(exists, epilogue.plain.output + pixel * epilogue.plain.columns + channel, values);
     }
   };
 };

@@ -18,7 +18,7 @@ from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores, takes_wide_layers
 from minidl_cupy.tuning.problem import PASSES
-from tests.cards import A100, B200, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
+from tests.cards import A100, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
 from tests.emulator import AMPERE, EmulatedDevice, emulated_device
 from tests.minidl_cupy.kernels.conv.drawn import draw_problem
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, on_host
@@ -205,13 +205,14 @@ def test_the_choice_of_tile_follows_the_problem(gpu):
     plans = plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu)
     plan, mma = chosen(plans)
     assert "mma:64x64" in [each.algorithm for each in plans]  # a tile's plain name can always be forced
-    assert "split" in plan.algorithm and mma.TILE_M == 64 and plan.launches[0].grid[0] >= 0.5 * gpu.sm_count
+    assert "split" in plan.algorithm and mma.TILE_M * mma.TILE_N <= 64 * 64
+    assert plan.launches[0].grid[0] >= 0.5 * gpu.sm_count
 
 
 def test_beside_wgmma_the_family_offers_only_the_plans_that_were_timed_against_it():
     for conv_pass in PASSES:
         problem = make_problem(conv_pass, (1, 14, 14, 512), (512, 3, 3, 512), float32, padding=1)
-        beside, alone = ({plan.algorithm for plan in plans_of(problem, gpu, "mma")} for gpu in (H200, B200))
+        beside, alone = ({plan.algorithm for plan in plans_of(problem, gpu, "mma")} for gpu in (H200, A100))
         assert not any(re.search("256|split", name) for name in beside) and any("256" in name for name in alone)
 
 

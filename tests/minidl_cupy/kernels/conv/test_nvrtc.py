@@ -74,6 +74,10 @@ def test_kernels_compile_with_no_spills_and_no_serialized_mmas(architecture, dty
 @pytest.mark.parametrize(
     ("architecture", "name", "conv_pass", "dtype"),
     [
+        (80, "resnet20-16", "forward", dtypes.bfloat16),
+        (80, "airbench-256", "input_grad", dtypes.bfloat16),
+        (80, "unet3d-128", "input_grad", dtypes.bfloat16),
+        (80, "airbench-64-256", "forward", dtypes.float32),
         (86, "mnist-first", "input_grad", dtypes.bfloat16),
         (100, "mnist-first", "forward", dtypes.bfloat16),
         (100, "1x1-64-256", "weight_grad", dtypes.bfloat16),

@@ -92,7 +92,7 @@ def test_each_hopper_block_meets_every_phase_about_equally_often(stride, channel
     problem = make_problem("input_grad", (512, 60, 60, channels), (128, 1, 1, channels), stride=stride)
     for plan in (plan for plan in candidate_plans(problem, H100) if plan.family == "wgmma"):
         params = plan.launches[0].params
-        phases, tiles_in_a_wave = params["phase_count"], params["n_tiles_in_a_wave"]
+        phases, tiles_in_a_wave = params["rotation"]["count"], params["rotation"]["tiles_in_a_wave"]
         work_tiles, blocks = params["scheduler"].work_tiles, params["scheduler"].blocks
         tile, phase = np.divmod(np.arange(work_tiles), phases)
         is_live = (phase + tile // tiles_in_a_wave) % phases == 0
