@@ -82,7 +82,7 @@ def _toeplitz(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue, rows
     params.update(pad_top=y.padding, margin=margin, shift=shift)
     launch = Launch(Kernel("conv_depthwise_toeplitz", operation), grid, operation.THREADS, params, storage.size)
     mmas = y.taps * depth * across * min(panels, high - low + 2) / 4
-    cost = block.cost(storage.Layout.VECTORS + rows * across, mmas)
+    cost = block.cost(storage.Layout.VECTORS + rows * across, mmas, early)
     return Plan(f"depthwise:toeplitz-{rows}x{columns}x{channels}", (launch,), cost, statistics_slots=grid[1])
 
 
