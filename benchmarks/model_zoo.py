@@ -23,9 +23,13 @@ class Model(NamedTuple):
     batch: int = 128  # in which it is trained, when it is timed
 
     def inputs(self, batch: int) -> tuple[Any, ...]:
-        """Random ones, on the CPU. Around 0, the first batch norm's means would be sums that cancel."""
+        """Random ones, on the CPU. Around 0, the first batch norm's means would be sums that cancel.
+
+        Each has a colour of its own, or a batch norm after a global pool would magnify little but rounding errors.
+        """
         frames = (self.frames,) * (self.task == "video")
-        images = torch.randn(batch, 3, *frames, self.side, self.side) + 0.5
+        colours = torch.normal(0.5, 0.5, (batch, 3, *(1,) * len(frames), 1, 1))
+        images = torch.randn(batch, 3, *frames, self.side, self.side) + colours
         if self.task == "denoising":
             return images, torch.randint(NOISE_LEVELS, (batch,))
         if self.task != "detection":
