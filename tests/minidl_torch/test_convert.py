@@ -404,11 +404,11 @@ def test_only_an_eager_module_is_converted_and_it_cannot_be_scripted():
         torch.jit.script(convert(nn.Sequential(nn.Conv1d(1, 1, 1))))
 
 
-def test_float32_follows_the_tf32_switch_at_each_call(cuda, monkeypatch):
+def test_float32_follows_the_tf32_switch_at_each_call(cuda, device, monkeypatch):
     layer = convert(nn.Conv2d(64, 64, 3, bias=False).to(cuda))
     x = torch.full((8, 64, 16, 16), 1 + 2.0**-13, device=cuda)  # TF32 cannot tell it from 1
     nn.init.ones_(layer.weight)
     for allowed in (True, False, True):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
-        exact = not allowed or torch.cuda.get_device_capability() < (8, 0)
+        exact = not allowed or not device.properties.has.tf32
         assert layer(x).unique().tolist() == [math.prod(layer.weight.shape[1:]) * (1 + 2.0**-13 * exact)]

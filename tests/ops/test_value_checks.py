@@ -13,6 +13,12 @@ from minidl.core.registry import use_backend
 from minidl.numpy_backend import NumpyBackend
 
 
+@pytest.fixture(autouse=True)
+def pytorch_validates(monkeypatch):
+    """A first `torch.compile` turns this off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 def gradient(lib, loss, *shape):
     x = lib.full(shape, 0.5, requires_grad=True)
     return lib.autograd.grad(loss(lib.nn.functional, x), x)[0]

@@ -148,23 +148,31 @@ def run_plan(device, problem, plan, operands):
     return written[problem.result.buffer], written["statistics"]
 
 
-def check_plan(device, problem, plan, seed=0, bias=False, integers=True, statistics=False):
+def check_statistics(problem, plan, result, published):
+    pixels = result.astype(np.float64).reshape(-1, result.shape[-1])
+    counts, sums = published.astype(np.float64).sum(0).T
+    assert (counts == len(pixels)).all(), f"{plan.algorithm} stored {counts} of {len(pixels)} pixels: {problem}"
+    assert (np.abs(sums - pixels.sum(0)) <= len(pixels) * 2.0**-24 * np.abs(pixels).sum(0)).all(), plan.algorithm
+
+
+def check_plans(device, problem, plans, seed=0, bias=False, integers=True, statistics=False):
     operands = make_operands(problem, seed, bias, integers)
-    result, published = run_plan(device, problem, plan, operands)
     expected = reference(problem, operands)
-    if integers:
-        wrong = result != expected.astype(problem.dtype.numpy)
-    else:
-        wrong = ~(np.abs(result.astype(np.float64) - expected) <= error_bound(problem, operands, expected))
-    assert not wrong.any(), (
-        f"{plan.algorithm}: {wrong.sum()} of {wrong.size} cells are wrong, first {np.argwhere(wrong)[0]}: "
-        f"{result[wrong][0]} for {expected[wrong][0]}; bias={bias}; {problem}"
-    )
-    if statistics and result.size:
-        pixels = result.astype(np.float64).reshape(-1, result.shape[-1])
-        counts, sums = published.astype(np.float64).sum(0).T
-        assert (counts == len(pixels)).all(), f"{plan.algorithm} stored {counts} of {len(pixels)} pixels: {problem}"
-        assert (np.abs(sums - pixels.sum(0)) <= len(pixels) * 2.0**-24 * np.abs(pixels).sum(0)).all(), plan.algorithm
+    bound = None if integers else error_bound(problem, operands, expected)
+    rounded = expected.astype(problem.dtype.numpy, order="C")
+    for plan in plans:
+        result, published = run_plan(device, problem, plan, operands)
+        wrong = result != rounded if integers else ~(np.abs(result.astype(np.float64) - expected) <= bound)
+        assert not wrong.any(), (
+            f"{plan.algorithm}: {wrong.sum()} of {wrong.size} cells are wrong, first {np.argwhere(wrong)[0]}: "
+            f"{result[wrong][0]} for {expected[wrong][0]}; bias={bias}; {problem}"
+        )
+        if statistics and result.size:
+            check_statistics(problem, plan, result, published)
+
+
+def check_plan(device, problem, plan, *arguments, **options):
+    check_plans(device, problem, [plan], *arguments, **options)
 
 
 def plans_of(problem, gpu, prefix="", bias=False, statistics=False):
@@ -178,5 +186,4 @@ def check_family(device, problem, prefix, limit=None, bias=False, integers=True,
     assert plans, f"no {prefix} plan serves {problem}"
     plans = plans[:limit] if isinstance(device, EmulatedDevice) else plans
     device.prepare(launch.kernel for plan in plans for launch in plan.launches)
-    for plan in plans:
-        check_plan(device, problem, plan, bias=bias, integers=integers, statistics=statistics)
+    check_plans(device, problem, plans, bias=bias, integers=integers, statistics=statistics)

@@ -22,7 +22,7 @@ from tests.cards import A100, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
 from tests.emulator import AMPERE, EmulatedDevice, emulated_device
 from tests.minidl_cupy.kernels.conv.drawn import draw_problem
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, on_host
-from tests.minidl_cupy.kernels.conv.harness import check_plan, make_problem, plans_of
+from tests.minidl_cupy.kernels.conv.harness import check_plan, check_plans, make_problem, plans_of
 from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
 from tests.minidl_cupy.kernels.matmul import harness as matmul
 
@@ -49,8 +49,8 @@ def matching(plans, pattern):
 
 
 def check_layer(device, gpu, problem, pattern, **options):
-    for plan in runnable(device, problem.dtype, matching(plans_of(problem, gpu, **options), pattern)):
-        check_plan(device, problem, plan, **options)
+    plans = runnable(device, problem.dtype, matching(plans_of(problem, gpu, **options), pattern))
+    check_plans(device, problem, plans, **options)
 
 
 def check_product(device, gpu, problem, pattern, kind):
