@@ -241,6 +241,8 @@ def test_distributed_data_parallel_cuts_the_graph_at_its_buckets(place, tmp_path
 
 def test_tf32_switches_count_at_each_call_and_each_for_its_own_products(card):
     """TF32 has 10 bits of fraction, and so takes 1 + 2^-12 for 1."""
+    if not execution.card_of(card).engine.device.properties.has.tf32:
+        pytest.skip("needs a card with TF32")
     x, filters = torch.full((1, 16, 8, 8), 1 + 2.0**-12, device=card), torch.ones(16, 16, 3, 3, device=card)
     left, right = torch.full((32, 32), 1 + 2.0**-12, device=card), torch.ones(32, 32, device=card)
     run, backends = strictly(lambda: (F.conv2d(x, filters), left @ right)), torch.backends
