@@ -18,7 +18,7 @@ from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores, takes_wide_layers
 from minidl_cupy.tuning.problem import PASSES
-from tests.cards import A100, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
+from tests.cards import A100, B200, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
 from tests.emulator import AMPERE, EmulatedDevice, emulated_device
 from tests.minidl_cupy.kernels.conv.drawn import draw_problem
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, on_host
@@ -178,6 +178,12 @@ def test_rows_that_lie_2_gib_apart_take_the_plain_loop():
         assert set(map(is_interleaved, plans)) == {expected}
 
 
+def test_a_filter_of_2_gib_takes_the_plain_loop():
+    for outputs, expected in ((1 << 14) - 8, True), (1 << 14, False):
+        layer = make_problem("forward", (1, 3, 3, 1 << 14), (outputs, 2, 2, 1 << 14))
+        assert set(map(is_interleaved, matching(plans_of(layer, A100), "mma:.*"))) == {expected}
+
+
 @pytest.mark.parametrize("conv_pass", PASSES)
 @pytest.mark.parametrize("channels", [8, 72], ids=["one K tile", "several"])
 def test_the_pipeline_runs_on_from_tile_to_tile(device, conv_pass, channels):
@@ -214,6 +220,8 @@ def test_beside_wgmma_the_family_offers_only_the_plans_that_were_timed_against_i
         problem = make_problem(conv_pass, (1, 14, 14, 512), (512, 3, 3, 512), float32, padding=1)
         beside, alone = ({plan.algorithm for plan in plans_of(problem, gpu, "mma")} for gpu in (H200, A100))
         assert not any(re.search("256|split", name) for name in beside) and any("256" in name for name in alone)
+        on_blackwell = any("256" in plan.algorithm for plan in plans_of(problem, B200, "mma"))
+        assert on_blackwell == (conv_pass != "weight_grad")  # which would spill there in TF32
 
 
 def test_the_tightest_kernels_do_not_spill():
