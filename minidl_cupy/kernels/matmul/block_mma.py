@@ -13,7 +13,7 @@ from minidl_cupy.kernels.kit.scheduler import persistent_blocks
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.problem import Epilogue
 
-_MMA_SYNC, _INTERLEAVED = header("kernels/matmul/mma_sync.cuh"), header("kernels/matmul/interleaved.cuh")
+_MMA_SYNC, _MULTISTAGE = header("kernels/matmul/mma_sync.cuh"), header("kernels/matmul/multistage.cuh")
 MAX_PITCH_BYTES = (1 << 31) - 1  # of an operand of the interleaved loop
 _SM_REGISTERS = 1 << 16
 _FEW_ROUNDS = 4
@@ -108,7 +108,7 @@ def interleaved_mmas(
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:
     """On one SM. A thread holds its accumulators, two steps' fragments, and addresses."""
     registers = mma.WARP_M * mma.WARP_N // 32 + (mma.WARP_M + mma.WARP_N) // 2 + 64
-    return min(gpu.blocks_that_fit(_INTERLEAVED.Stages(mma).size), _SM_REGISTERS // (registers * mma.THREADS))
+    return min(gpu.blocks_that_fit(_MULTISTAGE.SharedStorage(mma).size), _SM_REGISTERS // (registers * mma.THREADS))
 
 
 def block_count(gpu: DeviceProperties, mma: Scope, work_tiles: int, phases: int = 1) -> int:

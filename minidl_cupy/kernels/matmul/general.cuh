@@ -12,7 +12,7 @@ namespace matmul {
 template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B, int VECTOR_A, int VECTOR_B, int VECTOR, class Epilogue>
 struct General {
   using T = typename BlockMma::T;
-  using SharedStorage = StorageOf<BlockMma>;
+  using SharedStorage = matmul::SharedStorage<BlockMma>;
   using WorkTile = TileGrid::WorkTile;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
   static constexpr int TILE_K = ROW_BYTES / sizeof(T);  // what K is split in

@@ -15,6 +15,7 @@ from minidl_cupy.kernels.matmul.block_mma import (
     has_tensor_cores,
     interleaved_cost,
     interleaved_mmas,
+    name_of,
     plain_mma,
     small_tiles,
 )
@@ -103,7 +104,7 @@ def _plan(
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
     for kind, mma in _block_mmas(problem, gpu):
-        name = f"{kind}:{mma.TILE_M}x{mma.TILE_N}"
+        name = f"{kind}:{name_of(mma)}"
         tiles = problem.matrices * ceil_div(problem.m, mma.TILE_M) * ceil_div(problem.n, mma.TILE_N)
         for partials in {
             count for fill in (1, 2, 4) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)

@@ -6,16 +6,11 @@
 //   Operands    Two loaders with the interface of vector_loaders.cuh. That is all that an implicit GEMM replaces.
 //   Epilogue    It has the one stage that is free, as in warp_stores.cuh.
 #pragma once
-#include <kernels/kit/pipelines.cuh>
 #include <kernels/kit/scheduler.cuh>
+#include <kernels/matmul/multistage.cuh>
 #include <kernels/matmul/vector_loaders.cuh>
 
 namespace matmul {
-
-template <class BlockMma> struct Stages {
-  static constexpr int B_AT = BlockMma::TILE_M * BlockMma::K_BYTES, STAGE_BYTES = B_AT + BlockMma::TILE_N * BlockMma::K_BYTES;
-  char bytes[BlockMma::STAGES * STAGE_BYTES];
-};
 
 // For each of the block's work tiles:
 //   locate(number)               gives the work tile, which has a member `k_tiles`
@@ -23,9 +18,9 @@ template <class BlockMma> struct Stages {
 //   finish(tile, mma, scratch)   stores the accumulators. `scratch` is a whole stage.
 template <class BlockMma, class LoaderA, class LoaderB, class Locate, class Aim, class Finish>
 DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish) {
-  constexpr int STEPS = BlockMma::K_BYTES / K_STEP_BYTES, B_AT = Stages<BlockMma>::B_AT, COPIES = LoaderA::COPIES + LoaderB::COPIES;
+  constexpr int STEPS = BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT, COPIES = LoaderA::COPIES + LoaderB::COPIES;
   static_assert(STEPS % 2 == 0);
-  CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{Stages<BlockMma>::STAGE_BYTES};
+  CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{SharedStorage<BlockMma>::STAGE_BYTES};
   typename BlockMma::template Reader<typename LoaderA::Tile, typename LoaderB::Tile> reader(B_AT);
   reader.a.keep_in_registers(), reader.b.keep_in_registers();
 

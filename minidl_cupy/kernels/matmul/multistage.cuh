@@ -9,11 +9,11 @@
 
 namespace matmul {
 
-// `store_tile` lays the result out in the place of the stages.
+// After the plain loop, `store_tile` lays the result out in the place of the stages. The interleaved loop needs only those.
 template <class BlockMma> struct SharedStorage {
   static constexpr int B_AT = BlockMma::TILE_M * BlockMma::K_BYTES, STAGE_BYTES = B_AT + BlockMma::TILE_N * BlockMma::K_BYTES;
   static constexpr int PIPELINE_BYTES = BlockMma::STAGES * STAGE_BYTES;
-  static constexpr int RESULT_BYTES = BlockMma::TILE_M * BlockMma::TILE_N * sizeof(typename BlockMma::T);
+  static constexpr int RESULT_BYTES = BlockMma::INTERLEAVED ? 0 : BlockMma::TILE_M * BlockMma::TILE_N * sizeof(typename BlockMma::T);
   static constexpr int BYTES = PIPELINE_BYTES < RESULT_BYTES ? RESULT_BYTES : PIPELINE_BYTES;
   char bytes[BYTES];
 };

@@ -3,7 +3,6 @@
 #pragma once
 #include <kernels/kit/epilogue.cuh>
 #include <kernels/matmul/interleaved.cuh>
-#include <kernels/matmul/multistage.cuh>
 
 namespace matmul {
 
@@ -15,7 +14,7 @@ DEVICE void store_by_warps(const Epilogue& epilogue, BlockMma& mma, char* scratc
   using Panel = SwizzledTile<T, 32 / sizeof(T), WARP_N == 48 ? 64 : WARP_N, 8 * sizeof(T)>;
   constexpr int ACROSS = Panel::COLUMNS / VECTOR, ROW_STEP = WARP / ACROSS, BATCH = Panel::ROWS / ROW_STEP < 4 ? Panel::ROWS / ROW_STEP : 4;
   constexpr int WARP_BYTES = Panel::BYTES + (WARP_M + 31) / 32 * ROW_BYTES;
-  static_assert(ACROSS <= WARP && BATCH > 0 && WARPS * WARP_BYTES <= Stages<BlockMma>::STAGE_BYTES);
+  static_assert(ACROSS <= WARP && BATCH > 0 && WARPS * WARP_BYTES <= SharedStorage<BlockMma>::STAGE_BYTES);
 
   const int warp = threadIdx.x / WARP, lane = lane_index(), own_row = lane / ACROSS, own_column = lane % ACROSS * VECTOR;
   char* const panel = scratch + warp * WARP_BYTES;
@@ -53,15 +52,13 @@ DEVICE void store_by_warps(const Epilogue& epilogue, BlockMma& mma, char* scratc
   if constexpr (Epilogue::GATHERS_STATISTICS) {
     __syncthreads();
     constexpr int SHARERS = BlockMma::WARPS_M * WARP, BYTES = BlockMma::WARPS_M * ACROSS * sizeof(fragment.statistics());
-    static_assert(BlockMma::WARPS_N * BYTES <= Stages<BlockMma>::STAGE_BYTES);
+    static_assert(BlockMma::WARPS_N * BYTES <= SharedStorage<BlockMma>::STAGE_BYTES);
     const int sharer = warp / BlockMma::WARPS_N * WARP + lane;
     publish_statistics<ACROSS, SHARERS, BlockMma::THREADS>(epilogue, fragment, valid, slot, sharer, scratch + warp % BlockMma::WARPS_N * BYTES, 0);
   }
 }
 
 // ---- For kernels that have either loop, as their BlockMma says
-
-template <class BlockMma> using StorageOf = Choose<BlockMma::INTERLEAVED, Stages<BlockMma>, SharedStorage<BlockMma>>;
 
 template <int VECTOR, class Epilogue, class BlockMma, class... Place>
 DEVICE void store_result_tile(const Epilogue& epilogue, BlockMma& mma, char* scratch, Place... place) {

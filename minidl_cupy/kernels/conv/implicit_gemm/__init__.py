@@ -59,11 +59,11 @@ def _interleaved(
     (shared, m_tiles, tiles), phases = _cover(problem, mma, walk), walk.phase_count
     # A partial has a row for each point, so those must be the pixels.
     may_split = all(axis.result_step == 1 for axis in walk.axes) and not epilogue.gathers_statistics
-    counts = split_counts(problem, gpu, mma, walk, tiles) if may_split and takes_wide_layers(gpu) else [1]
-    costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, list(each)) for each in {(1,), tuple(counts)})
+    choices = [[1], split_counts(problem, gpu, mma, walk, tiles)] if may_split and takes_wide_layers(gpu) else [[1]]
+    costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts) for counts in choices)
     variant = mma, problem.conv_pass == "input_grad", len(walk.axes), vectors_of(problem, walk)[1]
     k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TILE_K), problem.shape_of(problem.result)
-    for splits, cost in sorted(costs.items()):
+    for splits, cost in costs.items():
         own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain result's kernel
         blocks = block_count(gpu, mma, tiles * splits, phases)
         params = Fields(shared, workspace=Pointer(None), epilogue=own.params, table=table, tiles_of_a_split=tiles)

@@ -13,7 +13,7 @@ namespace conv::implicit_gemm {
 
 template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogue> struct InterleavedFpropDgrad {
   using T = typename BlockMma::T;
-  using SharedStorage = matmul::Stages<BlockMma>;
+  using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
 
   struct Params {

@@ -14,7 +14,7 @@ namespace conv::implicit_gemm {
 
 template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class Order> struct Wgrad {
   using T = typename BlockMma::T;
-  using SharedStorage = matmul::StorageOf<BlockMma>;
+  using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
 
   struct Params {
