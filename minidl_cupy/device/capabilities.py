@@ -23,10 +23,10 @@ class Capabilities(NamedTuple):
     tf32_nearest_even: bool = False
     stmatrix: bool = False
     dependent_launch: bool = False
-    tma: bool = False  # with its mbarriers, the proxy fence and elect.sync
+    tma: bool = False  # with its mbarriers, the proxy fence, elect.sync and setmaxnreg
     tma_multicast: bool = False  # TMA writes the shared memory of other blocks
     clusters: bool = False
-    wgmma: bool = False  # with setmaxnreg
+    wgmma: bool = False
 
     def blocks_of(self, threads: int) -> int:
         """How many blocks of so many threads one SM can schedule."""

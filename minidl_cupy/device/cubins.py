@@ -44,7 +44,7 @@ def target_options(architecture: int, host: int | None = None) -> tuple[str, ...
     """The instructions of `architecture`, as machine code for the card `host` if that one acts as it."""
     has = capabilities_of(architecture)
     macros = (f"-D{name}={value}" for name, value in has.macros.items())
-    return f"-arch=sm_{host or architecture}{'a' * has.wgmma}", *macros
+    return f"-arch=sm_{host or architecture}{'a' * has.tma}", *macros
 
 
 def run_nvrtc(

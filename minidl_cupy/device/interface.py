@@ -43,6 +43,11 @@ class DeviceProperties:
         reserved = self.has.sm_shared_bytes - self.has.block_shared_bytes
         return (self.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
 
+    def room_of(self, blocks: int) -> int:
+        """The most shared memory with which one SM holds so many blocks."""
+        reserved = self.has.sm_shared_bytes - self.has.block_shared_bytes
+        return (self.shared_bytes + reserved) // blocks - reserved
+
 
 class Allocation(Protocol):
     """Device memory, aligned to 16 bytes or more, that is freed with this object."""

@@ -75,6 +75,11 @@ class TensorMap:
     round_to_tf32: bool = False
 
 
+def box_lengths(size: int, length: int) -> tuple[int, int]:
+    """Of the whole boxes that cover an axis, and of a shorter last one. Either is 0 if there is none."""
+    return length * (size >= length), size % length
+
+
 class Packed(NamedTuple):
     """A struct's bytes, and by rising offset the holes in them that wait for addresses."""
 

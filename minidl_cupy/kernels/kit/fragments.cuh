@@ -64,7 +64,7 @@ template <class T, class Tile, bool IS_A> struct FragmentReader {
     if constexpr (!Tile::TRANSPOSED) {
       ldmatrix<false>(to, addresses[k_step] + stage + 16 * index * Tile::PITCH);
     } else if constexpr (sizeof(T) == 2) {
-      ldmatrix<true>(to, addresses[index % 4] + stage + index / 4 * 128 + 16 * k_step * Tile::PITCH);
+      ldmatrix<true>(to, addresses[index % 4] + stage + Tile::offset(0, index / 4 * 64) + 16 * k_step * Tile::PITCH);
     } else {  // ldmatrix transposes 16-bit elements only
       UNROLLED for (int i = 0; i < 4; ++i) {
         const int eighth = 2 * index + matrix_row<IS_A>(i) / 8, down = HALF_STEP * (2 * k_step + matrix_half<IS_A>(i)) * Tile::PITCH;

@@ -46,11 +46,12 @@ struct TmaPipeline {
     NOT_UNROLLED for (int index = warp; index < layout.stages; index += WARPS)
       if (elect_one()) mbarrier_init(full_barrier(index), 1), mbarrier_init(full_barrier(index) + 8, consumer_warps);
   }
+  DEVICE void producer_wait() const { mbarrier_wait(empty_barrier(), phase_bit ^ 1); }
   // By a whole warp. Once the stage is empty, one lane calls load(stage's address, barrier), which brings `bytes`.
   // If consumers read the stage with ordinary loads, a proxy fence must lie between those and TMA's writes. It is here
   // because a consumer's own would wait for its stores to global memory.
   template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
-    mbarrier_wait(empty_barrier(), phase_bit ^ 1);
+    producer_wait();
     if constexpr (READ_BY_THREADS) fence_async_proxy();
     if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
     advance();

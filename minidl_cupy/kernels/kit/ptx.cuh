@@ -174,7 +174,7 @@ template <class T> DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b_0, u3
 #endif
 }
 
-// ---- mbarriers and warp specialization, on cards with TMA; setmaxnreg comes with wgmma
+// ---- mbarriers and warp specialization, on cards with TMA
 
 DEVICE void mbarrier_init(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
 DEVICE void mbarrier_arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }

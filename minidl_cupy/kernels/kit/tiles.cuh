@@ -27,16 +27,16 @@ struct OperandTile : Choose<TRANSPOSED_, SwizzledTile<T, K, EXTENT, sizeof(T) ==
   static constexpr int TILE_K = K;
 };
 
-// Describes swizzled rows of 128 bytes that follow each other from `address`. The swizzle depends on the address
+// Describes swizzled rows of 128, 64 or 32 bytes that follow each other from `address`. The swizzle depends on the address
 // alone, so an operand may start at any row. A transposed one that is wider than a row goes on `leading_bytes` further.
-DEVICE u64 make_descriptor(u32 address, u32 leading_bytes = 16) {
-  constexpr u32 STRIDE = 8 * ROW_BYTES >> 4, SWIZZLE_128_BYTES = 1u << 30;  // the stride is that of eight rows
+template <int PITCH = ROW_BYTES> DEVICE u64 make_descriptor(u32 address, u32 leading_bytes = 16) {
+  constexpr u32 STRIDE = 8 * PITCH >> 4, SWIZZLE = (3u - PITCH / 64) << 30;  // the stride is that of eight rows
   const u32 start = address >> 4 & 0x3FFF;  // in a cluster, an address's upper bits hold the block's rank
-  return u64(STRIDE | SWIZZLE_128_BYTES) << 32 | (start | leading_bytes >> 4 << 16);
+  return u64(STRIDE | SWIZZLE) << 32 | (start | leading_bytes >> 4 << 16);
 }
 // The address never carries into the upper word, and saying so halves the arithmetic.
 DEVICE u64 advance_descriptor(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
 // How far an operand advances for one K step: along its rows, or down 16 of them.
-template <bool TRANSPOSED> constexpr int K_STEP_STRIDE = TRANSPOSED ? 16 * ROW_BYTES : K_STEP_BYTES;
+template <bool TRANSPOSED, int PITCH = ROW_BYTES> constexpr int K_STEP_STRIDE = TRANSPOSED ? 16 * PITCH : K_STEP_BYTES;
 // One K tile of an M fragment.
 constexpr int M_FRAGMENT_BYTES = WGMMA_M * ROW_BYTES;

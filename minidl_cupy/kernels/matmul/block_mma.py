@@ -59,14 +59,14 @@ def takes_wide_layers(gpu: DeviceProperties) -> bool:
 
 
 def name_of(mma: Scope) -> str:
-    return f"{mma.TILE_M}x{mma.TILE_N}"
+    return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA
 
 
 @cache
 def plain_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
     """For operands of any alignment. A second block on the SM hides more latency than a third stage."""
     is_deep = gpu.has.cp_async and gpu.blocks_that_fit(3 * (tile.m + tile.n) * _MMA_SYNC.ROW_BYTES) > 1
-    return _MMA_SYNC.MmaSync(dtype, *tile, _MMA_SYNC.ROW_BYTES, 2 + is_deep, gpu.has.cp_async, False)
+    return _MMA_SYNC.MmaSync(dtype, *tile, _MMA_SYNC.ROW_BYTES, 1, 2 + is_deep, int(gpu.has.cp_async), False)
 
 
 @cache
@@ -80,7 +80,17 @@ def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: b
             not (lacks_registers and k_bytes > 64)
             and gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps
         ):
-            return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, stages, cp_async, True)
+            return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, 1, stages, int(cp_async), True)
+    return None
+
+
+@cache
+def halo_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, taps: int) -> Scope | None:
+    """For taps that share a tile of A. Its K tile is so long that two stages may do."""
+    for stages in (4, 3, 2):
+        mma = _MMA_SYNC.MmaSync(dtype, *tile, 64, taps, stages, _MMA_SYNC.BY_CP_ASYNC, True)
+        if gpu.blocks_that_fit(_MULTISTAGE.SharedStorage(mma).size) >= 8 // tile.warps:
+            return mma
     return None
 
 
@@ -107,6 +117,8 @@ def interleaved_mmas(
 
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:
     """On one SM. A thread holds its accumulators, two steps' fragments, and addresses."""
+    if mma.TMA:
+        return 1
     registers = mma.WARP_M * mma.WARP_N // 32 + (mma.WARP_M + mma.WARP_N) // 2 + 64
     return min(gpu.blocks_that_fit(_MULTISTAGE.SharedStorage(mma).size), _SM_REGISTERS // (registers * mma.THREADS))
 
@@ -136,19 +148,23 @@ class Workload(NamedTuple):
 def interleaved_cost(gpu: DeviceProperties, mma: Scope, work: Workload, epilogue: Epilogue | None) -> Cost:
     """Every instruction of the loop delays its MMAs, so they add up. `epilogue` is None where blocks store partials."""
     cost, warps, steps = CostModel("interleaved", gpu), mma.THREADS // mma.WARP, mma.K_BYTES // mma.K_STEP_BYTES
-    area, rows, itemsize = mma.TILE_M * mma.TILE_N, mma.TILE_M + mma.TILE_N, mma.evaluate("sizeof(T)")
-    read_rows = warps * (mma.WARP_M + mma.WARP_N)
-    issuing = steps * cost(mma=area, read_row=read_rows, rounded_row=read_rows * (itemsize == 4), copied_row=rows)
-    issuing += cost(k_tile=warps, division=warps * work.divisions)
-    # L2 is bound by an SM's port, or on a card with slow memory by a multiple of that memory's speed.
+    area, rows, itemsize = mma.TILE_M * mma.TILE_N, mma.TILE_M + mma.TAPS * mma.TILE_N, mma.evaluate("sizeof(T)")
+    read_rows = mma.TAPS * warps * (mma.WARP_M + mma.WARP_N)
+    issuing = steps * cost(mma=mma.TAPS * area, read_row=read_rows, rounded_row=read_rows * (itemsize == 4))
     loaded = rows * work.filled * steps
+    if mma.TMA:
+        issuing, port = issuing + cost(tma_k_tile=1), cost(tma_row=rows, tma_step=rows * steps)
+    else:
+        issuing += cost(copied_row=rows * steps, copied_run=rows, k_tile=warps, division=warps * work.divisions)
+        port = cost(l2_row=loaded, l2_piece=loaded * (work.pieces - 1))
+    # L2 is bound by an SM's port, or on a card with slow memory by a multiple of that memory's speed.
     streamed = cost.streaming(loaded * mma.K_STEP_BYTES * gpu.sm_count)
-    port = cost(l2_row=loaded, l2_piece=loaded * (work.pieces - 1))
     k_tile = longest(issuing, longest(port, cost(l2_streaming=streamed), sharpness=math.inf))
-    k_tile = k_tile if mma.CP_ASYNC else cost(through_registers=k_tile)
+    k_tile = k_tile if mma.CP_ASYNC or mma.TMA else cost(through_registers=k_tile)
 
     k_tiles, stored_bytes = ceil_div(work.k_bytes, mma.K_BYTES), area * (itemsize if epilogue else 4)
-    ends, short_stores = cost(tile=warps, stored_byte=stored_bytes), area * (work.result_vectors - 1)
+    ends, short_stores = cost(stored_byte=stored_bytes), area * (work.result_vectors - 1)
+    ends += cost(tma_tile=1) if mma.TMA else cost(tile=warps, halo_tile=warps * (mma.TAPS > 1))
     if epilogue:
         ends += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics)
     ends += cost(short_store=short_stores) if epilogue else cost(short_partial=short_stores)

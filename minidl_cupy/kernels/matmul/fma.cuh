@@ -10,8 +10,8 @@ template <class T_, bool ASYNC> struct Fma {
   using Accumulator = Compute<T>;
   using Pair = Vector<Accumulator, 2>;
   static constexpr int TILE_M = 64, TILE_N = 64, THREADS = 256, K_STEP = sizeof(T) == 8 ? 2 : 4;
-  static constexpr int K_BYTES = ROW_BYTES, STAGES = 3;
-  static constexpr bool CP_ASYNC = ASYNC, INTERLEAVED = false;
+  static constexpr int K_BYTES = ROW_BYTES, STAGES = 3, TAPS = 1;
+  static constexpr bool CP_ASYNC = ASYNC, TMA = false, INTERLEAVED = false;
 
   const int thread_m = threadIdx.x / 16 * 2, thread_n = threadIdx.x % 16 * 2;
   Accumulator accumulators[4][4] = {};

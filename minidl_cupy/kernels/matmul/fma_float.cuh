@@ -27,8 +27,8 @@ template <int EXTENT, bool TRANSPOSED> struct FloatFragment {
 
 template <int M, int N, bool TRANSPOSED_A, bool TRANSPOSED_B> struct FmaFloat {
   using T = float;
-  static constexpr int TILE_M = M, TILE_N = N, THREADS = M * N / 64, WARPS_N = N / 64, K_BYTES = ROW_BYTES, STAGES = 3;
-  static constexpr bool CP_ASYNC = true, INTERLEAVED = false;
+  static constexpr int TILE_M = M, TILE_N = N, THREADS = M * N / 64, WARPS_N = N / 64, K_BYTES = ROW_BYTES, STAGES = 3, TAPS = 1;
+  static constexpr bool CP_ASYNC = true, TMA = false, INTERLEAVED = false;
 
   // A warp is 4 x 8 threads in Z order. Each half of it then reads just four vectors of an operand, and near lanes share
   // them, which halves the passes over shared memory.

@@ -13,17 +13,12 @@ template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B, int VECTOR_A, in
 struct General {
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
-  using WorkTile = TileGrid::WorkTile;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
   static constexpr int TILE_K = ROW_BYTES / sizeof(T);  // what K is split in
+  static constexpr bool GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
 
-  struct Operand {
-    const T* data;
-    i64 batch_strides[BATCH_AXES];
-    int pitch;
-  };
   struct Params {
-    Operand a, b;
+    StridedMatrices<T> a, b;
     Compute<T>* workspace;  // or null, if K is not split
     int m, n, k, m_tiles;
     Work work;
@@ -31,47 +26,39 @@ struct General {
     Epilogue epilogue;
   };
 
-  static DEVICE DenseMatrix<T> matrix_of(const Params& p, const Operand& operand, int batch) {
-    const T* data = operand.data;
-    UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) data += p.work.batch_sizes[axis].divmod(batch) * operand.batch_strides[axis];
-    return {data, operand.pitch};
-  }
+  struct WorkTile : TileGrid::WorkTile { KRange k; int k_tiles; };
 
-  static DEVICE KRange k_range(const Params& p, const WorkTile& tile) {
-    const KRange k_tiles = p.work.k_splits.range(tile.split);
-    return {k_tiles.begin * TILE_K, min(k_tiles.end * TILE_K, p.k)};
+  static DEVICE WorkTile locate(const Params& p, int number) {
+    const TileGrid::WorkTile tile = p.work.grid.locate(number, TILE_M, TILE_N);
+    const KRange k_tiles = p.work.k_splits.range(tile.split), k{k_tiles.begin * TILE_K, min(k_tiles.end * TILE_K, p.k)};
+    return {tile, k, int(ceil_div(u32(max(k.end - k.begin, 1)), BlockMma::K_BYTES / sizeof(T)))};
   }
 
   static DEVICE void finish(const Params& p, const WorkTile& tile, BlockMma& mma, char* scratch) {
     const int first_row = p.work.result_matrix(tile) * p.m + tile.first_m, rows = p.m - tile.first_m, columns = p.n - tile.first_n;
     if (p.workspace) return store_partial_tile<VECTOR>(mma, scratch, p.workspace, p.n, first_row, tile.first_n, rows, columns);
     const int slot = tile.batch * p.m_tiles + tile.first_m / TILE_M;
-    store_result_tile<VECTOR>(p.epilogue, mma, scratch, [&](int m) { return m < rows ? first_row + m : -1; }, tile.first_n, columns, slot);
+    store_result_tile<VECTOR>(p.epilogue, mma, scratch, AdjacentRows{first_row, rows}, tile.first_n, columns, slot);
   }
 
   static DEVICE void run_plain(const Params& p) {
-    const WorkTile tile = p.work.grid.locate(blockIdx.x, TILE_M, TILE_N);
-    const TileLoader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a(matrix_of(p, p.a, tile.batch), tile.first_m, p.m);
-    const TileLoader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b(matrix_of(p, p.b, tile.batch), tile.first_n, p.n);
+    const WorkTile tile = locate(p, blockIdx.x);
+    const TileLoader<BlockMma, DenseMatrix<T>, TILE_M, TRANSPOSED_A, VECTOR_A> a({p.work.matrix_of(p.a, tile.batch), p.a.pitch}, tile.first_m, p.m);
+    const TileLoader<BlockMma, DenseMatrix<T>, TILE_N, TRANSPOSED_B, VECTOR_B> b({p.work.matrix_of(p.b, tile.batch), p.b.pitch}, tile.first_n, p.n);
     BlockMma mma;
-    plain_loop(mma, a, b, k_range(p, tile).begin, k_range(p, tile).end, true);
+    plain_loop(mma, a, b, tile.k.begin, tile.k.end, true);
     finish(p, tile, mma, shared_memory());
   }
 
   static DEVICE void run_interleaved(const Params& p) {
-    struct Located : WorkTile { KRange k; int k_tiles; };
     DenseLoader<BlockMma, TILE_M, TRANSPOSED_A> a(p.a.pitch);
     DenseLoader<BlockMma, TILE_N, TRANSPOSED_B> b(p.b.pitch);
-    const auto locate = [&](int number) {
-      const WorkTile tile = p.work.grid.locate(number, TILE_M, TILE_N);
-      const KRange k = k_range(p, tile);
-      return Located{tile, k, int(ceil_div(u32(k.end - k.begin), BlockMma::TILE_K))};
+    const auto aim = [&](const WorkTile& tile) {
+      a.aim(p.work.matrix_of(p.a, tile.batch), {tile.first_m, p.m, tile.k.begin, tile.k.end});
+      b.aim(p.work.matrix_of(p.b, tile.batch), {tile.first_n, p.n, tile.k.begin, tile.k.end});
     };
-    const auto aim = [&](const Located& tile) {
-      a.aim(matrix_of(p, p.a, tile.batch).data, {tile.first_m, p.m, tile.k.begin, tile.k.end});
-      b.aim(matrix_of(p, p.b, tile.batch).data, {tile.first_n, p.n, tile.k.begin, tile.k.end});
-    };
-    interleaved_loop<BlockMma>(p.scheduler, a, b, locate, aim, [&](const Located& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); });
+    const auto store = [&](const WorkTile& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); };
+    interleaved_loop<BlockMma>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim, store);
   }
 
   static DEVICE void run(const Params& p) {

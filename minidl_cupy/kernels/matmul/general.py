@@ -20,12 +20,13 @@ from minidl_cupy.kernels.matmul.block_mma import (
     small_tiles,
 )
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
-from minidl_cupy.kernels.matmul.work import Candidate, k_tile_count, partial_counts, work_params
+from minidl_cupy.kernels.matmul.tma_loop import tma_mmas, with_tma
+from minidl_cupy.kernels.matmul.work import ROW_BYTES, Candidate, k_tile_count, partial_counts, work_params
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 
-_HEADER = header("kernels/matmul/general.cuh")
+_HEADER, _TMA_OPERANDS = header("kernels/matmul/general.cuh"), header("kernels/matmul/tma_operands.cuh")
 _FMA, _FMA_FLOAT = header("kernels/matmul/fma.cuh"), header("kernels/matmul/fma_float.cuh")
 FLOAT_TILES = ((128, 64), (64, 64))
 MMA_TILES = small_tiles((128, 128), (128, 64), (64, 64), (128, 32))
@@ -48,6 +49,8 @@ def _block_mmas(problem: MatmulProblem, gpu: DeviceProperties) -> Iterator[tuple
         if shortest == 16 and max(abs(problem.a.pitch), abs(problem.b.pitch)) * dtype.itemsize <= MAX_PITCH_BYTES:
             mmas = interleaved_mmas(gpu, dtype, MMA_TILES, problem.m, problem.n, _vectors(problem)[2])
             yield from (("mma", mma) for mma in mmas)
+            if problem.k and problem.a.suits_tma(dtype) and problem.b.suits_tma(dtype):
+                yield from (("mma", mma) for mma in tma_mmas(gpu, dtype, problem.m, problem.n, _vectors(problem)[2]))
         else:  # larger tiles leave no registers for short vectors
             most_rows = 160 if shortest == 2 or not gpu.has.cp_async else 192
             yield from (("mma", plain_mma(gpu, dtype, tile)) for tile in MMA_TILES if tile.m + tile.n <= most_rows)
@@ -79,6 +82,15 @@ def _cost(
     return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
 
 
+def _by_tma(problem: MatmulProblem, mma: Scope, launch: Launch) -> Launch:
+    def mapped(matrix: Matrix, size: int, extent: int) -> Fields:
+        length, swizzle = (ROW_BYTES // problem.dtype.itemsize, ROW_BYTES) if matrix.transposed else (extent, mma.K_BYTES)
+        return Fields(map=problem.tensor_map(matrix, size, length, mma.TILE_K, swizzle), batch_steps=matrix.batch_steps)
+
+    maps = Fields(a=mapped(problem.a, problem.m, mma.TILE_M), b=mapped(problem.b, problem.n, mma.TILE_N))
+    return with_tma(launch, _TMA_OPERANDS.DenseOperands(mma, problem.a.transposed, problem.b.transposed), maps)
+
+
 def _plan(
     problem: MatmulProblem,
     gpu: DeviceProperties,
@@ -92,13 +104,14 @@ def _plan(
     if partials > 1:
         epilogue = problem._replace(result=Pointer(None)).plain_epilogue
     operation = _HEADER.General(mma, problem.a.transposed, problem.b.transposed, *_vectors(problem), epilogue.type)
-    a, b = (Fields(data=x.pointer, batch_strides=x.batch_strides, pitch=x.pitch) for x in (problem.a, problem.b))
+    a, b = problem.a.params, problem.b.params
     m_tiles, workspace = ceil_div(problem.m, mma.TILE_M), WORKSPACE if partials > 1 else Pointer(None)
     params = Fields(a=a, b=b, m=problem.m, n=problem.n, k=problem.k, m_tiles=m_tiles, workspace=workspace)
     params.update(work=work_params(problem, gpu, mma.TILE_M, mma.TILE_N, partials), epilogue=epilogue.params)
     blocks = block_count(gpu, mma, tiles * partials)
     params.update(scheduler=Fields(work_tiles=tiles * partials, blocks=blocks))
     launch = Launch(Kernel("matmul_general", operation), (blocks,), mma.THREADS, params, operation.SharedStorage.size)
+    launch = _by_tma(problem, mma, launch) if mma.TMA else launch
     return Plan(name, (launch,), cost, statistics_slots=problem.matrices * m_tiles)
 
 

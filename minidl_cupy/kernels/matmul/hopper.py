@@ -8,8 +8,8 @@ from typing import NamedTuple
 from minidl.core.dtypes import float32
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Fields, Kernel, Launch, TensorMap, ceil_div, round_up
-from minidl_cupy.kernels.matmul.problem import WORK, MatmulProblem, Matrix, vector_length
+from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, TensorMap, box_lengths, ceil_div, round_up
+from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
 from minidl_cupy.kernels.matmul.work import ROW_BYTES, Candidate, k_tile_count, partial_counts, work_params
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
@@ -47,6 +47,7 @@ class Schedule(NamedTuple):
     partials: int = 1
     buffers: int = 0  # for each warp's TMA stores
     exchanged: bool = False  # whether a 16-bit kernel computes the result's transpose
+    realigns: bool = False  # whether A's rows are not aligned
 
     @property
     def cluster(self) -> int:
@@ -61,6 +62,7 @@ class Schedule(NamedTuple):
         tile = self.tile
         parts = [
             "exchanged" * self.exchanged,
+            "realigned" * self.realigns,
             "pingpong" * tile.ping_pong,
             "lone" * (tile.consumers == 1),
             self.multicast and f"share{self.multicast}",
@@ -118,6 +120,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
     a_rows, b_rows = _rows(cost, problem, problem.a, tile.m), _rows(cost, problem, problem.b, tile.n)
+    a_rows = cost(realigned_row=tile.m) if schedule.realigns else a_rows
     stages = min(gpu.shared_bytes / (1 + is_lone) / ROW_BYTES / (tile.m + tile.n) - 1.5, _HEADER.MAX_STAGES - 1)
     k_tile = longest(mmas, cost(loaded_row=a_rows + b_rows), cost(k_tile=1), cost(load_latency=1 / stages))
     main_loop = k_tile * k_tiles + cost(tile=1)
@@ -149,28 +152,37 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     return cost(launch=1, full_block=not is_lone, cluster_block=schedule.cluster - 1) + whole
 
 
-def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, is_shared: bool) -> Fields:
+def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, multicast: str, name: str) -> Fields:
     """An `Operand` with `size` of M or N, and `extent` of it in a tile."""
-    dtype, tile_k = problem.dtype, ROW_BYTES // problem.dtype.itemsize
-    rows = (tile_k if matrix.transposed else extent) // (1 + is_shared)
-    strides = (*matrix.batch_strides, 0, 0, 0)[: WORK.BATCH_AXES]
-    batch = [count if stride else 1 for count, stride in zip((*problem.batch, 1, 1, 1), strides, strict=False)]
-    sizes = (size, problem.k, *batch) if matrix.transposed else (problem.k, size, *batch)
-    byte_strides = tuple(dtype.itemsize * (stride or matrix.pitch) for stride in (0, *strides))
-    box = (tile_k, rows, 1, 1, 1)
-    tensor_map = TensorMap(matrix.pointer, dtype, sizes, byte_strides, box, (1,) * 5, ROW_BYTES, None, dtype is float32)
-    return Fields(map=tensor_map, batch_steps=tuple(map(bool, strides)), multicast_rows=rows * is_shared)
+    dtype, tile_k, halves = problem.dtype, ROW_BYTES // problem.dtype.itemsize, 1 + (multicast == name)
+
+    def map_of(length: int) -> TensorMap | bytes:
+        k, length = (tile_k // halves, length) if matrix.transposed else (tile_k, length // halves)
+        return problem.tensor_map(matrix, size, length, k, ROW_BYTES) if length else b""
+
+    box, end = (tile_k, round_up(size, 16 // dtype.itemsize)) if matrix.transposed else (extent, size)
+    if multicast or extent % box:  # a pair, and squares that begin anywhere, have whole boxes only
+        end = round_up(size, extent) + 2 * round_up(extent, box)
+        end -= end % box
+    whole, last = map(map_of, box_lengths(end, box))
+    rows = box // 2 * (halves - 1)
+    return Fields(map=whole, last_map=last, end=end, batch_steps=matrix.batch_steps, multicast_rows=rows)
+
+
+def _unaligned_operand(problem: MatmulProblem) -> Fields:
+    rows, columns = (problem.k, problem.m) if problem.a.transposed else (problem.m, problem.k)
+    return Fields(matrices=problem.a.params, rows=rows, columns=columns)
 
 
 def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
-    tile, multicast, cluster_splits, partials, buffers, exchanged = schedule
+    tile, multicast, cluster_splits, partials, buffers, exchanged, realigns = schedule
     problem = _as_multiplied(given, exchanged)
     stored, result = (float32, WORKSPACE) if partials > 1 else (given.dtype, given.result)
     if partials > 1:
         epilogue = given._replace(dtype=stored, result=result).plain_epilogue
     types = (given.dtype, stored, problem.a.transposed, problem.b.transposed, _is_exchanged(given, exchanged))
     vector = vector_length(stored, given.n)
-    operation = _HEADER.Hopper(*types, *tile, bool(multicast), cluster_splits, buffers, vector, epilogue.type)
+    operation = _HEADER.Hopper(*types, realigns, *tile, bool(multicast), cluster_splits, buffers, vector, epilogue.type)
     slots = 0
     if buffers:
         sizes, row_bytes = (given.n, given.m, given.matrices * partials), given.n * stored.itemsize
@@ -185,11 +197,11 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
     work_tiles, (cluster_m, cluster_n) = _work_tiles(problem, schedule), schedule.cluster_tile
     together = _blocks_on_an_sm(problem, gpu, schedule)
     clusters = min(work_tiles, gpu.sm_count * together // schedule.cluster) if cluster_splits == 1 else work_tiles
-    offset, room = operation.SharedStorage.size, (gpu.shared_bytes + 1024) // together - 1024
-    stages = min((room - offset) // operation.STAGE_BYTES, _HEADER.MAX_STAGES)
+    offset, room = operation.SharedStorage.size, gpu.room_of(together)
+    stages = min((room - offset) // operation.STAGE_BYTES, operation.THREADS // WARP if operation.PREPARERS else _HEADER.MAX_STAGES)
     params = Fields(
-        a=_operand(problem, problem.a, problem.m, tile.m, multicast == "a"),
-        b=_operand(problem, problem.b, problem.n, tile.n, multicast == "b"),
+        a=_unaligned_operand(problem) if realigns else _operand(problem, problem.a, problem.m, tile.m, multicast, "a"),
+        b=_operand(problem, problem.b, problem.n, tile.n, multicast, "b"),
         work=work_params(problem, gpu, cluster_m, cluster_n, partials * cluster_splits),
         scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
         stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
@@ -214,7 +226,7 @@ def _fits(problem: MatmulProblem, is_plain: bool, tile: Tile) -> bool:
     return tile.m <= max(2 * problem.m - 1, least_m) and tile.n <= max(2 * problem.n - 1, 64)
 
 
-def schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
+def _schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     problem = _as_multiplied(given)
     is_plain = not epilogue.operations and not epilogue.is_fused
     may_exchange = given.dtype.itemsize == 2 and given.b.transposed and not given.a.transposed
@@ -242,17 +254,23 @@ def schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -
                 yield Schedule(tile, cluster_splits=splits, buffers=buffers * is_plain)
 
 
-def serves(problem: MatmulProblem, gpu: DeviceProperties) -> bool:
-    def suits_tma(matrix: Matrix) -> bool:
-        return matrix.alignment(problem.dtype) == 16 and matrix.pitch > 0 and min(matrix.batch_strides, default=0) >= 0
+def _realigning(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
+    for schedule in _schedules(problem, gpu, epilogue):
+        tile = schedule.tile
+        if max(tile.m, tile.n) <= 128 and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged:
+            yield schedule._replace(realigns=True)
 
-    if not gpu.has.wgmma or not problem.allows_tensor_cores or not problem.k:
-        return False
-    only_a_is_transposed = problem.a.transposed and not problem.b.transposed
-    return suits_tma(problem.a) and suits_tma(problem.b) and not (problem.dtype is float32 and only_a_is_transposed)
+
+def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
+    if not (gpu.has.wgmma and problem.allows_tensor_cores and problem.k and problem.b.suits_tma(problem.dtype)):
+        return
+    if not problem.a.suits_tma(problem.dtype):
+        yield from _realigning(problem, gpu, epilogue) if problem.dtype.itemsize == 2 and abs(problem.a.pitch) < 1 << 30 else ()
+    elif not (problem.dtype is float32 and problem.a.transposed and not problem.b.transposed):
+        yield from _schedules(problem, gpu, epilogue)
 
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
-    for schedule in schedules(problem, gpu, epilogue) if serves(problem, gpu) else ():
+    for schedule in schedules(problem, gpu, epilogue):
         cost = _cost(_as_multiplied(problem, schedule.exchanged), gpu, epilogue, schedule)
         yield Candidate(cost, schedule.partials, partial(plan, problem, gpu, epilogue, schedule, cost))

@@ -13,30 +13,32 @@
 namespace matmul {
 
 // For each of the block's work tiles:
-//   locate(number)               gives the work tile, which has a member `k_tiles`
+//   locate(number)               gives the work tile, which has a member `k_tiles`. That is at least 1, unless it MAY_BE_EMPTY.
 //   aim(tile)                    turns both loaders to it
 //   finish(tile, mma, scratch)   stores the accumulators. `scratch` is a whole stage.
-template <class BlockMma, class LoaderA, class LoaderB, class Locate, class Aim, class Finish>
-DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish) {
-  constexpr int STEPS = BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT, COPIES = LoaderA::COPIES + LoaderB::COPIES;
+template <class BlockMma, bool MAY_BE_EMPTY = false, class LoaderA, class LoaderB, class Locate, class Aim, class Finish,
+          class Reader = typename BlockMma::template Reader<typename LoaderA::Tile, typename LoaderB::Tile>>
+DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish,
+                             Reader reader = Reader(SharedStorage<BlockMma>::B_AT)) {
+  constexpr int STEPS = BlockMma::TAPS * BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT;
+  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 ? 1 : STEPS - 1;
   static_assert(STEPS % 2 == 0);
   CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{SharedStorage<BlockMma>::STAGE_BYTES};
-  typename BlockMma::template Reader<typename LoaderA::Tile, typename LoaderB::Tile> reader(B_AT);
-  reader.a.keep_in_registers(), reader.b.keep_in_registers();
 
   // After the last work tile the loaders run on past the end of its K, where nothing that they load is used.
   int next_to_load = blockIdx.x, left_to_load = 0;
   const auto turn_loaders = [&] {
-    NOT_UNROLLED for (; !left_to_load && next_to_load < scheduler.work_tiles; next_to_load += scheduler.blocks) {
+    NOT_UNROLLED while (!left_to_load && next_to_load < scheduler.work_tiles) {
       const auto tile = locate(next_to_load);
-      aim(tile), left_to_load = tile.k_tiles;
+      aim(tile), left_to_load = tile.k_tiles, next_to_load += scheduler.blocks;
+      if (!MAY_BE_EMPTY) break;
     }
     if (!left_to_load) left_to_load = BlockMma::STAGES;
   };
-  // The copies are spread over all steps but the last. Those into registers start first, to be in time for `land`.
+  // The copies are spread over all steps but the last. Those of a long K tile may be due at its end, so they start first.
   const auto load = [&](int step) {
     UNROLLED for (int i = 0; i < COPIES; ++i) {
-      if (step != (BlockMma::CP_ASYNC ? i * (STEPS - 1) / COPIES : 0)) continue;
+      if (step != i * LOADING_STEPS / COPIES) continue;
       const int j = i - LoaderA::COPIES;
       if (j < 0) a.start(pipeline.writing, i, a.source(i / a.OWN_COLUMNS, i % a.OWN_COLUMNS));
       else b.start(pipeline.writing + B_AT, j, b.source(j / b.OWN_COLUMNS, j % b.OWN_COLUMNS));
@@ -54,10 +56,11 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
   scheduler.for_each(blockIdx.x, [&](int number) {
     BlockMma mma;
     typename BlockMma::Fragments fragments[2];
+    reader.aim(locate(number));
     reader.read(fragments[0], pipeline.reading, 0);
     int left = locate(number).k_tiles;
     __syncthreads();  // the last tile's `scratch` is free. This is late, so that only the last warp's set-up is waited for.
-    NOT_UNROLLED while (left) {
+    if (!MAY_BE_EMPTY || left) NOT_UNROLLED do {
       turn_loaders();
       int run = min(left, left_to_load);
       left -= run, left_to_load -= run;
@@ -70,7 +73,7 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
           mma.multiply(fragments[step % 2]);
         }
       } while (--run);
-    }
+    } while (left);
     finish(locate(number), mma, shared_memory() + pipeline.writing);
   });
   if constexpr (BlockMma::CP_ASYNC) cp_async_wait<0>();

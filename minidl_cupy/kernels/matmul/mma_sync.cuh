@@ -5,11 +5,16 @@
 
 namespace matmul {
 
-template <class T_, int M, int N, int M_WARPS, int N_WARPS, int K_TILE_BYTES, int STAGE_COUNT, bool ASYNC, bool ALIGNED> struct MmaSync {
+// How a stage is filled.
+constexpr int THROUGH_REGISTERS = 0, BY_CP_ASYNC = 1, BY_TMA = 2;
+
+// A K tile has B_TILES of B, each for other rows of its A.
+template <class T_, int M, int N, int M_WARPS, int N_WARPS, int K_TILE_BYTES, int B_TILES, int STAGE_COUNT, int LOADS, bool ALIGNED>
+struct MmaSync {
   using T = T_;
   static constexpr int TILE_M = M, TILE_N = N, WARPS_M = M_WARPS, WARPS_N = N_WARPS, THREADS = WARPS_M * WARPS_N * WARP;
-  static constexpr int K_BYTES = K_TILE_BYTES, TILE_K = K_BYTES / sizeof(T), STAGES = STAGE_COUNT;
-  static constexpr bool CP_ASYNC = ASYNC, INTERLEAVED = ALIGNED;
+  static constexpr int K_BYTES = K_TILE_BYTES, TILE_K = K_BYTES / sizeof(T), STAGES = STAGE_COUNT, TAPS = B_TILES;
+  static constexpr bool CP_ASYNC = LOADS == BY_CP_ASYNC, TMA = LOADS == BY_TMA, INTERLEAVED = ALIGNED;
   static constexpr int WARP_M = M / WARPS_M, WARP_N = N / WARPS_N, M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = WARP_N / MMA_N;
   struct Fragments { u32 a[M_FRAGMENTS][4], b[N_FRAGMENTS / 2][4]; };  // of one K step
 
@@ -21,7 +26,10 @@ template <class T_, int M, int N, int M_WARPS, int N_WARPS, int K_TILE_BYTES, in
     FragmentReader<T, TileA, true> a;
     FragmentReader<T, TileB, false> b;
 
-    DEVICE Reader(int b_at) : a(0, first_m()), b(b_at, first_n()) {}
+    DEVICE Reader(int b_at) : a(0, first_m()), b(b_at, first_n()) {
+      if constexpr (INTERLEAVED) a.keep_in_registers(), b.keep_in_registers();
+    }
+    template <class WorkTile> DEVICE void aim(const WorkTile&) {}
     DEVICE void read(Fragments& to, int stage, int step) const {
       UNROLLED for (int j = 0; j < N_FRAGMENTS / 2; ++j) b.read(to.b[j], stage, j, step);
       UNROLLED for (int i = 0; i < M_FRAGMENTS; ++i) a.read(to.a[i], stage, i, step);

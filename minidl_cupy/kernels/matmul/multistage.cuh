@@ -9,9 +9,13 @@
 
 namespace matmul {
 
+// Where several taps share a tile of A, it has so many more rows.
+constexpr int BOX_MARGIN = 32;
+
 // After the plain loop, `store_tile` lays the result out in the place of the stages. The interleaved loop needs only those.
 template <class BlockMma> struct SharedStorage {
-  static constexpr int B_AT = BlockMma::TILE_M * BlockMma::K_BYTES, STAGE_BYTES = B_AT + BlockMma::TILE_N * BlockMma::K_BYTES;
+  static constexpr int A_ROWS = BlockMma::TAPS > 1 ? BlockMma::TILE_M + BOX_MARGIN : BlockMma::TILE_M, B_AT = A_ROWS * BlockMma::K_BYTES;
+  static constexpr int STAGE_BYTES = B_AT + BlockMma::TAPS * BlockMma::TILE_N * BlockMma::K_BYTES;
   static constexpr int PIPELINE_BYTES = BlockMma::STAGES * STAGE_BYTES;
   static constexpr int RESULT_BYTES = BlockMma::INTERLEAVED ? 0 : BlockMma::TILE_M * BlockMma::TILE_N * sizeof(typename BlockMma::T);
   static constexpr int BYTES = PIPELINE_BYTES < RESULT_BYTES ? RESULT_BYTES : PIPELINE_BYTES;

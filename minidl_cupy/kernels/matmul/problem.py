@@ -8,7 +8,7 @@ from minidl.core.dtypes import DType
 from minidl.core.primitives import Precision
 from minidl.core.spec import Shape
 from minidl_cupy.device.headers import header
-from minidl_cupy.device.kernel import Fields, Pointer
+from minidl_cupy.device.kernel import Fields, Pointer, TensorMap
 from minidl_cupy.tuning.problem import OUTPUT, Epilogue
 
 WORK = header("kernels/matmul/work.cuh")
@@ -28,6 +28,18 @@ class Matrix(NamedTuple):
     def alignment(self, dtype: DType) -> int:
         """The bytes, up to 16, to which every row is aligned."""
         return math.gcd(16, self.misalignment, dtype.itemsize * math.gcd(self.pitch, *self.batch_strides))
+
+    def suits_tma(self, dtype: DType) -> bool:
+        return self.alignment(dtype) == 16 and self.pitch > 0 and min(self.batch_strides, default=0) >= 0
+
+    @property
+    def batch_steps(self) -> tuple[bool, ...]:
+        return tuple(map(bool, self.batch_strides))
+
+    @property
+    def params(self) -> Fields:
+        """A `StridedMatrices`."""
+        return Fields(data=self.pointer, batch_strides=self.batch_strides, pitch=self.pitch)
 
 
 class MatmulProblem(NamedTuple):
@@ -67,6 +79,15 @@ class MatmulProblem(NamedTuple):
             return math.prod(size for size, stride in zip(self.batch, matrix.batch_strides, strict=True) if stride)
 
         return (self.size + (distinct(self.a) * self.m + distinct(self.b) * self.n) * self.k) * self.dtype.itemsize
+
+    def tensor_map(self, matrix: Matrix, size: int, length: int, k: int, swizzle: int) -> TensorMap:
+        """Of an operand with `size` of M or N, for boxes of `length` of those by `k`."""
+        strides = (*matrix.batch_strides, 0, 0, 0)[: WORK.BATCH_AXES]
+        batch = [count if stride else 1 for count, stride in zip((*self.batch, 1, 1, 1), strides, strict=False)]
+        sizes, box = ((size, self.k), (length, k)) if matrix.transposed else ((self.k, size), (k, length))
+        byte_strides = tuple(self.dtype.itemsize * (stride or matrix.pitch) for stride in (0, *strides))
+        options = (1,) * 5, swizzle, None, self.dtype is dtypes.float32
+        return TensorMap(matrix.pointer, self.dtype, (*sizes, *batch), byte_strides, (*box, 1, 1, 1), *options)
 
     @property
     def allows_tensor_cores(self) -> bool:

@@ -12,14 +12,14 @@ namespace matmul {
 
 // Issues K_STEPS steps, and returns once the MMAs of earlier calls are done. `b` is a descriptor. So is `a`, or else it
 // is an address, which is described after the fence.
-template <class T, bool TRANSPOSED_A, bool TRANSPOSED_B, int K_STEPS, int FRAGMENTS, int COUNT, class A>
+template <class T, bool TRANSPOSED_A, bool TRANSPOSED_B, int K_STEPS, int B_PITCH = ROW_BYTES, int FRAGMENTS, int COUNT, class A>
 DEVICE void wgmma_k_tile(float (&accumulators)[FRAGMENTS][COUNT], A a, u64 b) {
   wgmma_fence();
   UNROLLED for (int step = 0; step < K_STEPS; ++step)
     UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
       const u64 a_start = same_type<A, u64> ? a : make_descriptor(a);
       const u64 a_step = advance_descriptor(a_start, fragment * M_FRAGMENT_BYTES + step * K_STEP_STRIDE<TRANSPOSED_A>);
-      const u64 b_step = advance_descriptor(b, step * K_STEP_STRIDE<TRANSPOSED_B>);
+      const u64 b_step = advance_descriptor(b, step * K_STEP_STRIDE<TRANSPOSED_B, B_PITCH>);
       wgmma<T, TRANSPOSED_A, TRANSPOSED_B>(accumulators[fragment], a_step, b_step);
     }
   wgmma_commit();

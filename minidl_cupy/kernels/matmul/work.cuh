@@ -7,6 +7,12 @@ namespace matmul {
 
 constexpr int BATCH_AXES = 3;  // as many as a tensor map has to spare
 
+template <class T> struct StridedMatrices {
+  const T* data;
+  i64 batch_strides[BATCH_AXES];
+  int pitch;
+};
+
 struct Work {
   BandedGrid grid;
   KSplits k_splits;
@@ -14,6 +20,15 @@ struct Work {
 
   // The result is a dense stack of matrices, and a workspace has such a stack for each split.
   DEVICE int result_matrix(const TileGrid::WorkTile& tile) const { return tile.split * grid.batches.value + tile.batch; }
+
+  DEVICE void locate_matrix(int (&at)[BATCH_AXES], int batch) const {
+    UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) at[axis] = batch_sizes[axis].divmod(batch);
+  }
+  template <class T> DEVICE const T* matrix_of(const StridedMatrices<T>& matrices, int batch) const {
+    const T* data = matrices.data;
+    UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) data += batch_sizes[axis].divmod(batch) * matrices.batch_strides[axis];
+    return data;
+  }
 };
 
 // An Order for SplitKReduce that hands the totals to an epilogue, which must gather no statistics.

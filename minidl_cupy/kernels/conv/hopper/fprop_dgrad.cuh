@@ -10,14 +10,16 @@
 //               every tap to one with a halo for all. A filter that fits is stationary: it is loaded once.
 //   Bound by    the tensor cores, once halo reuse keeps the loads under L2's rate; by memory at 1x1.
 #pragma once
-#include <kernels/conv/hopper/im2col.cuh>
+#include <kernels/conv/im2col.cuh>
 #include <kernels/kit/epilogue.cuh>
 #include <kernels/kit/split_k.cuh>
+#include <kernels/matmul/wgmma.cuh>
 
 namespace conv::hopper {
 
 struct TapUse { u16 first_row; u8 begins_box, ends_box; };  // `begins_box` counts the box's taps, in the first of them
 struct alignas(4) Tap { TapUse use; u16 offset[3], filter_tap; };
+struct FilterMaps { TensorMap whole, last_m; };
 struct Phase { u16 first_tap, end_tap, boxes, first_position[3]; };
 
 // The stages of both pipelines follow it.
@@ -28,6 +30,9 @@ struct alignas(1024) FpropDgradStorage {
 };
 
 // A K tile is one tap of one chunk of the source channels. The last chunk has LAST_K_STEPS.
+//
+// TMA is slow to write zeros for what overhangs an array, so the last channels of each side have smaller boxes. What
+// those leave in a stage is not multiplied, or reaches only results that are dropped.
 template <class T, int RANK, bool DGRAD, int WARPGROUP_M, int TILE_N, bool COOPERATIVE, int SPLITS, int LAST_K_STEPS,
           class Epilogue>
 struct FpropDgrad {
@@ -35,6 +40,8 @@ struct FpropDgrad {
   static constexpr int TILE_M = COOPERATIVE ? 2 * WARPGROUP_M : WARPGROUP_M, M_FRAGMENTS = WARPGROUP_M / WGMMA_M;
   static constexpr int CHUNK = ROW_BYTES / sizeof(T), VECTOR = 16 / sizeof(T), ACROSS = WARPGROUP_M / VECTOR;
   static constexpr bool A_IN_REGISTERS = DGRAD && same_type<T, float>;  // dgrad's filter is transposed
+  static constexpr bool SHORT_LAST = LAST_K_STEPS < K_TILE_STEPS;
+  static constexpr int BOX_M = A_IN_REGISTERS ? 32 : 64, LAST_BYTES = LAST_K_STEPS * K_STEP_BYTES;
   static constexpr int WARPGROUP_BARRIER = 1, PING_PONG_BARRIER = 3, CONSUMER_BARRIER = 5;  // the first two are pairs
   using Accumulators = WarpgroupAccumulators<WARPGROUP_M, TILE_N>;
   using Staged = SwizzledTile<T, M_FRAGMENT_BYTES / sizeof(T) / WARPGROUP_M, WARPGROUP_M>;  // points x channels
@@ -45,7 +52,8 @@ struct FpropDgrad {
 
   struct Params {
     Im2colSource<RANK> source;
-    TensorMap filter;
+    TensorMap short_source;
+    FilterMaps filter, short_filter;
     PointGrid<RANK> points;
     int result_size[RANK], result_step[RANK], batch;
     int source_channels, result_channels, chunks, filter_taps, stationary;
@@ -53,8 +61,8 @@ struct FpropDgrad {
     FastDivmod m_tiles, groups;
     RotatingPhases rotation;
     PersistentScheduler scheduler;  // of the (N tile, phase) pairs, among the blocks that have the same channels
-    Tap taps[MAX_TAPS];
-    Phase phases[MAX_PHASES];
+    Tap taps[IM2COL_TAPS];
+    Phase phases[IM2COL_PHASES];
     Epilogue epilogue;
   };
 
@@ -83,7 +91,7 @@ struct FpropDgrad {
     const u32 boxes = base + OFFSET_OF(FpropDgradStorage, boxes), filters = base + OFFSET_OF(FpropDgradStorage, filters);
     Block block{p, {p.box_stages, base, boxes}, {p.filter_stages, base, filters}, first_m, group, index};
     constexpr int WARPS = THREADS / WARP, WARPS_ON_A_TILE = COOPERATIVE ? 8 : 4;
-    if (warp == WARPS - 1 && elect_one()) prefetch_tensor_map(p.source.map), prefetch_tensor_map(p.filter);
+    if (warp == WARPS - 1 && elect_one()) prefetch_maps(p);
     block.boxes.template init<WARPS>(warp, WARPS_ON_A_TILE), block.filters.template init<WARPS>(warp, WARPS_ON_A_TILE);
     finish_prologue();
 
@@ -99,6 +107,16 @@ struct FpropDgrad {
 
   // ---- The producers
 
+  static DEVICE void prefetch_maps(const Params& p) {
+    const auto prefetch = [&](const TensorMap& source, const FilterMaps& filter) {
+      prefetch_tensor_map(source);
+      if (p.result_channels >= BOX_M) prefetch_tensor_map(filter.whole);
+      if (p.result_channels % BOX_M) prefetch_tensor_map(filter.last_m);
+    };
+    if (!SHORT_LAST || p.chunks > 1) prefetch(p.source.map, p.filter);
+    if (SHORT_LAST) prefetch(p.short_source, p.short_filter);
+  }
+
   static DEVICE void produce_boxes(Block& block) {
     const Params& p = block.p;
     block.for_each_tile([&](int, int first_point, const Phase& phase) {
@@ -109,8 +127,9 @@ struct FpropDgrad {
       at[0] = block.group * p.source_channels + block.first_chunk * CHUNK;
       NOT_UNROLLED for (int left = (block.end_chunk - block.first_chunk) * phase.boxes; left > 0; --left) {
         const Tap tap = p.taps[t];
-        block.boxes.produce(p.source.box_bytes, [&](u32 stage, u32 barrier) {
-          tma_load_im2col(stage, p.source.map, barrier, at, tap.offset);
+        const bool is_short = SHORT_LAST && left <= phase.boxes;
+        block.boxes.produce(p.source.box_points * (is_short ? LAST_BYTES : ROW_BYTES), [&](u32 stage, u32 barrier) {
+          tma_load_im2col(stage, is_short ? p.short_source : p.source.map, barrier, at, tap.offset);
         });
         if ((t += tap.use.begins_box) == end_tap) t = first_tap, at[0] += CHUNK;
       }
@@ -118,17 +137,19 @@ struct FpropDgrad {
   }
 
   static DEVICE void produce_filters(Block& block) {
-    constexpr int BOX_M = A_IN_REGISTERS ? 32 : 64;
     const Params& p = block.p;
+    const int rows = min(p.result_channels - block.first_m, TILE_M);
     TmaPipeline& filters = block.filters;
     const auto load_taps = [&](int first_tap, int end_tap) {
       int t = first_tap, k = block.first_chunk * CHUNK;
       NOT_UNROLLED for (int left = (block.end_chunk - block.first_chunk) * (end_tap - first_tap); left > 0; --left) {
         const int filter_tap = p.taps[t].filter_tap;
-        filters.template produce<A_IN_REGISTERS>(TILE_M * ROW_BYTES, [&](u32 stage, u32 barrier) {
+        const bool is_short = SHORT_LAST && left <= end_tap - first_tap;
+        const FilterMaps& maps = is_short ? p.short_filter : p.filter;
+        filters.template produce<A_IN_REGISTERS>(rows * (is_short ? LAST_BYTES : ROW_BYTES), [&](u32 stage, u32 barrier) {
           UNROLLED for (int row = 0; row < TILE_M; row += BOX_M) {
             const int m = block.first_m + row, at[] = {DGRAD ? m : k, filter_tap, DGRAD ? k : m, block.group};
-            tma_load(stage + row * ROW_BYTES, p.filter, barrier, at);
+            if (row < rows) tma_load(stage + row * ROW_BYTES, row + BOX_M <= rows ? maps.whole : maps.last_m, barrier, at);
           }
         });
         if (++t == end_tap) t = first_tap, k += CHUNK;
@@ -200,7 +221,6 @@ struct FpropDgrad {
   // matmul::wgmma_main_loop, over two pipelines that advance at their own rates. `meanwhile` runs behind the last MMAs.
   template <class Meanwhile>
   static DEVICE void multiply(Block& block, Accumulators& accumulators, const Phase& phase, int member, Meanwhile meanwhile) {
-    constexpr bool SHORT_LAST = LAST_K_STEPS < K_TILE_STEPS;
     InUse in_use;
     const int chunks = block.end_chunk - block.first_chunk;
     if (block.p.stationary) block.filters.stage = phase.first_tap, block.filters.phase_bit = 0;

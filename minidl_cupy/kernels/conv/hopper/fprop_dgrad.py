@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div, round_up
-from minidl_cupy.kernels.conv.hopper.im2col import (
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, box_lengths, ceil_div, round_up
+from minidl_cupy.kernels.conv.im2col import (
     CLUSTERS,
     MAX_BOX_POINTS,
     ROW_BYTES,
-    dense_map,
+    filter_map,
     im2col_of,
     loaded,
     usable_sms,
@@ -21,7 +21,7 @@ from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.scheduler import persistent_blocks, rotating_phases
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
-from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
+from minidl_cupy.tuning.problem import Epilogue, Problem
 
 _HEADER = header("kernels/conv/hopper/fprop_dgrad.cuh")
 _K_STEP_BYTES, _MAX_STAGES, _STAGES_AT = _HEADER.K_STEP_BYTES, _HEADER.MAX_STAGES, _HEADER.FpropDgradStorage.size
@@ -108,11 +108,11 @@ def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, 
     mmas = cost(mma=ceil_div(pixel_bytes, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4))
     if _is_tf32_dgrad(problem):
         mmas = longest(mmas, chunks * cost(tf32_dgrad_tap=1, tf32_dgrad_fragment=tile.warpgroup_m // 32 * tile.n))
-    box_rows, filter_rows = (
-        loaded(cost, boxes * plan.box_points, pixel_bytes),
-        0 if plan.stationary else chunks * tile.m,
-    )
-    tap = longest(mmas, cost(box_row=box_rows, filter_row=filter_rows), cost(tap=chunks, box=boxes), sharpness=math.inf)
+    rows, short = boxes * plan.box_points, (-pixel_bytes % ROW_BYTES) / (chunks * ROW_BYTES)
+    box_rows, filter_rows = loaded(cost, rows * (1 - short / 2), pixel_bytes), chunks * walk.result_channels / plan.m_tiles
+    filter_rows *= not plan.stationary
+    loads = cost(box_row=box_rows, outside_row=rows * table.outside_share, filter_row=filter_rows)
+    tap = longest(mmas, loads, cost(tap=chunks, box=boxes), sharpness=8)
     tap *= ceil_div(chunks, tile.splits) / chunks
     main_loop, stores = tap * taps + cost(tile=1), cost(stored_byte=tile.m * tile.n * problem.dtype.itemsize)
     each_round = main_loop + stores
@@ -123,10 +123,17 @@ def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, 
     l2 = cost(l2_box_row=box_rows, l2_filter_row=filter_rows) * (taps * plan.work_tiles * m_tiles / gpu.sm_count)
     streaming = cost.streaming(problem.moved_bytes)
     memory = cost(memory=streaming, short_pipeline=streaming / plan.box_stages)
-    ending = stores / tile.splits
+    ending = cost(last_stores=stores / tile.splits) if tile.cooperative else cost(lone_stores=stores / tile.splits)
+    ending += cost(first_row=tile.m + plan.box_points)
     if tile.splits > 1:
         ending += cost(cluster_block=tile.splits, cluster_accumulator=tile.m * tile.n)
     return cost(launch=1) + longest(busy, l2, memory, sharpness=3) + ending
+
+
+def _filter_maps(problem: Problem, walk: Walk, box_m: int, k: int) -> Fields:
+    """For a chunk of `k` source channels."""
+    whole, last_m = (filter_map(problem, m, k) for m in box_lengths(walk.result_channels, box_m))
+    return Fields(whole=whole, last_m=last_m)
 
 
 def _plan(
@@ -134,12 +141,18 @@ def _plan(
 ) -> Plan:
     geometry, im2col, tile, phases = problem.geometry, table.im2col, schedule.tile, len(table.phases)
     dgrad, chunk = problem.conv_pass == "input_grad", ROW_BYTES // problem.dtype.itemsize
-    filter_shape = (geometry.groups, geometry.group_out_channels, geometry.window.taps, geometry.group_in_channels)
+    channels = _multiplied_bytes(problem, walk, tile) // problem.dtype.itemsize
+    whole, short = box_lengths(channels, chunk)
+    last_k_steps = (short or chunk) * problem.dtype.itemsize // _K_STEP_BYTES
+    operation = _HEADER.FpropDgrad(problem.dtype, len(im2col.axes), dgrad, *tile, last_k_steps, epilogue.type)
+    source, short_source = im2col.maps(problem, problem.operands[0], schedule.box_points, channels, chunk)
     box_bytes, filter_bytes = schedule.box_points * ROW_BYTES, tile.m * ROW_BYTES
     filters_at = _STAGES_AT + schedule.box_stages * box_bytes
     params = Fields(
-        source=im2col.source(problem, problem.operands[0], schedule.box_points),
-        filter=dense_map(problem, WEIGHT, filter_shape, box=(chunk, 1, chunk if dgrad else 64, 1)),
+        source=source,
+        short_source=short_source,
+        filter=_filter_maps(problem, walk, operation.BOX_M, whole),
+        short_filter=_filter_maps(problem, walk, operation.BOX_M, short),
         points=im2col.grid,
         result_size=[axis.walk.result_size for axis in im2col.axes],
         result_step=[axis.walk.result_step for axis in im2col.axes],
@@ -152,8 +165,6 @@ def _plan(
     params.update(chunks=schedule.chunks, stationary=schedule.stationary, m_tiles=schedule.m_tiles)
     params.update(taps=table.taps, filter_taps=len(table.taps), phases=table.phases)
     params.update(groups=geometry.groups, epilogue=epilogue.params)
-    last_k_steps = (_multiplied_bytes(problem, walk, tile) - (schedule.chunks - 1) * ROW_BYTES) // _K_STEP_BYTES
-    operation = _HEADER.FpropDgrad(problem.dtype, len(im2col.axes), dgrad, *tile, last_k_steps, epilogue.type)
     kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", operation, waits_itself=True, cluster=tile.splits)
     slots, shared_bytes = schedule.blocks * tile.splits, filters_at + schedule.filter_stages * filter_bytes
     launch = Launch(kernel, (schedule.m_tiles * geometry.groups * slots,), operation.THREADS, params, shared_bytes)

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from minidl_cupy.device.kernel import Fields
-from minidl_cupy.kernels.conv.hopper.im2col import MAX_BOX_POINTS, Im2col, Im2colAxis
+from minidl_cupy.kernels.conv.im2col import MAX_BOX_POINTS, Im2col, Im2colAxis
 
 
 class TapTable(NamedTuple):
@@ -13,6 +13,7 @@ class TapTable(NamedTuple):
     phases: list[Fields]
     boxes: int  # of one chunk, in all phases together
     halo_rows: int
+    outside_share: float
 
 
 def tap_table(im2col: Im2col) -> TapTable | None:
@@ -33,4 +34,4 @@ def tap_table(im2col: Im2col) -> TapTable | None:
         phases.append(Fields(first_tap=first_tap, end_tap=len(taps), boxes=len(by_box), first_position=first_position))
     halo_rows = max((tap["use"]["first_row"] for tap in taps), default=MAX_BOX_POINTS)
     boxes = sum(phase["boxes"] for phase in phases)
-    return TapTable(im2col, taps, phases, boxes, halo_rows) if halo_rows < MAX_BOX_POINTS else None
+    return TapTable(im2col, taps, phases, boxes, halo_rows, im2col.outside_share) if halo_rows < MAX_BOX_POINTS else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
-from minidl_cupy.kernels.conv.hopper.im2col import (
+from minidl_cupy.kernels.conv.im2col import (
     CLUSTERS,
     MAX_BOX_POINTS,
     ROW_BYTES,
@@ -26,6 +26,7 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 _HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
 _STAGES_AT = _HEADER.WgradStorage.size
 _HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
+_SWIZZLE_BYTES = 8 * ROW_BYTES  # after which its pattern repeats
 _LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
 
 
@@ -35,22 +36,29 @@ class Tile(NamedTuple):
     rows: int  # output channels
     columns: int  # input channels of one tap or several
     k: int
-    halo: bool = False  # whether its panels of 64 columns are adjacent taps, which share a box
+    halo: int = 0  # the channels of a box that adjacent taps share, if they do
 
     @property
     def name(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.k}" + "-halo" * self.halo
+        return f"{self.rows}x{self.columns}x{self.k}" + "-halo" * bool(self.halo)
 
     @property
     def box_taps(self) -> int:
-        return self.columns // 64 if self.halo else 1
+        return _HEADER.HALO_TAPS if self.halo else 1
+
+    def chunk(self, problem: Problem) -> int:
+        """The channels of an input box."""
+        return self.halo or ROW_BYTES // problem.dtype.itemsize
 
 
 _TILES = {  # by the size of an element
     2: (
         *(Tile(rows, columns, 64) for rows in (64, 128) for columns in (64, 128, 192, 256)),
         Tile(64, 64, 128),
-        Tile(64, 192, 128, halo=True),
+        Tile(64, 192, 128, halo=64),
+        Tile(64, 576, 128, halo=64),
+        Tile(64, 288, 128, halo=32),
+        Tile(64, 96, 128, halo=32),
     ),
     4: tuple(Tile(*shape, 32) for shape in ((64, 128), (64, 256), (64, 384), (128, 128), (128, 256), (256, 128))),
 }
@@ -85,14 +93,15 @@ def _tap_groups(im2col: Im2col, tile: Tile) -> Iterator[Fields]:
 
 def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) -> Cover | None:
     """None if the tile is needlessly large, or three stages don't fit."""
-    geometry, chunk = problem.geometry, ROW_BYTES // problem.dtype.itemsize
-    own_boxes = 1 if tile.halo else tile.columns // chunk
+    geometry, chunk, itemsize = problem.geometry, tile.chunk(problem), problem.dtype.itemsize
+    own_boxes = tile.columns // (chunk * tile.box_taps)
     box_points = round_up(tile.k + (tile.box_taps - 1) * im2col.axes[0].walk.dilation, 8)
-    stage_bytes = (tile.rows // chunk * tile.k + own_boxes * box_points) * ROW_BYTES
+    stage_bytes = round_up((tile.rows * tile.k + own_boxes * chunk * box_points) * itemsize, _SWIZZLE_BYTES)
     tap_groups, chunks = list(_tap_groups(im2col, tile)), ceil_div(geometry.group_in_channels, chunk)
     boxes, least = len(tap_groups) * chunks, _TILES[problem.dtype.itemsize][0]
     too_wide = tile.columns > least.columns and own_boxes > boxes
     too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
+    too_wide |= 0 < tile.halo < 64 and not 0 < geometry.group_in_channels % (2 * chunk) <= chunk
     if too_wide or too_tall or box_points > MAX_BOX_POINTS or _STAGES_AT + 3 * stage_bytes > gpu.shared_bytes:
         return None
     m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
@@ -107,11 +116,17 @@ def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cl
     mmas = cost(mma=squares * tile.k * itemsize)
     if itemsize == 4:
         mmas += cost(transposed_byte=cover.stage_bytes, transposed_row=tile.rows)
-    loaded_bytes = loaded(cost, cover.stage_bytes, problem.geometry.group_in_channels * itemsize)
-    k_tile = longest(mmas, cost(loaded_byte=loaded_bytes), cost(k_tile=1))
+    geometry, (n_tiles, m_tiles, _) = problem.geometry, cover.grid.values()
+    input_rows = cover.box_points * len(cover.tap_groups) * cover.chunks / n_tiles
+    gradient_rows = tile.k * ceil_div(geometry.group_out_channels * itemsize, ROW_BYTES) / m_tiles
+    elements = input_rows * geometry.group_in_channels / cover.chunks + tile.k * geometry.group_out_channels / m_tiles
+    loaded_bytes = loaded(cost, elements * itemsize, geometry.group_in_channels * itemsize)
+    loads = cost(loaded_byte=loaded_bytes, loaded_row=input_rows + gradient_rows)
+    loads += cost(outside_row=input_rows * cover.im2col.outside_share)
+    k_tile = longest(mmas + cost(lone_k_tile=tile.rows * tile.columns <= 64 * 256 and tile.rows == 64), loads, cost(k_tile=1))
     if cluster > 2:  # such clusters crowd into a few GPCs, whose SMs share a path to L2
         k_tile = longest(k_tile, cost(crowded_byte=loaded_bytes))
-    ending = cost(staged_column=tile.columns, stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
+    ending = cost(staged_column=tile.columns, wave=1, stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
     waves = ceil_div(cover.tiles * splits, gpu.sm_count)
     l2 = cost(l2_byte=loaded_bytes) * (cover.tiles * cover.k_tiles / gpu.sm_count)
     memory = cost(memory=cost.streaming(problem.moved_bytes))
@@ -123,30 +138,32 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     geometry, tile, im2col = problem.geometry, cover.tile, cover.im2col
     splits, whole = partials * cluster, partials == 1 and problem.splits is None
     # A halo's padding points overhang the output. If no reduction follows, the repair falls to this kernel.
-    repair_type, repair = repair_of(problem, overhangs=whole and tile.halo)
+    repair_type, repair = repair_of(problem, overhangs=whole and tile.halo > 0)
     if problem.dtype.itemsize == 4:
         operation = _TF32_HEADER.WgradTf32(len(im2col.axes), TILE_M=tile.columns, TILE_N=tile.rows, CLUSTER=cluster)
     else:
         operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
     useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
-    stages = min((gpu.shared_bytes - _STAGES_AT) // cover.stage_bytes, useful_stages)
+    room, itemsize = gpu.shared_bytes, problem.dtype.itemsize
+    stages, chunk = min((room - _STAGES_AT) // cover.stage_bytes, useful_stages), tile.chunk(problem)
+    gradient = im2col.of_result().maps(problem, OUTPUT, tile.k, geometry.group_out_channels, ROW_BYTES // itemsize)
+    source = im2col.maps(problem, INPUT, cover.box_points, geometry.group_in_channels, chunk)
     params = Fields(
-        output_grad=im2col.of_result().source(problem, OUTPUT, tile.k),
-        input=im2col.source(problem, INPUT, cover.box_points),
+        zip(("output_grad", "last_output_grad", "input", "last_input"), (*gradient, *source), strict=True),
         k_splits=k_splits_of(cover.k_tiles, splits),
-        leading_bytes=(im2col.axes[0].walk.dilation if tile.halo else cover.box_points) * ROW_BYTES,
+        leading_bytes=(im2col.axes[0].walk.dilation if tile.halo else cover.box_points) * chunk * itemsize,
         stages=Fields(offset=_STAGES_AT, stage_bytes=cover.stage_bytes, stages=stages),
     )
     params.update(workspace=Pointer(None) if whole else WORKSPACE, weight_grad=WEIGHT, repair=repair)
     params.update(in_channels=geometry.group_in_channels, out_channels=geometry.group_out_channels)
     params.update(taps=geometry.window.taps, tap_groups=cover.tap_groups, chunks=cover.chunks)
     params.update(input_boxes=len(cover.tap_groups) * cover.chunks, points=im2col.grid, grid=cover.grid)
-    stages_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * tile.halo
-    shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), gpu.shared_bytes)
+    stages_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * bool(tile.halo)
+    shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), room)
     kernel = Kernel("conv_weight_grad_wgmma", operation, waits_itself=True, cluster=cluster)
     launch = Launch(kernel, (cover.tiles * splits,), operation.THREADS, params, shared_bytes)
     plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _cost(problem, gpu, cover, splits, cluster))
-    return plan if whole else with_split_k(problem, gpu, plan, partials, overhangs=tile.halo)
+    return plan if whole else with_split_k(problem, gpu, plan, partials, overhangs=tile.halo > 0)
 
 
 def _ways_to_split(problem: Problem, gpu: DeviceProperties, cover: Cover) -> Iterator[Plan]:
@@ -157,7 +174,7 @@ def _ways_to_split(problem: Problem, gpu: DeviceProperties, cover: Cover) -> Ite
     if two > 2.2 * one:
         yield _plan(problem, gpu, cover, "-twice", partials=two)
     for cluster in CLUSTERS if problem.splits is None else ():
-        if cluster <= cover.k_tiles and cover.tiles * cluster <= usable_sms(gpu, cluster):
+        if cluster * 8 <= (cover.tile.halo or 64) and cluster <= cover.k_tiles and cover.tiles * cluster <= usable_sms(gpu, cluster):
             yield _plan(problem, gpu, cover, f"-split{cluster}", partials=1, cluster=cluster)
 
 
@@ -169,5 +186,5 @@ def plans(problem: Problem, gpu: DeviceProperties) -> Iterator[Plan]:
         if halo and (im2col.axes[0].walk.kernel == 1 or im2col.axes[0].walk.source_step > 1):
             continue
         for tile in _TILES[problem.dtype.itemsize]:
-            if tile.halo == halo and (cover := _cover(problem, gpu, im2col, tile)):
+            if bool(tile.halo) == halo and (cover := _cover(problem, gpu, im2col, tile)):
                 yield from _ways_to_split(problem, gpu, cover)

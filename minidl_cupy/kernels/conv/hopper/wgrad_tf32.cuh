@@ -15,7 +15,7 @@ template <int RANK, int TILE_M, int TILE_N, int CLUSTER> struct WgradTf32 {
   static constexpr int THREADS = 3 * WARPGROUP, MIN_BLOCKS = 1, PRODUCER_WARP = 8, TRANSPOSERS = 2;
   static constexpr int WARPGROUP_M = TILE_M / 2, M_FRAGMENTS = WARPGROUP_M / WGMMA_M, PITCH = WARPGROUP_M + 4;
   static constexpr int STAGING_BYTES = 2 * TILE_N * PITCH * sizeof(float);
-  using Block = WgradBlock<float, RANK, TILE_N / 32, TILE_M / 32, 32, CLUSTER, NoRepair>;
+  using Block = WgradBlock<float, RANK, TILE_N / 32, TILE_M / 32, 32, 0, CLUSTER, NoRepair>;
   using Params = typename Block::Params;
 
   static DEVICE u32 transposed_barrier(const TmaPipeline& pipeline) {

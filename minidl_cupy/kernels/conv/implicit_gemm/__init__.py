@@ -6,6 +6,7 @@ from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
 from minidl_cupy.kernels.conv.fold import folded
+from minidl_cupy.kernels.conv.implicit_gemm.halo import by_rows
 from minidl_cupy.kernels.conv.implicit_gemm.taps import tap_table
 from minidl_cupy.kernels.conv.implicit_gemm.tiles import (
     best_split,
@@ -15,6 +16,7 @@ from minidl_cupy.kernels.conv.implicit_gemm.tiles import (
     split_counts,
     vectors_of,
 )
+from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import by_tma
 from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
@@ -62,16 +64,17 @@ def _interleaved(
     choices = [[1], split_counts(problem, gpu, mma, walk, tiles)] if may_split and takes_wide_layers(gpu) else [[1]]
     costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts) for counts in choices)
     variant = mma, problem.conv_pass == "input_grad", len(walk.axes), vectors_of(problem, walk)[1]
-    k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TILE_K), problem.shape_of(problem.result)
+    k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TAPS * mma.TILE_K), problem.shape_of(problem.result)
     for splits, cost in costs.items():
         own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain result's kernel
         blocks = block_count(gpu, mma, tiles * splits, phases)
         params = Fields(shared, workspace=Pointer(None), epilogue=own.params, table=table, tiles_of_a_split=tiles)
         params.update(k_splits=k_splits_of(k_tiles, splits), phases=rotating_phases(tiles * splits, blocks, phases))
-        params.update(scheduler=Fields(work_tiles=tiles * splits, blocks=blocks))
+        params.update(scheduler=Fields(work_tiles=tiles * splits, blocks=blocks), dilation=walk.axes[-1].dilation)
         if splits > 1:
             params.update(workspace=WORKSPACE, epilogue=Fields(own.params, output=Pointer(None)))
         launch = _launch(problem, _INTERLEAVED.InterleavedFpropDgrad(*variant, own.type), blocks, params)
+        launch = by_tma(problem, walk, mma, launch) if mma.TMA else launch
         plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * phases)
         yield through_epilogue(plan, gpu, epilogue, problem.dtype, problem.size_of(problem.result), shape[-1], splits)
 
@@ -103,18 +106,19 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
     params.update(grid=Fields(n_tiles=n_tiles, m_tiles=m_tiles, batches=geometry.groups))
     params.update(scheduler=Fields(work_tiles=tiles * splits, blocks=blocks))
     launch = Launch(Kernel("conv_weight_grad_gemm", operation), (blocks,), mma.THREADS, params, shared_bytes)
-    plan = Plan(name, (launch,), cost)
+    plan = Plan(name, (by_tma(problem, walk, mma, launch) if mma.TMA else launch,), cost)
     return plan if whole else with_split_k(problem, gpu, plan, splits)
 
 
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     problem, epilogue = folded(problem, epilogue)
-    walk, table = walk_of(problem), None
+    walk, tables = walk_of(problem), {}
     for name, mma in block_mmas(problem, gpu, walk):
         if problem.conv_pass == "weight_grad":
             yield _wgrad(problem, gpu, name, mma, walk)
         elif mma.INTERLEAVED:
-            table = table or tap_table(walk)
-            yield from _interleaved(problem, gpu, epilogue, name, mma, walk, table)
+            if mma.TAPS not in tables:
+                tables[mma.TAPS] = tap_table(by_rows(walk) if mma.TAPS > 1 else walk, mma.TAPS)
+            yield from _interleaved(problem, gpu, epilogue, name, mma, walk, tables[mma.TAPS])
         else:
             yield _plain(problem, gpu, epilogue, name, mma, walk)

@@ -3,10 +3,10 @@
 //   GEMM view   As in fprop_dgrad.cuh.
 //   Tile        An MmaSync's. Work tiles run over phases, N tiles, groups, M tiles and splits of K, in that order, so those
 //               that read the same pixels run together. A dead phase has no K tiles and stores zeros.
-//   Pipeline    matmul's interleaved loop, with an Im2colLoader for A.
-//   Bound by    the tensor cores on wide layers, and by L2 on narrow ones, since each tap loads again.
+//   Pipeline    matmul's interleaved loop, with an Im2colLoader for A. If the BlockMma has several TAPS, they share it.
+//   Bound by    the tensor cores on wide layers, and by L2 on narrow ones, where each tap loads again.
 #pragma once
-#include <kernels/conv/implicit_gemm/vector_loaders.cuh>
+#include <kernels/conv/implicit_gemm/halo.cuh>
 #include <kernels/matmul/warp_stores.cuh>
 
 namespace conv::implicit_gemm {
@@ -15,6 +15,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
+  static constexpr bool HAS_HALO = BlockMma::TAPS > 1, HAS_PHASES = DGRAD && !HAS_HALO, GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
 
   struct Params {
     const T *source, *filter;
@@ -24,6 +25,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
     FastDivmod n_tiles, groups, tiles_of_a_split;
     KSplits k_splits;  // of the longest phase, in K tiles
     PersistentScheduler scheduler;
+    int dilation;  // along a row, if its taps share a box
     Epilogue epilogue;
     TapTable<RANK> table;
   };
@@ -31,7 +33,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
 
   static DEVICE WorkTile locate(const Params& p, int number) {
     WorkTile tile;
-    tile.split = number, number = p.tiles_of_a_split.divmod(tile.split), tile.phase = DGRAD ? p.phases.divmod(number) : 0;
+    tile.split = number, number = p.tiles_of_a_split.divmod(tile.split), tile.phase = HAS_PHASES ? p.phases.divmod(number) : 0;
     tile.first_n = p.n_tiles.divmod(number) * TILE_N, tile.group = p.groups.divmod(number), tile.first_m = number * TILE_M;
     const PhaseTaps& phase = p.table.phases[tile.phase];
     const KRange range = p.k_splits.range(tile.split);
@@ -47,33 +49,39 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
       const int pitch = p.groups.value * p.result_channels, first_row = tile.split * p.points + tile.first_m;
       return matmul::store_partial_tile<RESULT_VECTOR>(mma, scratch, p.workspace, pitch, first_row, first_channel, p.points - tile.first_m, columns);
     }
-    const auto pixel_of = [&](int m) {
-      const int point = tile.first_m + m;
-      return point >= p.points ? -1 : DGRAD ? result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, point) : point;
-    };
+    const matmul::AdjacentRows points{tile.first_m, p.points - tile.first_m};
+    const auto pixel_of = [&](int m) { return points(m) < 0 ? -1 : result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, points(m)); };
     const int slot = tile.first_m / TILE_M * p.phases.count.value + tile.phase;
-    matmul::store_by_warps<T, RESULT_VECTOR>(p.epilogue, mma, scratch, pixel_of, first_channel, columns, slot);
+    const auto store = [&](auto rows) { matmul::store_by_warps<T, RESULT_VECTOR>(p.epilogue, mma, scratch, rows, first_channel, columns, slot); };
+    if constexpr (HAS_PHASES) store(pixel_of);
+    else store(points);
   }
 
-  static DEVICE auto filter_loader(const Params& p) {
-    if constexpr (DGRAD) return DgradFilterLoader<BlockMma, RANK>(p.table, p.result_channels, p.filter_taps);
+  template <class Pixels> static DEVICE auto filter_loader(const Params& p, const Pixels& pixels) {
+    if constexpr (DGRAD) return Choose<HAS_HALO, DgradTapsLoader<BlockMma, RANK>, DgradFilterLoader<BlockMma, RANK>>(p.table, p.result_channels, p.filter_taps);
+    else if constexpr (HAS_HALO) return FpropTapsLoader<BlockMma, Pixels>(pixels, p.filter_taps);
     else return matmul::DenseLoader<BlockMma, TILE_N, false>(p.filter_taps * p.table.channels.value);
   }
 
   static DEVICE void run(const Params& p) {
-    const int channels = p.table.channels.value;
-    Im2colLoader<BlockMma, RANK> a(p.table, p.groups.value * channels);
-    auto b = filter_loader(p);
+    const int channels = p.table.channels.value, reach = BlockMma::TAPS / 2 * p.dilation;
+    Im2colLoader<BlockMma, RANK, SharedStorage::A_ROWS> a(p.table, p.groups.value * channels);
+    auto b = filter_loader(p, a);
     const auto aim = [&](const WorkTile& tile) {
       const PhaseTaps& phase = p.table.phases[tile.phase];
-      a.aim(p.source + tile.group * channels, phase, {tile.first_m, p.points, tile.k_begin, tile.k_end});
+      const int end = HAS_HALO ? min(tile.first_m + TILE_M + reach, p.points) : p.points;
+      a.aim(p.source + tile.group * channels, phase, {tile.first_m - reach, end, tile.k_begin, tile.k_end});
       const T* const filter = p.filter + tile.group * p.result_channels * p.filter_taps * channels;
       const Window window{tile.first_n, p.result_channels, tile.k_begin, tile.k_end};
       if constexpr (DGRAD) b.aim(filter, phase, window);
       else b.aim(filter, window);
     };
-    matmul::interleaved_loop<BlockMma>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim,
-                                       [&](const WorkTile& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); });
+    const auto store = [&](const WorkTile& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); };
+    const auto loop = [&](auto... reader) {
+      matmul::interleaved_loop<BlockMma, HAS_PHASES>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim, store, reader...);
+    };
+    if constexpr (HAS_HALO) loop(HaloReader<BlockMma, typename decltype(b)::Tile, DGRAD>(p.table.axes[RANK - 1].points, p.dilation));
+    else loop();
   }
 };
 }  // namespace conv::implicit_gemm

@@ -61,7 +61,7 @@ template <int RANK, class Position> DEVICE int result_pixel(const WalkAxis (&axe
 // A row for each point of the phase, a column for each (tap, channel). Padding lies outside.
 template <class T, int RANK> struct Im2colMatrix {
   struct Row { u32 pixel, position[RANK]; };
-  struct Column { u32 pixel, tap[RANK], position[RANK], channel; };
+  struct Column { u32 pixel, position[RANK], channel; };
   const T* data;  // at the group's first channel
   u32 pitch;      // of a pixel
   const FastDivmod& channels;
@@ -83,7 +83,7 @@ template <class T, int RANK> struct Im2colMatrix {
     column.channel = channels.divmod(index);
     u32 pixels = 1;
     UNROLLED for (int a = RANK - 1; a >= 0; --a) {
-      column.tap[a] = a ? phase.taps[a].divmod(index) : index, column.position[a] = column.tap[a] * axes[a].tap_distance;
+      column.position[a] = u32(a ? phase.taps[a].divmod(index) : index) * axes[a].tap_distance;
       column.pixel += column.position[a] * pixels, pixels *= axes[a].source_size;
     }
     return column;

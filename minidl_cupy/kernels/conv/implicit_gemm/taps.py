@@ -31,8 +31,8 @@ def _reach(axis: WalkAxis) -> Fields:
     return Fields(first=first, step=-axis.result_step, length=length, dilation=axis.dilation)
 
 
-def tap_table(walk: Walk) -> Fields:
-    """A `TapTable`."""
+def tap_table(walk: Walk, row_taps: int = 1) -> Fields:
+    """A `TapTable`. Each of the walk's taps stands for `row_taps` of the filter's."""
     by_axis = [[axis.phase(position) for position in range(axis.phases)] for axis in walk.axes]
     taps: list[_Tap] = []
     filter_taps, phases = [], []
@@ -44,7 +44,7 @@ def tap_table(walk: Walk) -> Fields:
                 pixel, filter_tap = pixel * axis.source_size + position, filter_tap * axis.kernel + tap
                 bits = bits << axis.kernel | 1 << tap
             taps.append(_Tap(pixel, bits))
-            filter_taps.append(filter_tap)
+            filter_taps.append(filter_tap * row_taps)
         phases.append(Fields(first=first, last=len(taps), first_position=[each.first_position for each in phase]))
         taps.append(_Tap(0, _LOADERS.PAST_THE_END))
         filter_taps.append(-1)

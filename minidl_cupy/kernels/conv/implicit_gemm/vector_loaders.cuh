@@ -45,8 +45,8 @@ template <int RANK> struct TapTable {
 };
 
 // A row for each point, and K along (tap, channel).
-template <class BlockMma, int RANK> struct Im2colLoader : VectorCopies<BlockMma, BlockMma::TILE_M, false> {
-  using Copies = VectorCopies<BlockMma, BlockMma::TILE_M, false>;
+template <class BlockMma, int RANK, int ROWS> struct Im2colLoader : VectorCopies<BlockMma, ROWS, false> {
+  using Copies = VectorCopies<BlockMma, ROWS, false>;
   using T = typename BlockMma::T;
   struct Row { int pixel; u32 padding; };
 
@@ -54,6 +54,7 @@ template <class BlockMma, int RANK> struct Im2colLoader : VectorCopies<BlockMma,
   const int pitch_bytes;
   const T* data;
   int k, first_tap, last_tap;
+  typename TapTable<RANK>::Place place;
   Row rows[Copies::OWN_ROWS];
   const char* in_pixel_0;
   u32 tap_bits;
@@ -77,14 +78,14 @@ template <class BlockMma, int RANK> struct Im2colLoader : VectorCopies<BlockMma,
     const int sharer = threadIdx.x % SHARERS, point = window.mn_begin + Copies::first_row() + sharer * Copies::ROW_STEP;
     UNROLLED for (int first = 0; first < Copies::OWN_ROWS; first += SHARERS) {
       Row own = row_of(point + first * Copies::ROW_STEP);
-      if (point + first * Copies::ROW_STEP >= window.mn_end) own.padding = ~0u;
+      if (u32(point + first * Copies::ROW_STEP) >= u32(window.mn_end)) own.padding = ~0u;
       UNROLLED for (int r = 0; r < SHARERS && first + r < Copies::OWN_ROWS; ++r) rows[first + r] = shuffle(own, lane_index() - sharer + r);
     }
     data = source, first_tap = phase.first, last_tap = phase.last;
     seek(window.k_begin + Copies::first_column());
   }
   DEVICE void seek(int index) {
-    const auto place = table.place_of(k = index, first_tap, last_tap);
+    place = table.place_of(k = index, first_tap, last_tap);
     const Tap tap = table.taps[place.tap];
     in_pixel_0 = stepped(stepped(data, place.channel, sizeof(T)), tap.pixel, pitch_bytes), tap_bits = tap.bits;
   }
@@ -117,8 +118,8 @@ template <class BlockMma, int RANK> struct DgradFilterLoader : VectorCopies<Bloc
     }
   }
   DEVICE void advance() { seek(k + Copies::TILE_K); }
-  DEVICE Source source(int r, int c) const {
-    return {stepped(data, rows[r], pitch_bytes) + c * Copies::ACROSS * 16, rows[r] >= 0 && c * Copies::COLUMN_STEP < mn_left};
+  DEVICE Source source(int r, int c, int later_taps = 0) const {
+    return {stepped(data, rows[r] + later_taps, pitch_bytes) + c * Copies::ACROSS * 16, rows[r] >= 0 && c * Copies::COLUMN_STEP < mn_left};
   }
 };
 

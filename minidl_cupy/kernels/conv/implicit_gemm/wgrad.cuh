@@ -16,6 +16,7 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
+  static constexpr bool GATHERS_STATISTICS = false;
 
   struct Params {
     const T *input, *output_grad;
@@ -33,16 +34,15 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
   static DEVICE WorkTile locate(const Params& p, int number) {
     const TileGrid::WorkTile tile = p.grid.template locate<TILE_M, TILE_N>(number);
     const int k_begin = min(i64(tile.split) * p.pixels_per_split, i64(p.pixels)), k = min(p.pixels_per_split, p.pixels - k_begin);
-    return {tile, k_begin, k_begin + k, int(ceil_div(u32(k), BlockMma::K_BYTES / sizeof(T)))};
+    return {tile, k_begin, k_begin + k, int(ceil_div(u32(max(k, 1)), BlockMma::K_BYTES / sizeof(T)))};
   }
   static DEVICE int columns_of(const Params& p) { return p.order.taps * p.in_channels.value; }
 
   static DEVICE void finish(const Params& p, const WorkTile& tile, BlockMma& mma, char* scratch) {
     const int rows = p.out_channels - tile.first_m, first_row = tile.batch * p.out_channels + tile.first_m, columns = columns_of(p);
     if (!p.workspace) {
-      const auto row_of = [&](int m) { return m < rows ? first_row + m : -1; };
       const StoreEpilogue<T> epilogue{p.weight_grad, nullptr, columns};
-      return matmul::store_result_tile<INPUT_VECTOR>(epilogue, mma, scratch, row_of, tile.first_n, columns - tile.first_n, 0);
+      return matmul::store_result_tile<INPUT_VECTOR>(epilogue, mma, scratch, matmul::AdjacentRows{first_row, rows}, tile.first_n, columns - tile.first_n, 0);
     }
     Compute<T>* const partial = p.workspace + i64(tile.split) * p.grid.batches.value * p.out_channels * columns;
     if constexpr (same_type<Order, ChannelsLast>) {

@@ -51,6 +51,7 @@ class Workload(NamedTuple):
     once: Cost  # for each block
     staging_bytes: int  # of shared memory, which take the stages' place at the end
     stationary_bytes: int = 0  # follow the stages
+    together: int = 1  # blocks on an SM
 
     @property
     def uses_tma(self) -> bool:
@@ -97,7 +98,7 @@ class Schedule(NamedTuple):
         params.update(warps_n=channels.warps_n, bundle_warp_tiles=channels.bundle_warp_tiles)
         shared_bytes = self.stages_end + work.stationary_bytes
         launch = Launch(kernel, (channels.n_tiles, self.blocks), work.threads, params, shared_bytes)
-        shares, tile = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}", map(str, self.tile[::-1])
+        shares, tile = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}" + "-pair" * (work.together > 1), map(str, self.tile[::-1])
         return Plan(f"narrow:{warp_tile}-{shares}-{'x'.join(tile)}", (launch,), self.cost)
 
 
@@ -152,7 +153,7 @@ class _Judge:
 
     def round(self, work: Workload, width: Any) -> Cost:
         """In which every warp takes one stack."""
-        cost, stack, warps = self.cost, work.stack, work.channel_warps * work.point_warps
+        cost, stack, warps = self.cost, work.stack, work.channel_warps * work.point_warps * work.together
         issuing = ceil_div(warps, SCHEDULERS) * longest(cost(mma=stack.mmas), cost(instruction=stack.instructions))
         conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
         shared = cost(wavefront=warps * (stack.box_wavefronts * conflicts + stack.other_wavefronts))
@@ -160,10 +161,10 @@ class _Judge:
 
     def cp_async_tile(self, work: Workload, tile: Tile, multiplying: Cost) -> Cost:
         """All warps start their loads, multiply and store in step, so little of that overlaps."""
-        total = self.copies(multiplying=multiplying, barrier=1)
+        total = self.copies(multiplying=multiplying, **{"barrier" if work.together == 1 else "paired_barrier": 1})
         for operand in work.operands:
             runs, rows = operand.runs(tile, work.threads)
-            turns = ceil_div(runs, SCHEDULERS * WARP)
+            turns = ceil_div(runs * work.together, SCHEDULERS * WARP)
             total += self.copies(run=turns, vector=turns * rows)
         return total
 
@@ -182,9 +183,10 @@ class _Judge:
             compute = block_tiles * self.cp_async_tile(work, tile, multiplying)
             waits = ceil_div(block_tiles, np.maximum(stages - 1, 1))
             stage_lives = self.copies(latency=waits, memory=memory * (waits / block_tiles))
-            compute += self.copies(lone_stage=stage_lives * ((stages == 1) * (block_tiles - 1) / block_tiles))
-        traffic = block_tiles * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
-        waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count), cost(last_tile=multiplying)
+            exposed = stage_lives * ((stages == 1) * (block_tiles - 1) / block_tiles)
+            compute += self.copies(lone_stage=exposed) if work.together == 1 else self.copies(paired_stage=exposed)
+        traffic = (block_tiles * work.together) * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
+        waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count * work.together), cost(last_tile=multiplying)
         compute, memory = compute + cost(first_load=load), memory + tail + load / 2
         overlapped = longest(waves * compute, waves * traffic + tail, waves * stage_lives, memory)
         return overlapped + waves * work.once + (cost(wgrad_launch=1) if self.is_wgrad else cost(launch=1))
@@ -201,21 +203,21 @@ class _Judge:
         traffic = self.cost(stored_byte=work.channel_warps * work.stack.stored_bytes)
         for operand in work.operands:
             traffic += _STACK_COLUMNS * rows * math.prod(operand.reach.step) * self.pixel(operand)
-        compute = ceil_div(block_stacks, work.point_warps) * self.round(work, _STACK_COLUMNS)
+        compute = ceil_div(block_stacks, work.point_warps * work.together) * self.round(work, _STACK_COLUMNS)
         return self.total_cycles(longest(compute, block_stacks * traffic, self.memory(work)) + work.once, blocks)
 
     def best_tile(self, work: Workload) -> tuple[float, Workload, list[int]] | None:
         """Its cycles, and the tile followed by `launch`'s other arguments. None if no tile fits."""
-        room, splits = self.gpu.shared_bytes - _STAGES_AT - work.stationary_bytes, self.problem.splits
+        room, splits = self.gpu.room_of(work.together) - _STAGES_AT - work.stationary_bytes, self.problem.splits
         if work.staging_bytes > room or any(item.pixel_bytes > MAX_BOX * item.dtype.itemsize for item in work.operands):
             return None
         tile = _tile_shapes(work.walk.points, work.stack.rows)
         tiles: Any = math.prod(map(ceil_div, work.walk.points, tile))
-        block_tiles: Any = ceil_div(tiles, splits or max(self.gpu.sm_count // work.channels.n_tiles, 1))
+        block_tiles: Any = ceil_div(tiles, splits or max(self.gpu.sm_count * work.together // work.channels.n_tiles, 1))
         blocks: Any = np.full_like(tiles, splits) if splits else ceil_div(tiles, block_tiles)
         one_stage = stage_bytes(work.operands, tile)
         in_flight = _WGRAD_BYTES_IN_FLIGHT if self.is_wgrad else _BYTES_IN_FLIGHT
-        wanted = ceil_div(work.point_warps, work.stacks_in(tile)) + ceil_div(in_flight, one_stage)
+        wanted = ceil_div(work.point_warps, work.stacks_in(tile)) + ceil_div(in_flight // work.together, one_stage)
         most_stages = PIPELINE.MAX_STAGES if work.uses_tma else PIPELINE.MAX_CP_ASYNC_STAGES
         stages = np.minimum(np.min([wanted, block_tiles, room // one_stage], 0), most_stages)
         fits = stages >= np.minimum(block_tiles, 2 if work.uses_tma else 1)
@@ -231,8 +233,10 @@ class _Judge:
 
 def best_schedules(problem: Problem, gpu: DeviceProperties, workloads: Iterable[Workload]) -> Iterable[Schedule]:
     """Looks for tiles only for the workloads that promise most, since that is the slow part of planning."""
-    judge = _Judge(problem, gpu)
-    fitting = filter(None, map(judge.best_tile, sorted(workloads, key=judge.rough_cycles)))
-    judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0])
-    for _, work, (*tile, block_tiles, blocks, stages) in judged[:_OFFERED]:
-        yield Schedule(work, tile, stages, blocks, judge.launch(work, tile, block_tiles, blocks, stages))
+    judge, workloads = _Judge(problem, gpu), list(workloads)
+    pairs = [work._replace(together=2) for work in workloads if 2 * work.threads <= work.max_threads and not work.uses_tma]
+    for some in (workloads, pairs):
+        fitting = filter(None, map(judge.best_tile, sorted(some, key=judge.rough_cycles)))
+        judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0])
+        for _, work, (*tile, block_tiles, blocks, stages) in judged[:_OFFERED]:
+            yield Schedule(work, tile, stages, blocks, judge.launch(work, tile, block_tiles, blocks, stages))

@@ -3,7 +3,7 @@
 #include <kernels/matmul/mma_sync.cuh>
 
 template <int VECTOR, bool CP_ASYNC> struct LoaderProbe {
-  using Mma = matmul::MmaSync<bfloat16, 64, 64, 2, 2, ROW_BYTES, 3, CP_ASYNC, false>;
+  using Mma = matmul::MmaSync<bfloat16, 64, 64, 2, 2, ROW_BYTES, 1, 3, CP_ASYNC, false>;
   using Im2col = conv::implicit_gemm::Im2colMatrix<bfloat16, 2>;
   using Filter = conv::implicit_gemm::DgradFilterMatrix<bfloat16, 2>;
   static constexpr int THREADS = Mma::THREADS, MIN_BLOCKS = 1, BYTES = 2 * 64 * ROW_BYTES;

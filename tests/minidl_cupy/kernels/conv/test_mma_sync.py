@@ -31,11 +31,12 @@ def runnable(device, dtype, plans):
     """Skips where the card cannot stand in for the one that was planned for."""
     gpu = device.properties
     for launch in (plan.launches[0] for plan in plans):
-        is_async = re.search(r"MmaSync<[^>]*true, \w+>", launch.kernel.operation.name)
+        mma = launch.kernel.operation["BlockMma"]
         if (
             launch.shared_bytes > gpu.shared_bytes
             or not has_tensor_cores(gpu, dtype)
-            or (is_async and not gpu.has.cp_async)
+            or (mma.CP_ASYNC and not gpu.has.cp_async)
+            or (mma.TMA and not gpu.has.tma)
         ):
             pytest.skip("this card cannot run the other one's plans")
     device.prepare(launch.kernel for plan in plans for launch in plan.launches)

@@ -13,7 +13,7 @@ from minidl.core.geometry import Axis
 from minidl_cupy.benchmark.table import table_layers
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
-from minidl_cupy.kernels.conv.hopper.im2col import im2col_axis
+from minidl_cupy.kernels.conv.im2col import im2col_axis
 from minidl_cupy.kernels.conv.walk import forward_walk, input_grad_walk
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT
 from minidl_cupy.tuning.problem import PASSES, Problem

@@ -1,16 +1,16 @@
 // TMA's im2col mode walks a batch of images as one long row of points, and a load brings a box: one chunk (128 bytes)
 // of the channels, for each of so many points in a row.
 #pragma once
-#include <kernels/matmul/wgmma.cuh>
+#include <kernels/kit/tiles.cuh>
 
-namespace conv::hopper {
+namespace conv {
 
-constexpr int MAX_TAPS = 64, MAX_PHASES = 64;
+constexpr int IM2COL_TAPS = 64, IM2COL_PHASES = 64;
 
 // Along each axis, innermost first, point j is position first + j * step.
 template <int RANK> struct Im2colSource {
   TensorMap map;
-  int first[RANK], step[RANK], box_bytes;
+  int first[RANK], step[RANK], box_points;
 };
 
 // An axis whose taps share a box has a few more points than the result has positions. Their results are dropped.
@@ -23,4 +23,4 @@ template <int RANK> struct PointGrid {
     at[RANK + 1] = point;
   }
 };
-}  // namespace conv::hopper
+}  // namespace conv

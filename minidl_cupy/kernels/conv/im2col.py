@@ -6,13 +6,13 @@ from typing import NamedTuple
 from minidl.core.spec import Shape
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Fields, Pointer, TensorMap, ceil_div
+from minidl_cupy.device.kernel import Fields, Pointer, TensorMap, box_lengths, ceil_div
 from minidl_cupy.kernels.conv.walk import AxisPhase, WalkAxis, walk_of
 from minidl_cupy.tuning.cost import Cost, CostModel
 from minidl_cupy.tuning.plan import MAX_COUNT
-from minidl_cupy.tuning.problem import Problem
+from minidl_cupy.tuning.problem import WEIGHT, Problem
 
-IM2COL = header("kernels/conv/hopper/im2col.cuh")
+IM2COL = header("kernels/conv/im2col.cuh")
 ROW_BYTES: int = IM2COL.ROW_BYTES
 MAX_BOX_POINTS = 1024
 CLUSTERS = (2, 4, 8)
@@ -22,6 +22,7 @@ _CORNER_LIMITS = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}
 _MAX_STEP = 8
 
 Corners = tuple[Shape, Shape]  # the lower and the upper
+Map = TensorMap | bytes  # one for an empty box is left blank
 
 
 class Im2colAxis(NamedTuple):
@@ -37,6 +38,17 @@ class Im2colAxis(NamedTuple):
     def place(self, position: int) -> tuple[int, int]:
         """For the tap through which point 0 reads `position`: where in its box it starts, and the box's offset."""
         return divmod(position - self.first, self.step) if self.shared else (0, position - self.first)
+
+    @property
+    def inside_share(self) -> float:
+        """Of the points that its boxes load, those that are not padding."""
+        starts = {self.first + self.place(position)[1] for phase in self.phases for _, position in phase.taps}
+
+        def below(limit: int, start: int) -> int:
+            return min(max(ceil_div(limit - start, self.step), 0), self.points)
+
+        inside = sum(below(self.walk.source_size, start) - below(0, start) for start in starts)
+        return inside / (len(starts) * self.points) if starts else 1
 
 
 def im2col_axis(walk: WalkAxis, shared: bool) -> Im2colAxis:
@@ -68,6 +80,11 @@ class Im2col(NamedTuple):
     @property
     def points(self) -> int:
         return self.batch * math.prod(axis.points for axis in self.axes)
+
+    @property
+    def outside_share(self) -> float:
+        """Of the rows of its boxes, those that are padding. TMA is slow to write their zeros."""
+        return 1 - math.prod(axis.inside_share for axis in self.axes)
 
     @property
     def grid(self) -> Fields:
@@ -104,26 +121,44 @@ class Im2col(NamedTuple):
             and self.points <= MAX_COUNT
         )
 
-    def source(self, problem: Problem, buffer: Pointer, points: int) -> Fields:
-        """An `Im2colSource`, for boxes of so many points."""
-        steps, box = tuple(axis.step for axis in self.axes), (ROW_BYTES // problem.dtype.itemsize, points)
-        tensor_map = dense_map(problem, buffer, problem.shape_of(buffer), box, self.corners, steps)
-        return Fields(map=tensor_map, first=self.corners[0], step=steps, box_bytes=points * ROW_BYTES)
+    def maps(self, problem: Problem, buffer: Pointer, points: int, channels: int, chunk: int) -> tuple[Fields, Map]:
+        """An `Im2colSource` for the whole chunks of so many channels, and the map for the rest of them."""
+        steps, pitch = tuple(axis.step for axis in self.axes), chunk * problem.dtype.itemsize
+        whole, last = (
+            dense_map(problem, buffer, problem.shape_of(buffer), (width, points), self.corners, steps, pitch)
+            for width in box_lengths(channels, chunk)
+        )
+        return Fields(map=whole, first=self.corners[0], step=steps, box_points=points), last
 
 
 def dense_map(
-    problem: Problem, buffer: Pointer, shape: Shape, box: Shape, corners: Corners | None = None, steps: Shape = (1, 1)
-) -> TensorMap:
-    """`steps` are those of the axes between the first and the last."""
+    problem: Problem,
+    buffer: Pointer,
+    shape: Shape,
+    box: Shape,
+    corners: Corners | None = None,
+    steps: Shape = (1, 1),
+    pitch: int = ROW_BYTES,
+) -> Map:
+    """`steps` are those of the axes between the first and the last. The box's rows land `pitch` bytes apart."""
     sizes, dtype = shape[::-1], problem.dtype
     strides = tuple(dtype.itemsize * math.prod(sizes[:axis]) for axis in range(1, len(sizes)))
-    return TensorMap(buffer, dtype, sizes, strides, box, (1, *steps, 1), ROW_BYTES, corners, dtype.itemsize == 4)
+    rounds = dtype.itemsize == 4
+    return TensorMap(buffer, dtype, sizes, strides, box, (1, *steps, 1), pitch, corners, rounds) if all(box) else b""
+
+
+def filter_map(problem: Problem, results: int, sources: int, pitch: int = ROW_BYTES) -> Map:
+    """For boxes of so many channels of the result and of the source, in one tap."""
+    geometry = problem.geometry
+    shape = (geometry.groups, geometry.group_out_channels, geometry.window.taps, geometry.group_in_channels)
+    box = (results, 1, sources, 1) if problem.conv_pass == "input_grad" else (sources, 1, results, 1)
+    return dense_map(problem, WEIGHT, shape, box, pitch=pitch)
 
 
 def im2col_of(problem: Problem, halo: int) -> Im2col | None:
     """None where TMA's limits, or the kernels' tables, rule it out."""
     walk, window = walk_of(problem), problem.geometry.window
-    if window.taps > IM2COL.MAX_TAPS or walk.phase_count > IM2COL.MAX_PHASES:
+    if window.taps > IM2COL.IM2COL_TAPS or walk.phase_count > IM2COL.IM2COL_PHASES:
         return None
     axes = tuple(im2col_axis(axis, index < halo) for index, axis in enumerate(walk.axes[::-1][: window.rank]))
     im2col = Im2col(axes, halo, problem.geometry.batch)

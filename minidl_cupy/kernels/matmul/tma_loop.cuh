@@ -1,0 +1,94 @@
+// mma.sync behind a TMA producer, for cards that have TMA but no wgmma. The warps that multiply then load nothing.
+//
+//   Tile        That of an MmaSync of eight warps. Blocks are persistent.
+//   Pipeline    TmaPipeline, with one producer warp. No warp waits for another.
+//   Operands    `Operands` has the tensor maps, and loads a work tile's K tiles. That is all that an implicit GEMM replaces.
+//   Epilogue    `Product` is the kernel for the interleaved loop, whose `locate` and `finish` serve here too.
+#pragma once
+#include <kernels/matmul/warp_stores.cuh>
+
+namespace matmul {
+
+template <class BlockMma> struct TmaStorage {
+  SharedStorage<BlockMma> stages;
+  char scratch[BlockMma::THREADS / WARP * WARP_SCRATCH_BYTES];
+  StageBarriers barriers[BlockMma::STAGES];
+};
+
+// TMA brings a transposed operand in panels of 128 bytes.
+template <class T, int EXTENT, int K> struct PanelledTile {
+  using Panel = SwizzledTile<T, K, ROW_BYTES / sizeof(T)>;
+  static constexpr bool TRANSPOSED = true;
+  static constexpr int PITCH = ROW_BYTES, PANELS = EXTENT / Panel::COLUMNS;
+
+  static DEVICE int offset(int k, int column) { return column / Panel::COLUMNS * Panel::BYTES + Panel::offset(k, column % Panel::COLUMNS); }
+  // Calls load(address, first column) for each.
+  template <class Load> static DEVICE void for_each_panel(u32 tile, Load load) {
+    UNROLLED for (int panel = 0; panel < PANELS; ++panel) load(tile + panel * Panel::BYTES, panel * Panel::COLUMNS);
+  }
+};
+template <class BlockMma, int EXTENT, bool TRANSPOSED>
+using TmaTile = Choose<TRANSPOSED, PanelledTile<typename BlockMma::T, EXTENT, BlockMma::TILE_K>, OperandTile<typename BlockMma::T, EXTENT, false, BlockMma::TILE_K>>;
+
+template <class BlockMma, class Product, class Operands> struct TmaLoop {
+  using SharedStorage = TmaStorage<BlockMma>;
+  using Stages = matmul::SharedStorage<BlockMma>;
+  static constexpr int CONSUMER_WARPS = 8, THREADS = BlockMma::THREADS + WARPGROUP, MIN_BLOCKS = 1, STEPS = BlockMma::K_BYTES / K_STEP_BYTES;
+  static_assert(BlockMma::THREADS == CONSUMER_WARPS * WARP && STEPS % 2 == 0);
+
+  struct Params {
+    Operands operands;
+    typename Product::Params product;
+  };
+
+  static DEVICE void run(const Params& p) {
+    const StageLayout layout{0, Stages::STAGE_BYTES, BlockMma::STAGES};
+    const u32 base = shared_base();
+    const int warp = warp_index();
+    TmaPipeline pipeline{layout, base, base + OFFSET_OF(SharedStorage, barriers)};
+    if (warp == CONSUMER_WARPS && elect_one()) p.operands.prefetch();
+    pipeline.template init<THREADS / WARP>(warp, CONSUMER_WARPS);
+    finish_prologue();
+    if (warp >= CONSUMER_WARPS) {
+      setmaxnreg_dec<40>();
+      if (warp == CONSUMER_WARPS) produce(p, pipeline);
+    } else {
+      setmaxnreg_inc<232>();
+      consume(p.product, pipeline);
+    }
+  }
+
+  // `Operands::load` calls next(start) for each K tile, and start(A's address, B's, barrier) then starts its loads.
+  static DEVICE void produce(const Params& p, TmaPipeline& pipeline) {
+    p.product.scheduler.for_each(blockIdx.x, [&](int number) {
+      p.operands.load(p.product, Product::locate(p.product, number), [&](auto start) {
+        pipeline.template produce<true>(Stages::STAGE_BYTES, [&](u32 stage, u32 barrier) { start(stage, stage + Stages::B_AT, barrier); });
+      });
+    });
+    pipeline.produce(0, [](u32, u32) {});  // the consumers wait one stage ahead
+  }
+
+  static DEVICE void consume(const typename Product::Params& p, TmaPipeline& pipeline) {
+    const typename BlockMma::template Reader<typename Operands::TileA, typename Operands::TileB> reader(Stages::B_AT);
+    const bool releases = opaque(lane_index()) == 0;
+    int reading = 0;
+    pipeline.consumer_wait();
+    p.scheduler.for_each(blockIdx.x, [&](int number) {
+      const auto tile = Product::locate(p, number);
+      BlockMma mma;
+      typename BlockMma::Fragments fragments[2];
+      reader.read(fragments[0], reading, 0);
+      if (int left = tile.k_tiles; !Operands::MAY_BE_EMPTY || left) NOT_UNROLLED do {
+        UNROLLED for (int step = 1; step < STEPS; ++step) reader.read(fragments[step % 2], reading, step), mma.multiply(fragments[1 - step % 2]);
+        __syncwarp();
+        if (releases) mbarrier_arrive(pipeline.empty_barrier());
+        pipeline.advance(), pipeline.consumer_wait();
+        reading = pipeline.stage ? reading + Stages::STAGE_BYTES : 0;
+        reader.read(fragments[0], reading, 0), mma.multiply(fragments[1]);
+      } while (--left);
+      if constexpr (Product::GATHERS_STATISTICS) named_barrier_sync(0, BlockMma::THREADS);  // the last tile's have left the scratch
+      Product::finish(p, tile, mma, reinterpret_cast<SharedStorage*>(shared_memory())->scratch);
+    });
+  }
+};
+}  // namespace matmul
