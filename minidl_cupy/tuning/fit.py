@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import minimize
 
 from minidl_cupy.tuning.cost import Cost, Feature, norm
 
@@ -14,7 +15,9 @@ Weights = dict[Feature, float]
 _LEVEL = 0.3  # how much an error counts that all of a problem's plans share, and so changes no choice
 _PRIOR = 0.1  # to scale a weight by e costs as much as an error of 10% in one plan
 _USUAL_ERROR = 0.05  # larger ones count less than their square
-_STEP, _MOST_ITERATIONS = 1e-5, 25
+_DOUBT = 0.02  # a plan whose estimate is longer by this share is taken to be chosen e times less often
+_REGRET = 0.3  # what a problem's expected regret counts, beside its errors
+_STEP, _MOST_ITERATIONS = 1e-5, 60
 
 
 def _form(item: Any) -> Any:
@@ -74,34 +77,45 @@ class Timings:
         chosen = np.lexsort((self.estimated(weights), np.repeat(self.starts, self.counts)))[self.starts]
         return self.measured[chosen] - np.minimum.reduceat(self.measured, self.starts)
 
+    def _slopes(self, weights: Weights) -> np.ndarray:
+        """Of `estimated`, by the logarithm of each weight."""
+        features, slopes = list(weights), np.zeros((len(self.measured), len(weights)))
+        for rows, cost in self.groups:
+            own = sorted(set(_features(cost)))
+            nudges = np.exp(_STEP * np.eye(len(own), len(own) + 1))[..., None]  # the last nudges none
+            found = np.log(_cycles(cost, {name: weights[name] * nudges[at] for at, name in enumerate(own)}))
+            slopes[np.ix_(rows, [*map(features.index, own)])] = (found[:-1] - found[-1]).T / _STEP
+        return slopes
+
+    def _within_problems(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return np.repeat(operation.reduceat(values, self.starts), self.counts)
+
     def fit(self, training: np.ndarray) -> Weights:
-        """Least squares in logarithms, on the problems where `training` is true. Fast plans count most."""
+        """Lowers the errors in logarithms and the regret, on the problems where `training` is true."""
         features, old = list(self.weights), np.array(list(self.weights.values()))
-        near = np.exp(np.repeat(np.minimum.reduceat(self.measured, self.starts), self.counts) - self.measured)[:, None]
-        share = near * np.repeat(training, self.counts)[:, None]
+        total, counts = partial(self._within_problems, np.add), np.repeat(training, self.counts)
+        lost = self.measured - self._within_problems(np.minimum, self.measured)
+        near = np.exp(-lost)  # fast plans count most
+        level = (1 - _LEVEL) * near / total(near)
 
         def scaled(logarithms: np.ndarray) -> Weights:
             return dict(zip(features, (old * np.exp(logarithms)).tolist(), strict=True))
 
-        def counted(errors: np.ndarray) -> np.ndarray:
-            level = np.add.reduceat(near * errors, self.starts) / np.add.reduceat(near, self.starts)
-            return share * (errors - (1 - _LEVEL) * np.repeat(level, self.counts, 0))
+        def loss(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
+            """And its gradient."""
+            estimated = self.estimated(scaled(logarithms))
+            errors = near * (estimated - self.measured - total(level * (estimated - self.measured)))
+            softened = np.hypot(errors, _USUAL_ERROR)
+            pull = near * _USUAL_ERROR * errors / softened
+            chances = np.exp((self._within_problems(np.minimum, estimated) - estimated) / _DOUBT)
+            chances /= total(chances)
+            values = _USUAL_ERROR * (softened - _USUAL_ERROR) + _REGRET * chances * lost
+            gradient = pull - level * total(pull) + _REGRET * chances * (total(chances * lost) - lost) / _DOUBT
+            prior = _PRIOR**2 * logarithms
+            return counts @ values + prior @ logarithms / 2, (counts * gradient) @ self._slopes(scaled(logarithms)) + prior
 
-        def residuals(logarithms: np.ndarray) -> np.ndarray:
-            errors = self.estimated(scaled(logarithms)) - self.measured
-            return np.append(counted(errors[:, None]), _PRIOR * logarithms)
-
-        def jacobian(logarithms: np.ndarray) -> np.ndarray:
-            weights, slopes = scaled(logarithms), np.zeros((len(share), len(old)))
-            for rows, cost in self.groups:
-                own = sorted(set(_features(cost)))
-                nudges = np.exp(_STEP * np.eye(len(own), len(own) + 1))[..., None]  # the last nudges none
-                found = np.log(_cycles(cost, {name: weights[name] * nudges[at] for at, name in enumerate(own)}))
-                slopes[np.ix_(rows, [*map(features.index, own)])] = (found[:-1] - found[-1]).T / _STEP
-            return np.vstack([counted(slopes), _PRIOR * np.eye(len(old))])
-
-        options = {"loss": "soft_l1", "f_scale": _USUAL_ERROR, "ftol": 1e-4, "max_nfev": _MOST_ITERATIONS}
-        return scaled(least_squares(residuals, np.zeros(len(old)), jacobian, **options).x)
+        options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-5}
+        return scaled(minimize(loss, np.zeros(len(old)), jac=True, method="L-BFGS-B", options=options).x)
 
     def refit(self, folds: np.ndarray, keep: Collection[str] = ()) -> tuple[Weights, np.ndarray]:
         """New weights for the models that choose better with them, and each problem's regret when it was held out.

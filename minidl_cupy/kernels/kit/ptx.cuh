@@ -53,10 +53,12 @@ template <class Word, int COUNT> DEVICE void store_words_if(bool exist, void* ta
 }
 // Starts fetching the 32 bytes around a global address into L2.
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-// The same for a range of bytes, by TMA; older cards do nothing. Address and size are multiples of 16.
+// The same for a range of bytes, by a whole warp. Address and size are multiples of 16.
 DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
 #if HAS_TMA
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+  if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#else
+  NOT_UNROLLED for (u32 at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) prefetch_to_l2(static_cast<const char*>(source) + at);
 #endif
 }
 

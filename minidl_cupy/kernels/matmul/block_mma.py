@@ -46,6 +46,7 @@ _LARGE_TILES = (
     Tile(64, 192, 1, 4),
     Tile(192, 64, 2, 2),
     Tile(320, 64, 4, 2),
+    Tile(384, 64, 8, 1),
 )
 
 
@@ -169,12 +170,15 @@ def interleaved_cost(gpu: DeviceProperties, mma: Scope, work: Workload, epilogue
         ends += cost(operation=area * epilogue.operations, statistic=area * epilogue.gathers_statistics)
     ends += cost(short_store=short_stores) if epilogue else cost(short_partial=short_stores)
     # A block alone waits for its loads if its pipeline is short, and with four warps for itself.
-    waiting = longest(cost(lone_warps=k_tile) if warps < 8 else k_tile, cost(load_latency=1 / (mma.STAGES - 1)))
+    missing = min(work.moved_bytes / max(work.tiles * k_tiles * loaded * mma.K_STEP_BYTES, 1), 1)  # of the loads, in L2
+    latency = cost(load_latency=1, memory_latency=missing) / (mma.STAGES - 1)
+    waiting = longest(cost(lone_warps=k_tile) if warps < 8 else k_tile, latency)
     on_an_sm, alone = ceil_div(work.tiles, gpu.sm_count), ends + cost(lone_tile=1)
     in_turn = ceil_div(on_an_sm, blocks_together(gpu, mma)) * (k_tiles * work.k_share * waiting + alone)
     together = on_an_sm * (k_tiles * work.k_share * k_tile + ends)
     busy = longest(together, in_turn, k_tiles * waiting + alone, sharpness=math.inf)
-    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(work.moved_bytes)))
+    streaming = cost.streaming(work.moved_bytes)
+    return cost(launch=1) + longest(busy, cost(memory=streaming, short_row_memory=streaming * (mma.K_BYTES < 128)))
 
 
 def filled_share(mma: Scope, m: int, n: int) -> float:

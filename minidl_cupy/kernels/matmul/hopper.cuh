@@ -8,9 +8,10 @@
 //   EXCHANGED   The planner has made the problem's B this kernel's A, so D is stored transposed.
 //   TF32        wgmma cannot transpose it. So a transposed A, which is always EXCHANGED, goes through registers. If B is
 //               transposed too, spare warps transpose it in each stage.
-//   REALIGNS    A's rows are not aligned, so two producer warpgroups load its K tiles in turn, as in realigner.cuh.
+//   REALIGNS    A's rows are not aligned, so the producer's whole warpgroup loads it, as in realigner.cuh.
 //   Bound by    the tensor cores and the card's power, or by memory where K is short.
 #pragma once
+#include <kernels/matmul/boxes.cuh>
 #include <kernels/matmul/panels.cuh>
 #include <kernels/matmul/realigner.cuh>
 #include <kernels/matmul/wgmma.cuh>
@@ -25,20 +26,22 @@ struct Hopper {
   static constexpr int TILE_M = SHARERS * WARPGROUP_M, TILE_K = ROW_BYTES / sizeof(T), M_FRAGMENTS = WARPGROUP_M / WGMMA_M;
   static constexpr bool A_IN_REGISTERS = sizeof(T) == 4 && TRANSPOSED_A, TRANSPOSES_B = sizeof(T) == 4 && TRANSPOSED_B;
   // A lone consumer needs no more registers than it starts with, and then leaves room for a second block on its SM.
-  static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1 + REALIGNS) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
+  static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
   static constexpr int PREPARERS = REALIGNS ? 4 : !TRANSPOSES_B ? 0 : TILE_N % 96 ? 2 : 3;  // warps that rework each stage
-  static constexpr int PRODUCER_REGISTERS = REALIGNS || TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32;
-  static constexpr int CONSUMER_REGISTERS = REALIGNS ? 184 : TRANSPOSES_B ? 216 : CONSUMERS == 2 ? 232 : 160;
+  static constexpr int PRODUCER_REGISTERS = REALIGNS ? 104 : TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32;
+  static constexpr int CONSUMER_REGISTERS = REALIGNS ? 200 : TRANSPOSES_B ? 216 : CONSUMERS == 2 ? 232 : 160;
   static constexpr int PING_PONG_BARRIER = 1, CONSUMER_BARRIER = 3;
   // A transposed operand comes in squares.
   static constexpr int LOADED_N = TRANSPOSED_B ? (TILE_N + TILE_K - 1) / TILE_K * TILE_K : TILE_N;
   static constexpr int B_AT = TILE_M * ROW_BYTES, TILES_BYTES = B_AT + LOADED_N * ROW_BYTES;
-  static constexpr int STAGE_BYTES = REALIGNS ? TILES_BYTES + TILE_M * 16 : TILES_BYTES;
+  static constexpr int STAGE_BYTES = REALIGNS ? TILES_BYTES + TILE_M * 16 : TILES_BYTES, REALIGNING_LAG = 3;  // in stages
   static constexpr int PANEL_M = WARPGROUP_M / 4, PANEL_N = sizeof(D) == 2 && TILE_N % 64 == 0 && VECTOR > 1 ? 64 : 32;
   static constexpr int PANEL_ROWS = EXCHANGED ? PANEL_N : PANEL_M, PANEL_COLUMNS = EXCHANGED ? PANEL_M : PANEL_N;
   static constexpr int STRIP_STEP = EXCHANGED ? MMA_M : WGMMA_M, PANELS = TILE_N / PANEL_N;
   using Panels = Choose<BUFFERS == 0, EpiloguePanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, VECTOR>,
                         TmaPanels<D, PANEL_ROWS, PANEL_COLUMNS, STRIP_STEP, BUFFERS>>;
+  using BoxesA = Boxes<T, TILE_M, TRANSPOSED_A, PAIRED>;
+  using BoxesB = Boxes<T, LOADED_N, TRANSPOSED_B, PAIRED>;
   using Pipeline = Choose<PAIRED, MulticastPipeline<2>, TmaPipeline>;
   using Accumulators = WarpgroupAccumulators<WARPGROUP_M, TILE_N>;
   static_assert(SPLITS == 1 || !(PAIRED || PING_PONG));
@@ -52,15 +55,9 @@ struct Hopper {
     StageBarriers stages[MAX_STAGES];
     StageBarriers prepared[MAX_STAGES];  // uses the `full` ones
   };
-  struct Operand {
-    TensorMap map, last_map;      // the second has a smaller box for the end of M or N, where TMA is slow to write zeros
-    int end;                      // of what is loaded
-    int batch_steps[BATCH_AXES];  // 1, or 0 where it is broadcast
-    int multicast_rows;           // of each box, if the pair shares it
-  };
   struct Params {
-    Choose<REALIGNS, UnalignedOperand<T>, Operand> a;
-    Operand b;
+    Choose<REALIGNS, UnalignedOperand<T>, BoxedOperand> a;
+    BoxedOperand b;
     typename Panels::Params panels;
     Work work;                      // whose tiles are a cluster's
     PersistentScheduler scheduler;  // among the clusters
@@ -88,8 +85,8 @@ struct Hopper {
     const int warp = warp_index();
     Pipeline pipeline{TmaPipeline{p.stages, base, base + OFFSET_OF(SharedStorage, stages)}};
     if (warp == CONSUMER_WARPS && elect_one()) {
-      if constexpr (!REALIGNS) prefetch_maps<TILE_M, TRANSPOSED_A>(p.a);
-      prefetch_maps<LOADED_N, TRANSPOSED_B>(p.b);
+      if constexpr (!REALIGNS) BoxesA::prefetch(p.a);
+      BoxesB::prefetch(p.b);
     }
     if constexpr (BUFFERS > 0) if (warp == 0 && elect_one()) prefetch_tensor_map(p.panels.result);
     pipeline.template init<THREADS / WARP>(warp, 4 * SHARERS * (1 + PAIRED));
@@ -100,7 +97,7 @@ struct Hopper {
 
     if (warp >= CONSUMER_WARPS) {
       if constexpr (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
-      if constexpr (REALIGNS) produce_and_realign(p, pipeline, warp - CONSUMER_WARPS);
+      if constexpr (REALIGNS) produce_and_realign(p, pipeline, warp == CONSUMER_WARPS);
       else if (warp == CONSUMER_WARPS) produce(p, pipeline);
       else if (TRANSPOSES_B && warp <= CONSUMER_WARPS + PREPARERS) transpose(p, pipeline, warp - CONSUMER_WARPS - 1);
     } else {
@@ -111,35 +108,15 @@ struct Hopper {
 
   // ---- The producer, and the warps that prepare its stages
 
-  template <int EXTENT, bool TRANSPOSED> static DEVICE void prefetch_maps(const Operand& operand) {
-    if (operand.end >= (TRANSPOSED ? TILE_K : EXTENT)) prefetch_tensor_map(operand.map);
-    if (TRANSPOSED ? operand.end % TILE_K : operand.end % EXTENT) prefetch_tensor_map(operand.last_map);
-  }
-  template <int EXTENT> static DEVICE int loaded_bytes(const Operand& operand, int first) { return min(operand.end - first, EXTENT) * ROW_BYTES; }
-
-  // One K tile of an operand: a single box if it is K-major, and else one for each square.
-  template <int EXTENT, bool TRANSPOSED>
-  static DEVICE void load(const Operand& operand, u32 target, u32 barrier, int first, int k, const int (&batch)[BATCH_AXES]) {
-    const int skipped = PAIRED ? rank() * operand.multicast_rows : 0;
-    UNROLLED for (int box = 0; box < (TRANSPOSED ? EXTENT : 1); box += TILE_K) {
-      int at[2 + BATCH_AXES] = {TRANSPOSED ? first + box : k, (TRANSPOSED ? k : first) + skipped};
-      UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) at[2 + axis] = batch[axis] * operand.batch_steps[axis];
-      const u32 to = target + (box + skipped) * ROW_BYTES;
-      const int left = operand.end - first - box;
-      if (PAIRED && operand.multicast_rows) tma_load_multicast(to, operand.map, barrier, at, 0b11);
-      else if (left > 0) tma_load(to, left >= (TRANSPOSED ? TILE_K : EXTENT) ? operand.map : operand.last_map, barrier, at);
-    }
-  }
-
   static DEVICE void produce(const Params& p, Pipeline& pipeline) {
     for_each_tile(p, [&](int, TileGrid::WorkTile tile, KRange k_tiles) {
-      int batch[BATCH_AXES];
-      p.work.locate_matrix(batch, tile.batch);
-      const int bytes = loaded_bytes<TILE_M>(p.a, tile.first_m) + loaded_bytes<LOADED_N>(p.b, tile.first_n);
-      NOT_UNROLLED for (int k = k_tiles.begin; k < k_tiles.end; ++k)
-        pipeline.template produce<A_IN_REGISTERS>(bytes, [&](u32 stage, u32 barrier) {
-          load<TILE_M, TRANSPOSED_A>(p.a, stage, barrier, tile.first_m, k * TILE_K, batch);
-          load<LOADED_N, TRANSPOSED_B>(p.b, stage + B_AT, barrier, tile.first_n, k * TILE_K, batch);
+      int matrix[BATCH_AXES];
+      p.work.locate_matrix(matrix, tile.batch);
+      const BoxesA a(p.a, tile.first_m, matrix);
+      const BoxesB b(p.b, tile.first_n, matrix);
+      NOT_UNROLLED for (int k = k_tiles.begin * TILE_K; k < k_tiles.end * TILE_K; k += TILE_K)
+        pipeline.template produce<A_IN_REGISTERS>(a.bytes() + b.bytes(), [&](u32 stage, u32 barrier) {
+          a.load(stage, barrier, k), b.load(stage + B_AT, barrier, k);
         });
     });
     if constexpr (PAIRED) pipeline.drain();
@@ -151,32 +128,23 @@ struct Hopper {
     if (lane_index() == 0) mbarrier_arrive(prepared_barrier(pipeline));
   }
 
-  static DEVICE void produce_and_realign(const Params& p, Pipeline& pipeline, int warp) {
+  static DEVICE void produce_and_realign(const Params& p, Pipeline& pipeline, bool loads_b) {
     const Realigner<T, TILE_M, TRANSPOSED_A, TILES_BYTES> realigner;
     TmaPipeline behind = pipeline;
-    if (warp >= 4) behind.advance();
-    u32 turn = 0, on_their_way = 0, shifts = 0;  // four bits for each such stage
-    const auto realign_oldest = [&] {
-      realigner.realign(behind.data(), shifts >> 4 * --on_their_way & 15);
-      hand_over(behind), behind.advance(), behind.advance();
-    };
+    u32 on_their_way = 0, shifts = 0;  // four bits for each such stage
+    const auto realign_oldest = [&] { realigner.realign(behind.data(), shifts >> 4 * --on_their_way & 15), hand_over(behind), behind.advance(); };
     for_each_tile(p, [&](int, TileGrid::WorkTile tile, KRange k_tiles) {
-      const T* const matrix = p.work.matrix_of(p.a.matrices, tile.batch);
-      int batch[BATCH_AXES];
-      p.work.locate_matrix(batch, tile.batch);
+      const T* const a = p.work.matrix_of(p.a.matrices, tile.batch);
+      int matrix[BATCH_AXES];
+      p.work.locate_matrix(matrix, tile.batch);
+      const BoxesB b(p.b, tile.first_n, matrix);
       NOT_UNROLLED for (int k = k_tiles.begin * TILE_K; k < k_tiles.end * TILE_K; k += TILE_K) {
-        if (turn++ % 2 != warp / 4) {
-          pipeline.advance();
-          continue;
-        }
-        if (on_their_way == 2) cp_async_wait<1>(), realign_oldest();
+        if (on_their_way == REALIGNING_LAG) cp_async_wait<REALIGNING_LAG - 1>(), realign_oldest();
         pipeline.producer_wait();
-        shifts = shifts << 4 | realigner.load(pipeline.data(), p.a, matrix, TRANSPOSED_A ? k : tile.first_m, TRANSPOSED_A ? tile.first_m : k);
+        shifts = shifts << 4 | realigner.load(pipeline.data(), p.a, a, TRANSPOSED_A ? k : tile.first_m, TRANSPOSED_A ? tile.first_m : k);
         cp_async_commit(), ++on_their_way;
-        if (warp % 4) pipeline.advance();
-        else pipeline.produce(loaded_bytes<LOADED_N>(p.b, tile.first_n), [&](u32 stage, u32 barrier) {
-          load<LOADED_N, TRANSPOSED_B>(p.b, stage + B_AT, barrier, tile.first_n, k, batch);
-        });
+        if (loads_b) pipeline.produce(b.bytes(), [&](u32 stage, u32 barrier) { b.load(stage + B_AT, barrier, k); });
+        else pipeline.advance();
       }
     });
     NOT_UNROLLED for (cp_async_wait<0>(); on_their_way;) realign_oldest();

@@ -153,7 +153,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
 
 
 def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, multicast: str, name: str) -> Fields:
-    """An `Operand` with `size` of M or N, and `extent` of it in a tile."""
+    """A `BoxedOperand` with `size` of M or N, and `extent` of it in a tile."""
     dtype, tile_k, halves = problem.dtype, ROW_BYTES // problem.dtype.itemsize, 1 + (multicast == name)
 
     def map_of(length: int) -> TensorMap | bytes:

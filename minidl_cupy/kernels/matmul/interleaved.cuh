@@ -21,7 +21,7 @@ template <class BlockMma, bool MAY_BE_EMPTY = false, class LoaderA, class Loader
 DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish,
                              Reader reader = Reader(SharedStorage<BlockMma>::B_AT)) {
   constexpr int STEPS = BlockMma::TAPS * BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT;
-  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 ? 1 : STEPS - 1;
+  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 || BlockMma::STAGES == 2 ? 1 : STEPS - 1;
   static_assert(STEPS % 2 == 0);
   CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{SharedStorage<BlockMma>::STAGE_BYTES};
 

@@ -1,7 +1,8 @@
 // An operand of 16-bit elements whose rows are not aligned to 16 bytes, which TMA cannot load. A warpgroup copies the
 // nine aligned vectors that cover each row of a stage, and once they have come shifts them into place.
 //
-// Eight adjacent lanes take a row, so no warp waits for another. A thread's rows lie 16 apart, and so are misaligned alike.
+// Each warp has its own rows, so none waits for another. Eight lanes copy a row, and one shifts it. It is all bound by
+// the bandwidth of shared memory.
 #pragma once
 #include <kernels/kit/tiles.cuh>
 #include <kernels/matmul/work.cuh>
@@ -13,59 +14,53 @@ template <class T> struct UnalignedOperand {
   int rows, columns;  // as they lie in memory
 };
 
-// The 16 bytes from the `shift`th on, of these 32.
-DEVICE Vector<u32, 4> shifted(const Vector<u32, 4>& low, const Vector<u32, 4>& high, u32 shift) {
-  u32 words[] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
-  UNROLLED for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
-  UNROLLED for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
-  Vector<u32, 4> result;
-  UNROLLED for (int i = 0; i < 4; ++i) result[i] = (u64(words[i + 1]) << 32 | words[i]) >> shift % 4 * 8;
-  return result;
-}
-
-// The tile has ROWS of 128 bytes from the stage's start, in squares if TRANSPOSED. Each row's ninth vector lies from NINTHS_AT on.
+// The tile has ROWS of 128 bytes from the stage's start, in squares if TRANSPOSED. Their ninth vectors lie from NINTHS_AT on.
 template <class T, int ROWS, bool TRANSPOSED, int NINTHS_AT> struct Realigner {
-  static constexpr int ACROSS = ROW_BYTES / 16, ROW_STEP = WARPGROUP / ACROSS, OWN_ROWS = ROWS / ROW_STEP, SQUARE = ROW_BYTES / sizeof(T);
-  static_assert(sizeof(T) == 2 && OWN_ROWS <= ACROSS);
-  const int row = threadIdx.x % WARPGROUP / ACROSS, vector = threadIdx.x % ACROSS;
+  static constexpr int SQUARE = ROW_BYTES / sizeof(T), VECTORS = ROW_BYTES / 16, WARP_ROWS = ROWS / 4;
+  static_assert(sizeof(T) == 2 && WARP_ROWS <= WARP);
+  const int lane = lane_index(), first_row = threadIdx.x % WARPGROUP / WARP * WARP_ROWS;
 
-  DEVICE int offset_of(int vector) const { return SwizzledTile<T, ROWS, SQUARE>::offset(row, vector * 16 / sizeof(T)); }
+  static DEVICE u32 slot(int row, int vector) { return SwizzledTile<T, ROWS, SQUARE>::offset(row, vector * 16 / sizeof(T)); }
+  DEVICE u32 own_ninth() const { return NINTHS_AT + (first_row + lane) * 16; }
 
-  // Starts the copies of the tile whose corner is (top, left), and returns by how many bytes this thread's rows are off.
+  // Starts the copies of the tile whose corner is (top, left), and returns by how many bytes this lane's row is off.
   DEVICE u32 load(u32 stage, const UnalignedOperand<T>& operand, const T* data, int top, int left) const {
-    const int pitch_bytes = operand.matrices.pitch * sizeof(T);
-    const char* const first = stepped(data + left, top + row, pitch_bytes);
-    const u32 shift = reinterpret_cast<u64>(first) % 16;
-    const int row_bytes = min(operand.columns - left, ROWS + SQUARE) * sizeof(T) + shift, rows_left = operand.rows - top - row;
-    const auto copy = [&](u32 target, int i, int vector, bool is_whole) {
-      const int down = TRANSPOSED ? i * ROW_STEP % SQUARE : i * ROW_STEP, across = (i * ROW_STEP - down) * sizeof(T) + vector * 16;
-      const int bytes = is_whole || down < rows_left ? max(min(row_bytes - across, 16), 0) : 0;
-      cp_async_prefix(target, stepped(first - shift + across, down, pitch_bytes), bytes);
+    top += TRANSPOSED ? first_row % SQUARE : first_row, left += TRANSPOSED ? first_row / SQUARE * SQUARE : 0;
+    const int pitch_bytes = operand.matrices.pitch * sizeof(T), row_bytes = min(operand.columns - left, SQUARE) * int(sizeof(T));
+    // Copies one vector of `count` rows that lie 8 apart, and so are off alike.
+    const auto copy = [&](u32 target, int row, int vector, int count, bool all_exist) {
+      const char* const first = stepped(data + left, top + row, pitch_bytes);
+      const int shift = reinterpret_cast<u64>(first) % 16, bytes = max(min(row_bytes + shift - vector * 16, 16), 0);
+      UNROLLED for (int below = 0; below < 8 * count; below += 8) {
+        const bool exists = all_exist || top + row + below < operand.rows;
+        cp_async_prefix(target + below * ROW_BYTES, stepped(first - shift + vector * 16, below, pitch_bytes), exists ? bytes : 0);
+      }
+      return shift;
     };
-    const auto copy_rows = [&](bool is_whole) {
-      UNROLLED for (int i = 0; i < OWN_ROWS; ++i) copy(stage + offset_of(vector) + i * ROW_STEP * ROW_BYTES, i, vector, is_whole);
+    const auto copy_rows = [&](bool all_exist) {
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        const int row = half * 4 + lane / VECTORS;
+        copy(stage + slot(first_row + row, lane % VECTORS), row, lane % VECTORS, WARP_ROWS / 8, all_exist);
+      }
     };
-    if (top + (TRANSPOSED ? SQUARE : ROWS) <= operand.rows) copy_rows(true);  // where a thread's rows are alike
+    if (top + WARP_ROWS <= operand.rows) copy_rows(true);
     else copy_rows(false);
-    if (vector < OWN_ROWS) copy(stage + NINTHS_AT + (row + vector * ROW_STEP) * 16, vector, ACROSS, false);
-    return shift;
+    return lane < WARP_ROWS ? copy(stage + own_ninth(), lane, VECTORS, 1, false) : 0;
   }
 
   // By whole warps, once their copies have come.
   DEVICE void realign(u32 stage, u32 shift) const {
-    constexpr int BATCH = 4;
-    const bool is_last = vector == ACROSS - 1;
-    const u32 own = stage + offset_of(vector), next = stage + (is_last ? NINTHS_AT + row * 16 : offset_of(vector + 1));
-    const int next_step = ROW_STEP * (is_last ? 16 : ROW_BYTES);
-    const auto own_vector = [&](int i) { return shared_pointer<u32>(own + i * ROW_STEP * ROW_BYTES); };
+    constexpr int WORDS = 4 * VECTORS;
     __syncwarp();
-    UNROLLED for (int first = 0; first < OWN_ROWS; first += BATCH) {
-      Vector<u32, 4> held[BATCH];
-      UNROLLED for (int i = first; i < first + BATCH; ++i)
-        held[i - first] = shifted(load_vector<4>(own_vector(i)), load_vector<4>(shared_pointer<u32>(next + i * next_step)), shift);
-      __syncwarp();
-      UNROLLED for (int i = 0; i < BATCH; ++i) store_vector(own_vector(first + i), held[i]);
-    }
+    if (lane >= WARP_ROWS || !shift) return;
+    const auto at = [&](int vector) { return shared_pointer<u32>(stage + (vector < VECTORS ? slot(first_row + lane, vector) : own_ninth())); };
+    Vector<Vector<u32, 4>, VECTORS + 1> vectors;
+    UNROLLED for (int i = 0; i <= VECTORS; ++i) vectors[i] = load_vector<4>(at(i));
+    const auto word = [&](int i) -> u32& { return vectors[i / 4][i % 4]; };
+    UNROLLED for (int i = 0; i < WORDS + 2; ++i) word(i) = shift & 8 ? word(i + 2) : word(i);
+    UNROLLED for (int i = 0; i < WORDS + 1; ++i) word(i) = shift & 4 ? word(i + 1) : word(i);
+    UNROLLED for (int i = 0; i < WORDS; ++i) word(i) = (u64(word(i + 1)) << 32 | word(i)) >> shift % 4 * 8;
+    UNROLLED for (int i = 0; i < VECTORS; ++i) store_vector(at(i), vectors[i]);
   }
 };
 }  // namespace matmul

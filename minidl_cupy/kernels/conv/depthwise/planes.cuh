@@ -71,7 +71,7 @@ template <class Layout, int CHANNELS, int THREADS, bool EARLY> struct Planes {
     if constexpr (LATE_LOADS > 0) {
       const int left = max(view.left, 0), columns = min(images.width, view.left + view.columns) - left;
       const int first_row = max(view.top, 0) + warp_index() * gridDim.x + blockIdx.x;
-      if (lane_index() || columns <= 0) return;
+      if (columns <= 0) return;
       NOT_UNROLLED for (int row = first_row; row < min(images.height, view.top + view.rows); row += THREADS / WARP * gridDim.x)
         prefetch_bytes_to_l2(images.at(view.sample, row, left, 0, channels), columns * channels * sizeof(T));
     }

@@ -60,6 +60,7 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
             for max_threads, warps_m in block_sizes(registers, channels.warps_n):
                 warps = warps_m * channels.warps_n
                 once = cost(filter_load=filter_bytes / channels.bundle_groups / min(32, 4 * warps))
+                once += cost(gathered_filter=problem.geometry.group_in_channels * dtype.itemsize % _VECTOR_BYTES > 0)
                 staging_bytes, stationary_bytes = warps * quad_statistics_bytes, filter_bytes + table_bytes
                 yield Workload(*common, max_threads, channels.warps_n, warps_m, once, staging_bytes, stationary_bytes)
 

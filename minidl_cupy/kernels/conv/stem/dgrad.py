@@ -17,7 +17,7 @@ _MAX_WARPS, _MAX_K_STEPS = 8, 16
 _MAX_EXTENT = 16  # of the filter's width and of the strides, over which the kernel is unrolled
 _MAX_OWN_RESULTS = 64  # that a thread stores for one stage
 _MAX_HELD_REGISTERS, _OTHER_REGISTERS = 168, 56  # the held ones are weights and accumulators
-_PIPELINES = ((2, 4), (2, 3), (4, 2))  # the rows in a stage, and the stages
+_PIPELINES = ((2, 4), (2, 3), (4, 2), (1, 4), (2, 2))  # the rows in a stage, and the stages
 
 
 class Block(NamedTuple):
