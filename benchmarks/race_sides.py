@@ -27,8 +27,9 @@ BACKENDS = {"backend": "minidl", "inductor": "inductor"}
 LEARNING_RATE = 1e-4
 WARMING_STEPS = 3
 CALIBRATION_BATCH = 8
-ROUNDS, MOST_ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 20, 0.05, 3
-# A compiler in another process may use the card for a moment. So rounds go on until the last few agree this well.
+ROUNDS, MOST_ROUNDS, ROUND_SECONDS, LEAST_STEPS = 5, 40, 0.05, 3
+# Other rows' processes may take the card or the cores for a while, which only ever adds time. So rounds go on until
+# each side's quickest few agree this well.
 STEADY_SPREAD = 0.03
 
 Batch = list[torch.Tensor]  # the model's inputs, and then the target if it is trained
@@ -193,10 +194,10 @@ class Race:
         rounds = []
         while True:
             rounds.append(list(map(self.seconds, runners, counts)))
-            latest = list(zip(*rounds[-ROUNDS:], strict=True))
-            spread = max((max(times) - min(times)) / statistics.median(times) for times in latest)
+            quickest = [sorted(times)[:ROUNDS] for times in zip(*rounds, strict=True)]
+            spread = max((times[-1] - times[0]) / statistics.median(times) for times in quickest)
             if len(rounds) >= (ROUNDS if spread <= STEADY_SPREAD else MOST_ROUNDS):
-                return [1e3 * statistics.median(times) for times in latest], spread
+                return [1e3 * statistics.median(times) for times in quickest], spread
 
     def checked_and_timed(self, runners: dict[str, Runner]) -> Timing:
         self.references(0)  # before the graphs hold their memory

@@ -111,8 +111,8 @@ class Timings:
             chances /= total(chances)
             values = _USUAL_ERROR * (softened - _USUAL_ERROR) + _REGRET * chances * lost
             gradient = pull - level * total(pull) + _REGRET * chances * (total(chances * lost) - lost) / _DOUBT
-            prior = _PRIOR**2 * logarithms
-            return counts @ values + prior @ logarithms / 2, (counts * gradient) @ self._slopes(scaled(logarithms)) + prior
+            prior, slopes = _PRIOR**2 * logarithms, self._slopes(scaled(logarithms))
+            return counts @ values + prior @ logarithms / 2, (counts * gradient) @ slopes + prior
 
         options = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-5}
         return scaled(minimize(loss, np.zeros(len(old)), jac=True, method="L-BFGS-B", options=options).x)

@@ -56,6 +56,12 @@ def test_rows_are_checked_timed_and_added_to_those_of_an_earlier_run(run, monkey
     assert printed.count("Geometric mean of 1") == 2
 
 
+def test_rounds_that_another_process_slowed_do_not_count():
+    rounds = {"ours": iter([1, 1, 3, 1, 1, 5, 9, 1, 1]), "theirs": iter([2, 2, 2, 7, 2, 2, 4, 2, 2])}
+    clock = SimpleNamespace(seconds=lambda side, count: next(rounds[side]) / 1e3)
+    assert race_sides.Race.timed(clock, list(rounds)) == ([1, 2], 0)
+
+
 def test_the_search_meets_each_convolution_at_the_full_batch(run, monkeypatch):
     met, convolution = [], torch.convolution
     monkeypatch.setattr(torch, "convolution", lambda x, *others: met.append(x) or convolution(x, *others))

@@ -33,13 +33,14 @@ class Layer(NamedTuple):
     dtype: str = "bfloat16"
     stride: int = 1
     sm_count: int = 2
-    architecture: int | None = None  # an older card's plans
+    architecture: int | None = None  # another card's plans
 
 
 LAYERS = {
     "wgmma": (
         Layer(("wgmma:128x128-turns-halo", "wgmma:64x192x128-halo"), (6, 13, 12, 128), (128, 3, 3, 128)),
         Layer(("wgmma:256x128", "wgmma:128x256x64"), (4, 18, 18, 136), (136, 3, 3, 136), stride=2),
+        Layer(("wgmma:128x128-turns-halo", "wgmma:64x288x128-halo"), (6, 13, 12, 96), (80, 3, 3, 96)),
         Layer(("wgmma:",), (6, 13, 12, 72), (72, 3, 3, 72), "float32"),
         Layer(("-halo-split2", "wgmma:64x64-split4"), (5, 7, 9, 256), (256, 1, 3, 256), sm_count=132),
     ),
@@ -57,6 +58,8 @@ LAYERS = {
         Layer(("stem:",), (6, 40, 38, 3), (32, 7, 7, 3), stride=2),
         Layer(("mma:",), (3, 11, 12, 40), (72, 3, 3, 20), stride=2),
         Layer(("mma:256x128",), (2, 13, 11, 136), (136, 3, 3, 136), architecture=80),
+        Layer(("mma:256x128-halo",), (2, 13, 11, 96), (160, 3, 3, 96), architecture=80),
+        Layer(("-tma",), (5, 13, 11, 128), (192, 3, 3, 128), stride=2, architecture=120),
         Layer(("-split",), (1, 5, 4, 136), (48, 3, 3, 136), sm_count=108, architecture=80),
         Layer(("mma:128x128",), (2, 13, 11, 136), (136, 3, 3, 136), "float16", architecture=75),
         Layer(("fma:",), (3, 9, 7, 7), (19, 3, 3, 7), "float64"),
@@ -76,7 +79,9 @@ def run_layers(device, layers):
 
     cases = []
     for layer in layers:
-        architecture = min(layer.architecture or device.properties.architecture, device.properties.architecture)
+        own = device.properties.architecture
+        can_stand_in = capabilities_of(layer.architecture or own).instructions <= device.properties.has.instructions
+        architecture = (layer.architecture or own) if can_stand_in else own
         shared_bytes = min(capabilities_of(architecture).block_shared_bytes, device.properties.shared_bytes)
         gpu = replace(device.properties, sm_count=layer.sm_count, architecture=architecture, shared_bytes=shared_bytes)
         groups, padding = layer.input_shape[-1] // layer.weight_shape[-1], [r // 2 for r in layer.weight_shape[1:-1]]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.kernels.matmul.block_mma import takes_wide_layers
 from minidl_cupy.kernels.matmul.dispatch import matmul_plans
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix
 from minidl_cupy.tuning.cost import CostModel
@@ -17,7 +18,7 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     is_pointwise = all((a.kernel, a.stride, a.before, a.output) == (1, 1, 0, a.input) for a in geometry.window.axes)
     if not is_pointwise or geometry.groups > 1 or problem.splits:
         return
-    if epilogue.gathers_statistics:  # which a product's warps publish one by one, at far more cost
+    if epilogue.gathers_statistics and gpu.has.wgmma:  # whose product's warps publish them one by one, at far more cost
         return
     inputs, outputs = geometry.in_channels, geometry.out_channels
     pixels = problem.size_of(INPUT) // inputs
@@ -28,6 +29,8 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     }[problem.conv_pass]
     product = MatmulProblem(m, n, k, a, b, problem.dtype, problem.precision, result=problem.result)
     for plan in matmul_plans(product, gpu, product.plain_epilogue if product.result == WEIGHT else epilogue, _OFFERED):
-        if plan.family not in ("mma", "fma"):  # the general convolution has those kernels already
-            cost = CostModel("pointwise", gpu)(matmul=plan.cost)
-            yield plan._replace(algorithm=f"matmul:{plan.algorithm}", cost=cost)
+        named = plan._replace(algorithm=f"matmul:{plan.algorithm}")
+        if plan.family in ("wgmma", "fma8"):
+            yield named._replace(cost=CostModel("pointwise", gpu)(matmul=plan.cost))
+        elif plan.family == "mma" and takes_wide_layers(gpu):  # the general convolution's loop, with simpler loads
+            yield named

@@ -84,6 +84,11 @@ class Walk(NamedTuple):
         return math.prod(axis.phases for axis in self.axes)
 
     @property
+    def is_strided(self) -> bool:
+        """Whether the points skip some of the result's pixels."""
+        return any(axis.result_step > 1 for axis in self.axes)
+
+    @property
     def most_taps(self) -> int:
         """Of any one phase."""
         return math.prod(axis.most_taps for axis in self.axes)

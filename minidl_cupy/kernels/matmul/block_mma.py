@@ -30,6 +30,10 @@ class Tile(NamedTuple):
     def warps(self) -> int:
         return self.warps_m * self.warps_n
 
+    def is_filled_by(self, m: int, n: int) -> bool:
+        """By more than half, along both sides."""
+        return self.m < 2 * m and self.n < 2 * n
+
 
 def small_tiles(*shapes: tuple[int, int]) -> tuple[Tile, ...]:
     """Tiles of four warps."""
@@ -46,7 +50,6 @@ _LARGE_TILES = (
     Tile(64, 192, 1, 4),
     Tile(192, 64, 2, 2),
     Tile(320, 64, 4, 2),
-    Tile(384, 64, 8, 1),
 )
 
 
@@ -72,9 +75,10 @@ def plain_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
 
 @cache
 def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: bool, is_tight: bool) -> Scope | None:
-    """The longest K tile of which three stages fit, for as many blocks as give an SM eight warps. None if none does."""
+    """The longest K tile of which three stages fit, or else two short ones, in blocks that give an SM eight warps."""
     # Loads through registers are stored within the K tile that starts them, so a third stage would stay empty.
-    pipelines = [(128, 4)] * (tile.warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)] if cp_async else [(64, 2)]
+    deep = [(128, 4)] * (tile.warps == 8) + [(128, 3), (64, 5), (64, 4), (64, 3)]
+    pipelines = deep * cp_async + [(64, 2)]
     lacks_registers = is_tight and tile.m * tile.n == tile.warps * LARGEST_WARP_TILE
     for k_bytes, stages in pipelines:
         if (
@@ -82,16 +86,6 @@ def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: b
             and gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps
         ):
             return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, 1, stages, int(cp_async), True)
-    return None
-
-
-@cache
-def halo_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, taps: int) -> Scope | None:
-    """For taps that share a tile of A. Its K tile is so long that two stages may do."""
-    for stages in (4, 3, 2):
-        mma = _MMA_SYNC.MmaSync(dtype, *tile, 64, taps, stages, _MMA_SYNC.BY_CP_ASYNC, True)
-        if gpu.blocks_that_fit(_MULTISTAGE.SharedStorage(mma).size) >= 8 // tile.warps:
-            return mma
     return None
 
 
@@ -104,13 +98,13 @@ def interleaved_mmas(
     result_vector: int,
     is_tight: bool = False,
 ) -> Iterator[Scope]:
-    """Those of `tiles`, and the large ones that a result of m x n fills by more than half.
+    """Those of `tiles`, and the large ones that a result of m x n fills.
 
     `is_tight` says that the loaders need so many registers that the largest warp tiles must have a short K tile.
     """
     # The others would lack registers, in TF32 or for loads through them.
     offered = _LARGE_TILES if dtype.itemsize == 2 and gpu.has.cp_async else _LARGE_TILES[:1]
-    large = [tile for tile in offered if takes_wide_layers(gpu) and tile.m < 2 * m and tile.n < 2 * n]
+    large = [tile for tile in offered if takes_wide_layers(gpu) and tile.is_filled_by(m, n)]
     # A warp needs a lane for each vector of a row of its results.
     fitting = [tile for tile in (*large, *tiles) if tile.n // tile.warps_n <= _MMA_SYNC.WARP * result_vector]
     return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async, is_tight) for tile in fitting))
@@ -174,11 +168,12 @@ def interleaved_cost(gpu: DeviceProperties, mma: Scope, work: Workload, epilogue
     latency = cost(load_latency=1, memory_latency=missing) / (mma.STAGES - 1)
     waiting = longest(cost(lone_warps=k_tile) if warps < 8 else k_tile, latency)
     on_an_sm, alone = ceil_div(work.tiles, gpu.sm_count), ends + cost(lone_tile=1)
-    in_turn = ceil_div(on_an_sm, blocks_together(gpu, mma)) * (k_tiles * work.k_share * waiting + alone)
-    together = on_an_sm * (k_tiles * work.k_share * k_tile + ends)
+    rounds, one = ceil_div(on_an_sm, at_once := blocks_together(gpu, mma)), k_tiles * work.k_share * k_tile + ends
+    in_turn = rounds * (k_tiles * work.k_share * waiting + alone)
+    # Blocks that end together are replaced together, so some SMs get more than their share of the last round.
+    together = on_an_sm * one + cost(uneven_tile=one * (on_an_sm % at_once > 0 and 1 < rounds <= _FEW_ROUNDS))
     busy = longest(together, in_turn, k_tiles * waiting + alone, sharpness=math.inf)
-    streaming = cost.streaming(work.moved_bytes)
-    return cost(launch=1) + longest(busy, cost(memory=streaming, short_row_memory=streaming * (mma.K_BYTES < 128)))
+    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(work.moved_bytes)))
 
 
 def filled_share(mma: Scope, m: int, n: int) -> float:

@@ -15,7 +15,7 @@ struct General {
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
   static constexpr int TILE_K = ROW_BYTES / sizeof(T);  // what K is split in
-  static constexpr bool GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
+  static constexpr bool MAY_BE_EMPTY = false, GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
 
   struct Params {
     StridedMatrices<T> a, b;

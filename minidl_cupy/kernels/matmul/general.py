@@ -84,7 +84,9 @@ def _cost(
 
 def _by_tma(problem: MatmulProblem, mma: Scope, launch: Launch) -> Launch:
     def mapped(matrix: Matrix, size: int, extent: int) -> Fields:
-        length, swizzle = (ROW_BYTES // problem.dtype.itemsize, ROW_BYTES) if matrix.transposed else (extent, mma.K_BYTES)
+        length, swizzle = (
+            (ROW_BYTES // problem.dtype.itemsize, ROW_BYTES) if matrix.transposed else (extent, mma.K_BYTES)
+        )
         return Fields(map=problem.tensor_map(matrix, size, length, mma.TILE_K, swizzle), batch_steps=matrix.batch_steps)
 
     maps = Fields(a=mapped(problem.a, problem.m, mma.TILE_M), b=mapped(problem.b, problem.n, mma.TILE_N))

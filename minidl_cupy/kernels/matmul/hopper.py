@@ -8,7 +8,9 @@ from typing import NamedTuple
 from minidl.core.dtypes import float32
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, TensorMap, box_lengths, ceil_div, round_up
+from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, TensorMap, ceil_div, round_up
+from minidl_cupy.kernels.matmul.block_mma import MAX_PITCH_BYTES
+from minidl_cupy.kernels.matmul.boxes import boxed_operand, unaligned_operand
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
 from minidl_cupy.kernels.matmul.work import ROW_BYTES, Candidate, k_tile_count, partial_counts, work_params
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
@@ -152,28 +154,6 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     return cost(launch=1, full_block=not is_lone, cluster_block=schedule.cluster - 1) + whole
 
 
-def _operand(problem: MatmulProblem, matrix: Matrix, size: int, extent: int, multicast: str, name: str) -> Fields:
-    """A `BoxedOperand` with `size` of M or N, and `extent` of it in a tile."""
-    dtype, tile_k, halves = problem.dtype, ROW_BYTES // problem.dtype.itemsize, 1 + (multicast == name)
-
-    def map_of(length: int) -> TensorMap | bytes:
-        k, length = (tile_k // halves, length) if matrix.transposed else (tile_k, length // halves)
-        return problem.tensor_map(matrix, size, length, k, ROW_BYTES) if length else b""
-
-    box, end = (tile_k, round_up(size, 16 // dtype.itemsize)) if matrix.transposed else (extent, size)
-    if multicast or extent % box:  # a pair, and squares that begin anywhere, have whole boxes only
-        end = round_up(size, extent) + 2 * round_up(extent, box)
-        end -= end % box
-    whole, last = map(map_of, box_lengths(end, box))
-    rows = box // 2 * (halves - 1)
-    return Fields(map=whole, last_map=last, end=end, batch_steps=matrix.batch_steps, multicast_rows=rows)
-
-
-def _unaligned_operand(problem: MatmulProblem) -> Fields:
-    rows, columns = (problem.k, problem.m) if problem.a.transposed else (problem.m, problem.k)
-    return Fields(matrices=problem.a.params, rows=rows, columns=columns)
-
-
 def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
     tile, multicast, cluster_splits, partials, buffers, exchanged, realigns = schedule
     problem = _as_multiplied(given, exchanged)
@@ -198,10 +178,15 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
     together = _blocks_on_an_sm(problem, gpu, schedule)
     clusters = min(work_tiles, gpu.sm_count * together // schedule.cluster) if cluster_splits == 1 else work_tiles
     offset, room = operation.SharedStorage.size, gpu.room_of(together)
-    stages = min((room - offset) // operation.STAGE_BYTES, operation.THREADS // WARP if operation.PREPARERS else _HEADER.MAX_STAGES)
+    most_stages = operation.THREADS // WARP if operation.PREPARERS else _HEADER.MAX_STAGES  # a warp starts each barrier
+    stages = min((room - offset) // operation.STAGE_BYTES, most_stages)
+
+    def boxed(name: str, matrix: Matrix, size: int, extent: int) -> Fields:
+        return boxed_operand(problem, matrix, size, extent, 1 + (multicast == name), bool(multicast))
+
     params = Fields(
-        a=_unaligned_operand(problem) if realigns else _operand(problem, problem.a, problem.m, tile.m, multicast, "a"),
-        b=_operand(problem, problem.b, problem.n, tile.n, multicast, "b"),
+        a=unaligned_operand(problem) if realigns else boxed("a", problem.a, problem.m, tile.m),
+        b=boxed("b", problem.b, problem.n, tile.n),
         work=work_params(problem, gpu, cluster_m, cluster_n, partials * cluster_splits),
         scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
         stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
@@ -254,20 +239,20 @@ def _schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) 
                 yield Schedule(tile, cluster_splits=splits, buffers=buffers * is_plain)
 
 
-def _realigning(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
-    for schedule in _schedules(problem, gpu, epilogue):
-        tile = schedule.tile
-        if max(tile.m, tile.n) <= 128 and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged:
-            yield schedule._replace(realigns=True)
+def _can_realign(schedule: Schedule) -> bool:
+    """Larger tiles would leave too few stages, or too few registers for the producers."""
+    tile = schedule.tile
+    return max(tile.m, tile.n) <= 128 and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged
 
 
 def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
-    if not (gpu.has.wgmma and problem.allows_tensor_cores and problem.k and problem.b.suits_tma(problem.dtype)):
+    a, b, dtype = problem.a, problem.b, problem.dtype
+    if not (gpu.has.wgmma and problem.allows_tensor_cores and problem.k and b.suits_tma(dtype)):
         return
-    if not problem.a.suits_tma(problem.dtype):
-        yield from _realigning(problem, gpu, epilogue) if problem.dtype.itemsize == 2 and abs(problem.a.pitch) < 1 << 30 else ()
-    elif not (problem.dtype is float32 and problem.a.transposed and not problem.b.transposed):
+    if a.suits_tma(dtype) and not (dtype is float32 and a.transposed and not b.transposed):
         yield from _schedules(problem, gpu, epilogue)
+    elif dtype.itemsize == 2 and abs(a.pitch) * dtype.itemsize <= MAX_PITCH_BYTES:
+        yield from (each._replace(realigns=True) for each in _schedules(problem, gpu, epilogue) if _can_realign(each))
 
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:

@@ -21,7 +21,7 @@ template <class BlockMma, bool MAY_BE_EMPTY = false, class LoaderA, class Loader
 DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish,
                              Reader reader = Reader(SharedStorage<BlockMma>::B_AT)) {
   constexpr int STEPS = BlockMma::TAPS * BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT;
-  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 || BlockMma::STAGES == 2 ? 1 : STEPS - 1;
+  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 ? 1 : STEPS - 1;
   static_assert(STEPS % 2 == 0);
   CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{SharedStorage<BlockMma>::STAGE_BYTES};
 
@@ -60,7 +60,7 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
     reader.read(fragments[0], pipeline.reading, 0);
     int left = locate(number).k_tiles;
     __syncthreads();  // the last tile's `scratch` is free. This is late, so that only the last warp's set-up is waited for.
-    if (!MAY_BE_EMPTY || left) NOT_UNROLLED do {
+    NOT_UNROLLED for (bool is_first = !MAY_BE_EMPTY; is_first || left; is_first = false) {
       turn_loaders();
       int run = min(left, left_to_load);
       left -= run, left_to_load -= run;
@@ -73,7 +73,7 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
           mma.multiply(fragments[step % 2]);
         }
       } while (--run);
-    } while (left);
+    }
     finish(locate(number), mma, shared_memory() + pipeline.writing);
   });
   if constexpr (BlockMma::CP_ASYNC) cp_async_wait<0>();

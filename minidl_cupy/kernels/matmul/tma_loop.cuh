@@ -78,7 +78,7 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
       BlockMma mma;
       typename BlockMma::Fragments fragments[2];
       reader.read(fragments[0], reading, 0);
-      if (int left = tile.k_tiles; !Operands::MAY_BE_EMPTY || left) NOT_UNROLLED do {
+      if (int left = tile.k_tiles; !Product::MAY_BE_EMPTY || left) NOT_UNROLLED do {
         UNROLLED for (int step = 1; step < STEPS; ++step) reader.read(fragments[step % 2], reading, step), mma.multiply(fragments[1 - step % 2]);
         __syncwarp();
         if (releases) mbarrier_arrive(pipeline.empty_barrier());

@@ -21,9 +21,9 @@ def _tma_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
 
 
 def tma_mmas(gpu: DeviceProperties, dtype: DType, m: int, n: int, result_vector: int) -> Iterator[Scope]:
-    """Those that a result of m x n fills by more than half."""
+    """Those that a result of m x n fills."""
     if gpu.has.tma and takes_wide_layers(gpu) and dtype.itemsize == 2 and result_vector > 1:
-        yield from (_tma_mma(gpu, dtype, tile) for tile in _TILES if tile.m < 2 * m and tile.n < 2 * n)
+        yield from (_tma_mma(gpu, dtype, tile) for tile in _TILES if tile.is_filled_by(m, n))
 
 
 def with_tma(launch: Launch, operands: Scope, maps: Fields) -> Launch:

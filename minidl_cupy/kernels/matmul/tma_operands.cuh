@@ -13,7 +13,6 @@ struct MappedMatrices {
 template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B> struct DenseOperands {
   using TileA = TmaTile<BlockMma, BlockMma::TILE_M, TRANSPOSED_A>;
   using TileB = TmaTile<BlockMma, BlockMma::TILE_N, TRANSPOSED_B>;
-  static constexpr bool MAY_BE_EMPTY = false;
   MappedMatrices a, b;
 
   DEVICE void prefetch() const { prefetch_tensor_map(a.map), prefetch_tensor_map(b.map); }

@@ -91,7 +91,12 @@ def test_no_operand_is_copied(name):
 
 def test_a_large_unaligned_operand_is_copied_to_reach_the_hopper_kernel_and_a_small_one_is_not():
     assert launches_of(minidl.matmul, (2048, 5001), (5001, 2048))[-1].kernel.name == "matmul_wgmma"
-    assert [launch.kernel.name for launch in launches_of(minidl.matmul, (64, 51), (51, 64))] == ["matmul_general"]
+    assert [launch.kernel.name for launch in launches_of(minidl.matmul, (64, 51), (51, 63))] == ["matmul_general"]
+
+
+def test_a_narrow_product_reads_an_unaligned_left_operand_where_it_lies():
+    (launch,) = launches_of(minidl.matmul, (65536, 255), (255, 128))
+    assert launch.kernel.operation["REALIGNS"]
 
 
 def test_the_zeros_that_pad_a_copy_add_nothing(kernel_backend):

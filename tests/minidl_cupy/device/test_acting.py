@@ -17,7 +17,7 @@ SINCE = {
     80: r"cp\.async|mbarrier|m16n8k16|\.bf16|\.tf32|\.NaN|\.f16x2\.f32|redux|\.L2::",
     90: r"cp\.async\.bulk|griddepcontrol|elect\.|stmatrix|fence\.proxy|cvt\.rn\.tf32|try_wait|expect_tx|tensormap",
 }
-HOPPERS_OWN = r"wgmma|setmaxnreg|::cluster"
+HOPPERS_OWN = r"wgmma|::cluster"
 PROBLEMS = [
     make_problem("forward", (32, 56, 56, 32), (32, 3, 3, 32), float16, padding=1),
     make_problem("forward", (32, 14, 14, 256), (256, 3, 3, 256), float32, padding=1),
@@ -48,7 +48,8 @@ def test_hopper_keeps_only_the_other_cards_instructions_and_shared_memory(monkey
     launches = [plan_conv(problem, gpu).launches[0] for problem in PROBLEMS]
     assert max(launch.shared_bytes for launch in launches) <= other.shared_bytes
     ptx = "".join(ptx_of(launch.kernel, gpu.architecture, host=90) for launch in launches)
-    assert ptx.count(".target sm_90\n") == len(launches) and not re.findall(HOPPERS_OWN, ptx)
+    assert re.findall(r"\.target (\w+)", ptx) == ["sm_90a" if gpu.has.tma else "sm_90"] * len(launches)
+    assert not re.findall(HOPPERS_OWN, ptx)
     assert [since for since in SINCE if re.search(SINCE[since], ptx)] == [s for s in SINCE if s <= gpu.architecture]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, box_lengths, ceil_div, round_up
+from minidl_cupy.kernels.conv.hopper.taps import TapTable, tap_table
 from minidl_cupy.kernels.conv.im2col import (
     CLUSTERS,
     MAX_BOX_POINTS,
@@ -16,7 +17,6 @@ from minidl_cupy.kernels.conv.im2col import (
     loaded,
     usable_sms,
 )
-from minidl_cupy.kernels.conv.hopper.taps import TapTable, tap_table
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.scheduler import persistent_blocks, rotating_phases
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
@@ -109,8 +109,8 @@ def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, 
     if _is_tf32_dgrad(problem):
         mmas = longest(mmas, chunks * cost(tf32_dgrad_tap=1, tf32_dgrad_fragment=tile.warpgroup_m // 32 * tile.n))
     rows, short = boxes * plan.box_points, (-pixel_bytes % ROW_BYTES) / (chunks * ROW_BYTES)
-    box_rows, filter_rows = loaded(cost, rows * (1 - short / 2), pixel_bytes), chunks * walk.result_channels / plan.m_tiles
-    filter_rows *= not plan.stationary
+    box_rows = loaded(cost, rows * (1 - short / 2), pixel_bytes)
+    filter_rows = 0 if plan.stationary else chunks * walk.result_channels / plan.m_tiles
     loads = cost(box_row=box_rows, outside_row=rows * table.outside_share, filter_row=filter_rows)
     tap = longest(mmas, loads, cost(tap=chunks, box=boxes), sharpness=8)
     tap *= ceil_div(chunks, tile.splits) / chunks

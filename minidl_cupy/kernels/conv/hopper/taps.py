@@ -34,4 +34,6 @@ def tap_table(im2col: Im2col) -> TapTable | None:
         phases.append(Fields(first_tap=first_tap, end_tap=len(taps), boxes=len(by_box), first_position=first_position))
     halo_rows = max((tap["use"]["first_row"] for tap in taps), default=MAX_BOX_POINTS)
     boxes = sum(phase["boxes"] for phase in phases)
-    return TapTable(im2col, taps, phases, boxes, halo_rows, im2col.outside_share) if halo_rows < MAX_BOX_POINTS else None
+    return (
+        TapTable(im2col, taps, phases, boxes, halo_rows, im2col.outside_share) if halo_rows < MAX_BOX_POINTS else None
+    )

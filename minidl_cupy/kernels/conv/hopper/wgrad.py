@@ -101,32 +101,38 @@ def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) 
     boxes, least = len(tap_groups) * chunks, _TILES[problem.dtype.itemsize][0]
     too_wide = tile.columns > least.columns and own_boxes > boxes
     too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
-    too_wide |= 0 < tile.halo < 64 and not 0 < geometry.group_in_channels % (2 * chunk) <= chunk
-    if too_wide or too_tall or box_points > MAX_BOX_POINTS or _STAGES_AT + 3 * stage_bytes > gpu.shared_bytes:
+    too_fine = chunk * itemsize < ROW_BYTES and chunks % 2 == 0  # whole rows would waste no more
+    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + 3 * stage_bytes <= gpu.shared_bytes
+    if too_wide or too_tall or too_fine or not fits:
         return None
     m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
     grid = Fields(n_tiles=ceil_div(boxes, own_boxes), m_tiles=m_tiles, batches=geometry.groups)
     return Cover(tile, im2col, tap_groups, chunks, grid, box_points, stage_bytes)
 
 
+def _loads(problem: Problem, cost: CostModel, cover: Cover) -> tuple[Cost, Cost | float]:
+    """Of an average K tile: its cost to TMA, and its bytes."""
+    geometry, itemsize, (n_tiles, m_tiles, _) = problem.geometry, problem.dtype.itemsize, cover.grid.values()
+    input_rows, points = cover.box_points * len(cover.tap_groups) * cover.chunks / n_tiles, cover.tile.k / m_tiles
+    rows = input_rows + points * ceil_div(geometry.group_out_channels * itemsize, ROW_BYTES)
+    elements = input_rows * geometry.group_in_channels / cover.chunks + points * geometry.group_out_channels
+    nbytes = loaded(cost, elements * itemsize, geometry.group_in_channels * itemsize)
+    return cost(loaded_byte=nbytes, loaded_row=rows, outside_row=input_rows * cover.im2col.outside_share), nbytes
+
+
 def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cluster: int) -> Cost:
     """A K tile takes the longest of its MMAs, its loads and its latency. L2 and memory bound the whole."""
     cost, tile, itemsize = CostModel("hopper_wgrad", gpu), cover.tile, problem.dtype.itemsize
-    squares = tile.rows * tile.columns / 64**2  # of accumulators
-    mmas = cost(mma=squares * tile.k * itemsize)
+    squares, is_lone = tile.rows * tile.columns / 64**2, tile.rows == 64 and tile.columns <= 256  # one warpgroup
+    mmas = cost(mma=squares * tile.k * itemsize, lone_k_tile=is_lone)
+    loads, loaded_bytes = _loads(problem, cost, cover)
     if itemsize == 4:
         mmas += cost(transposed_byte=cover.stage_bytes, transposed_row=tile.rows)
-    geometry, (n_tiles, m_tiles, _) = problem.geometry, cover.grid.values()
-    input_rows = cover.box_points * len(cover.tap_groups) * cover.chunks / n_tiles
-    gradient_rows = tile.k * ceil_div(geometry.group_out_channels * itemsize, ROW_BYTES) / m_tiles
-    elements = input_rows * geometry.group_in_channels / cover.chunks + tile.k * geometry.group_out_channels / m_tiles
-    loaded_bytes = loaded(cost, elements * itemsize, geometry.group_in_channels * itemsize)
-    loads = cost(loaded_byte=loaded_bytes, loaded_row=input_rows + gradient_rows)
-    loads += cost(outside_row=input_rows * cover.im2col.outside_share)
-    k_tile = longest(mmas + cost(lone_k_tile=tile.rows * tile.columns <= 64 * 256 and tile.rows == 64), loads, cost(k_tile=1))
+    k_tile = longest(mmas, loads, cost(k_tile=1))
     if cluster > 2:  # such clusters crowd into a few GPCs, whose SMs share a path to L2
         k_tile = longest(k_tile, cost(crowded_byte=loaded_bytes))
-    ending = cost(staged_column=tile.columns, wave=1, stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
+    ending = cost(wave=1, staged_column=tile.columns)
+    ending += cost(stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
     waves = ceil_div(cover.tiles * splits, gpu.sm_count)
     l2 = cost(l2_byte=loaded_bytes) * (cover.tiles * cover.k_tiles / gpu.sm_count)
     memory = cost(memory=cost.streaming(problem.moved_bytes))
@@ -144,22 +150,22 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     else:
         operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
     useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
-    room, itemsize = gpu.shared_bytes, problem.dtype.itemsize
-    stages, chunk = min((room - _STAGES_AT) // cover.stage_bytes, useful_stages), tile.chunk(problem)
-    gradient = im2col.of_result().maps(problem, OUTPUT, tile.k, geometry.group_out_channels, ROW_BYTES // itemsize)
-    source = im2col.maps(problem, INPUT, cover.box_points, geometry.group_in_channels, chunk)
+    stages = min((gpu.shared_bytes - _STAGES_AT) // cover.stage_bytes, useful_stages)
+    chunk, itemsize = tile.chunk(problem), problem.dtype.itemsize
     params = Fields(
-        zip(("output_grad", "last_output_grad", "input", "last_input"), (*gradient, *source), strict=True),
         k_splits=k_splits_of(cover.k_tiles, splits),
         leading_bytes=(im2col.axes[0].walk.dilation if tile.halo else cover.box_points) * chunk * itemsize,
         stages=Fields(offset=_STAGES_AT, stage_bytes=cover.stage_bytes, stages=stages),
     )
+    gradient = im2col.of_result().maps(problem, OUTPUT, tile.k, geometry.group_out_channels, ROW_BYTES // itemsize)
+    source = im2col.maps(problem, INPUT, cover.box_points, geometry.group_in_channels, chunk)
+    (params["output_grad"], params["last_output_grad"]), (params["input"], params["last_input"]) = gradient, source
     params.update(workspace=Pointer(None) if whole else WORKSPACE, weight_grad=WEIGHT, repair=repair)
     params.update(in_channels=geometry.group_in_channels, out_channels=geometry.group_out_channels)
     params.update(taps=geometry.window.taps, tap_groups=cover.tap_groups, chunks=cover.chunks)
     params.update(input_boxes=len(cover.tap_groups) * cover.chunks, points=im2col.grid, grid=cover.grid)
     stages_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * bool(tile.halo)
-    shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), room)
+    shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), gpu.shared_bytes)
     kernel = Kernel("conv_weight_grad_wgmma", operation, waits_itself=True, cluster=cluster)
     launch = Launch(kernel, (cover.tiles * splits,), operation.THREADS, params, shared_bytes)
     plan = Plan(f"wgmma:{tile.name}{suffix}", (launch,), _cost(problem, gpu, cover, splits, cluster))
@@ -173,8 +179,9 @@ def _ways_to_split(problem: Problem, gpu: DeviceProperties, cover: Cover) -> Ite
     yield _plan(problem, gpu, cover, "", partials=one)
     if two > 2.2 * one:
         yield _plan(problem, gpu, cover, "-twice", partials=two)
+    largest = min(cover.k_tiles, (cover.tile.halo or 64) // 8)  # each block of a cluster stores whole rows of a panel
     for cluster in CLUSTERS if problem.splits is None else ():
-        if cluster * 8 <= (cover.tile.halo or 64) and cluster <= cover.k_tiles and cover.tiles * cluster <= usable_sms(gpu, cluster):
+        if cluster <= largest and cover.tiles * cluster <= usable_sms(gpu, cluster):
             yield _plan(problem, gpu, cover, f"-split{cluster}", partials=1, cluster=cluster)
 
 

@@ -60,10 +60,11 @@ def _interleaved(
     """The plan with all of K, and the best split of K if that is quicker."""
     (shared, m_tiles, tiles), phases = _cover(problem, mma, walk), walk.phase_count
     # A partial has a row for each point, so those must be the pixels.
-    may_split = all(axis.result_step == 1 for axis in walk.axes) and not epilogue.gathers_statistics
+    may_split = not walk.is_strided and not epilogue.gathers_statistics
     choices = [[1], split_counts(problem, gpu, mma, walk, tiles)] if may_split and takes_wide_layers(gpu) else [[1]]
     costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts) for counts in choices)
-    variant = mma, problem.conv_pass == "input_grad", len(walk.axes), vectors_of(problem, walk)[1]
+    kinds = problem.conv_pass == "input_grad", walk.is_strided, any(p["first"] == p["last"] for p in table["phases"])
+    variant = mma, *kinds, len(walk.axes), vectors_of(problem, walk)[1]
     k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TAPS * mma.TILE_K), problem.shape_of(problem.result)
     for splits, cost in costs.items():
         own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain result's kernel

@@ -11,11 +11,12 @@
 
 namespace conv::implicit_gemm {
 
-template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogue> struct InterleavedFpropDgrad {
+// STRIDED is for a dgrad whose points are not the result's pixels. That and DEAD_PHASES each cost a tile some time.
+template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, int RESULT_VECTOR, class Epilogue> struct InterleavedFpropDgrad {
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
-  static constexpr bool HAS_HALO = BlockMma::TAPS > 1, HAS_PHASES = DGRAD && !HAS_HALO, GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
+  static constexpr bool HAS_HALO = BlockMma::TAPS > 1, MAY_BE_EMPTY = DEAD_PHASES, GATHERS_STATISTICS = Epilogue::GATHERS_STATISTICS;
 
   struct Params {
     const T *source, *filter;
@@ -33,7 +34,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
 
   static DEVICE WorkTile locate(const Params& p, int number) {
     WorkTile tile;
-    tile.split = number, number = p.tiles_of_a_split.divmod(tile.split), tile.phase = HAS_PHASES ? p.phases.divmod(number) : 0;
+    tile.split = number, number = p.tiles_of_a_split.divmod(tile.split), tile.phase = STRIDED ? p.phases.divmod(number) : 0;
     tile.first_n = p.n_tiles.divmod(number) * TILE_N, tile.group = p.groups.divmod(number), tile.first_m = number * TILE_M;
     const PhaseTaps& phase = p.table.phases[tile.phase];
     const KRange range = p.k_splits.range(tile.split);
@@ -53,7 +54,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
     const auto pixel_of = [&](int m) { return points(m) < 0 ? -1 : result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, points(m)); };
     const int slot = tile.first_m / TILE_M * p.phases.count.value + tile.phase;
     const auto store = [&](auto rows) { matmul::store_by_warps<T, RESULT_VECTOR>(p.epilogue, mma, scratch, rows, first_channel, columns, slot); };
-    if constexpr (HAS_PHASES) store(pixel_of);
+    if constexpr (STRIDED) store(pixel_of);
     else store(points);
   }
 
@@ -78,7 +79,7 @@ template <class BlockMma, bool DGRAD, int RANK, int RESULT_VECTOR, class Epilogu
     };
     const auto store = [&](const WorkTile& tile, BlockMma& mma, char* scratch) { finish(p, tile, mma, scratch); };
     const auto loop = [&](auto... reader) {
-      matmul::interleaved_loop<BlockMma, HAS_PHASES>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim, store, reader...);
+      matmul::interleaved_loop<BlockMma, MAY_BE_EMPTY>(p.scheduler, a, b, [&](int number) { return locate(p, number); }, aim, store, reader...);
     };
     if constexpr (HAS_HALO) loop(HaloReader<BlockMma, typename decltype(b)::Tile, DGRAD>(p.table.axes[RANK - 1].points, p.dilation));
     else loop();

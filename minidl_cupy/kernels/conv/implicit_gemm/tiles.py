@@ -1,11 +1,12 @@
 """The block tiles that suit a problem, and what they cost."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import ceil_div
-from minidl_cupy.kernels.conv.implicit_gemm.halo import has_halo
+from minidl_cupy.kernels.conv.implicit_gemm.halo import halo_mmas
 from minidl_cupy.kernels.conv.implicit_gemm.taps import fits_table
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import suits_tma
 from minidl_cupy.kernels.conv.split_k import partial_bytes
@@ -14,11 +15,9 @@ from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.kernels.matmul.block_mma import (
     LARGEST_WARP_TILE,
     MAX_PITCH_BYTES,
-    Tile,
     Workload,
     blocks_together,
     filled_share,
-    halo_mma,
     has_tensor_cores,
     interleaved_cost,
     interleaved_mma,
@@ -26,7 +25,6 @@ from minidl_cupy.kernels.matmul.block_mma import (
     name_of,
     plain_mma,
     small_tiles,
-    takes_wide_layers,
 )
 from minidl_cupy.kernels.matmul.problem import vector_length
 from minidl_cupy.kernels.matmul.tma_loop import tma_mmas
@@ -37,11 +35,6 @@ from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
 
 _FMA = header("kernels/matmul/fma.cuh")
 _FPROP_DGRAD_TILES = small_tiles((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
-_HALO_TILES = (
-    *(Tile(m, 128, 4, 2) for m in (256, 192)),
-    *(Tile(m, 64, 8, 1) for m in (512, 384)),
-    *small_tiles((256, 64), (128, 64), (256, 32)),
-)
 _WGRAD_TILES = small_tiles((128, 128), (64, 128), (64, 64), (32, 128))
 
 
@@ -72,14 +65,6 @@ def _suits_vector_loaders(problem: Problem, walk: Walk) -> bool:
     return source and (result or problem.conv_pass == "forward") and fits and has_table and not problem.is_empty
 
 
-def _halo_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> list[Scope]:
-    (m, n, _), vector = sizes_of(problem, walk), vectors_of(problem, walk)[1]
-    if not gpu.has.cp_async or vector != 8 or walk.source_channels % 32 or not takes_wide_layers(gpu):
-        return []
-    tiles = [tile for tile in _HALO_TILES if tile.m < 2 * m and tile.n < 2 * n]
-    return list(filter(None, (halo_mma(gpu, problem.dtype, tile, walk.axes[-1].kernel) for tile in tiles)))
-
-
 def block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[tuple[str, Scope]]:
     """Each algorithm's name, and its `BlockMma`."""
     dtype, tiles = problem.dtype, _WGRAD_TILES if problem.conv_pass == "weight_grad" else _FPROP_DGRAD_TILES
@@ -92,9 +77,8 @@ def block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[
         mmas = list(interleaved_mmas(gpu, dtype, tiles, m, n, vectors_of(problem, walk)[1], is_tight))
         if is_tf32 and problem.conv_pass == "weight_grad" and gpu.has.extra_registers:
             mmas = [mma for mma in mmas if mma.WARP_M * mma.WARP_N < LARGEST_WARP_TILE]
-        if problem.conv_pass != "weight_grad" and has_halo(walk):
-            mmas += _halo_mmas(problem, gpu, walk)
-        mmas += [mma for mma in tma_mmas(gpu, dtype, m, n, min(vectors_of(problem, walk))) if suits_tma(problem, walk, mma)]
+        mmas += halo_mmas(problem, gpu, walk, m, n)
+        mmas += filter(partial(suits_tma, problem, walk), tma_mmas(gpu, dtype, m, n, min(vectors_of(problem, walk))))
         has_yardstick = problem.conv_pass == "input_grad" and gpu.has.cp_async  # which shows what cp.async gains
         if has_yardstick and (mma := interleaved_mma(gpu, dtype, tiles[1], False, is_tight)):
             yield f"mma:{name_of(mma)}-registers", mma
@@ -136,7 +120,7 @@ def split_counts(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk
     """Those that fill whole waves of the interleaved loop's blocks."""
     k_bytes = sizes_of(problem, walk)[2] * problem.dtype.itemsize
     k_tiles = ceil_div(k_bytes, max(ROW_BYTES, mma.TAPS * mma.K_BYTES))
-    fills = {1, blocks_together(gpu, mma)}
+    fills = range(1, blocks_together(gpu, mma) + 1)
     return sorted(
         {count for fill in fills for count in wave_splits(tiles, fill * gpu.sm_count, k_tiles, partial_bytes(problem))}
     )

@@ -13,7 +13,6 @@ struct TapOffset { u16 along[3]; };
 template <class BlockMma, int RANK, bool DGRAD> struct FpropDgradOperands {
   using TileA = TmaTile<BlockMma, BlockMma::TILE_M, false>;
   using TileB = TmaTile<BlockMma, BlockMma::TILE_N, DGRAD>;
-  static constexpr bool MAY_BE_EMPTY = DGRAD;
   Im2colSource<RANK> source;
   TensorMap filter;
   PointGrid<RANK> points;
@@ -41,7 +40,6 @@ template <class BlockMma, int RANK, bool DGRAD> struct FpropDgradOperands {
 template <class BlockMma, int RANK> struct WgradOperands {
   using TileA = TmaTile<BlockMma, BlockMma::TILE_M, true>;
   using TileB = TmaTile<BlockMma, BlockMma::TILE_N, true>;
-  static constexpr bool MAY_BE_EMPTY = false;
   Im2colSource<RANK> input;
   TensorMap output_grad;
   PointGrid<RANK> points;

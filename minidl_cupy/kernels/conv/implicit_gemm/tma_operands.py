@@ -17,9 +17,8 @@ def _panel(problem: Problem) -> int:
 
 
 def suits_tma(problem: Problem, walk: Walk, mma: Scope) -> bool:
-    """A forced count of splits may leave some empty."""
     box = _panel(problem) if problem.conv_pass == "weight_grad" else mma.TILE_K
-    return walk.source_channels % box == 0 and not problem.splits and im2col_of(problem, 0) is not None
+    return walk.source_channels % box == 0 and im2col_of(problem, 0) is not None
 
 
 def _offsets(im2col: Im2col) -> list[Fields]:

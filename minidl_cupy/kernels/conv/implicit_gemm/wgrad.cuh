@@ -16,7 +16,7 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
-  static constexpr bool GATHERS_STATISTICS = false;
+  static constexpr bool MAY_BE_EMPTY = false, GATHERS_STATISTICS = false;
 
   struct Params {
     const T *input, *output_grad;

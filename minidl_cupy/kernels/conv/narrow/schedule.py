@@ -98,7 +98,8 @@ class Schedule(NamedTuple):
         params.update(warps_n=channels.warps_n, bundle_warp_tiles=channels.bundle_warp_tiles)
         shared_bytes = self.stages_end + work.stationary_bytes
         launch = Launch(kernel, (channels.n_tiles, self.blocks), work.threads, params, shared_bytes)
-        shares, tile = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}" + "-pair" * (work.together > 1), map(str, self.tile[::-1])
+        shares = f"{channels.n_tiles}s{work.channel_warps}r{work.point_warps}" + "-pair" * (work.together > 1)
+        tile = map(str, self.tile[::-1])
         return Plan(f"narrow:{warp_tile}-{shares}-{'x'.join(tile)}", (launch,), self.cost)
 
 
@@ -161,7 +162,7 @@ class _Judge:
 
     def cp_async_tile(self, work: Workload, tile: Tile, multiplying: Cost) -> Cost:
         """All warps start their loads, multiply and store in step, so little of that overlaps."""
-        total = self.copies(multiplying=multiplying, **{"barrier" if work.together == 1 else "paired_barrier": 1})
+        total = self.copies(multiplying=multiplying, barrier=work.together == 1, paired_barrier=work.together > 1)
         for operand in work.operands:
             runs, rows = operand.runs(tile, work.threads)
             turns = ceil_div(runs * work.together, SCHEDULERS * WARP)
@@ -185,8 +186,9 @@ class _Judge:
             stage_lives = self.copies(latency=waits, memory=memory * (waits / block_tiles))
             exposed = stage_lives * ((stages == 1) * (block_tiles - 1) / block_tiles)
             compute += self.copies(lone_stage=exposed) if work.together == 1 else self.copies(paired_stage=exposed)
-        traffic = (block_tiles * work.together) * (load + cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes))
-        waves, tail = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count * work.together), cost(last_tile=multiplying)
+        stores = cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes)
+        traffic, tail = (block_tiles * work.together) * (load + stores), cost(last_tile=multiplying)
+        waves = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count * work.together)
         compute, memory = compute + cost(first_load=load), memory + tail + load / 2
         overlapped = longest(waves * compute, waves * traffic + tail, waves * stage_lives, memory)
         return overlapped + waves * work.once + (cost(wgrad_launch=1) if self.is_wgrad else cost(launch=1))
@@ -234,7 +236,9 @@ class _Judge:
 def best_schedules(problem: Problem, gpu: DeviceProperties, workloads: Iterable[Workload]) -> Iterable[Schedule]:
     """Looks for tiles only for the workloads that promise most, since that is the slow part of planning."""
     judge, workloads = _Judge(problem, gpu), list(workloads)
-    pairs = [work._replace(together=2) for work in workloads if 2 * work.threads <= work.max_threads and not work.uses_tma]
+    # With cp.async a block's warps keep in step, so a second block on the SM can hide their loads and stores.
+    halves = (work for work in workloads if 2 * work.threads <= work.max_threads)
+    pairs = [work._replace(together=2) for work in halves if not work.uses_tma]
     for some in (workloads, pairs):
         fitting = filter(None, map(judge.best_tile, sorted(some, key=judge.rough_cycles)))
         judged = sorted(itertools.islice(fitting, _JUDGED), key=lambda entry: entry[0])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from minidl.core.dtypes import bfloat16, float16, float32
+from minidl_cupy.device.kernel import TensorMap
 from minidl_cupy.tuning.problem import PASSES
 from tests.emulator import HOPPER, EmulatedDevice
 from tests.minidl_cupy.kernels.conv.harness import check_family, check_plan, make_problem, plans_of
@@ -69,7 +70,26 @@ def test_groups_that_begin_inside_a_line_are_estimated_to_load_slower():
         )
         return plans_of(problem, replace(HOPPER, sm_count=132), "wgmma:64x192x64")[0].estimate_us
 
-    assert estimate(16) > estimate(32)
+    assert estimate(24) > estimate(32)
+
+
+@pytest.mark.parametrize("conv_pass", PASSES)
+def test_no_box_overhangs_the_channels(conv_pass):
+    """TMA would write zeros there, at a third of its speed."""
+    problem = make_problem(conv_pass, (8, 20, 20, 96), (80, 3, 3, 96), padding=1)
+    for plan in plans_of(problem, HOPPER, "wgmma:128x"):
+        maps = [hole for _, hole in plan.launches[0].packed.holes if isinstance(hole, TensorMap)]
+        for buffer in problem.operands:
+            widths = {each.box[0] for each in maps if each.pointer == buffer}
+            channels = problem.shape_of(buffer)[-1]
+            assert sum(widths) == channels or "split" in plan.algorithm, (plan.algorithm, buffer, widths)
+
+
+@pytest.mark.parametrize(("channels", "columns"), [(24, 96), (24, 288), (96, 288), (72, 576)])
+def test_warpgroups_side_by_side_share_the_gradient_of_a_halo(device, channels, columns):
+    """The last warpgroup has no box, and the last box of a row only two taps."""
+    problem = make_problem("weight_grad", (9, 11, 12, channels), (72, 2, 5, channels), padding=(1, 4), dilation=(1, 2))
+    check_family(device, problem, f"wgmma:64x{columns}x128-halo", limit=2)
 
 
 @pytest.mark.parametrize("conv_pass", PASSES)

@@ -9,6 +9,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import minidl
 import minidl.nn.functional as F
@@ -23,6 +25,7 @@ from tests.emulator import AMPERE, EmulatedDevice, emulated_device
 from tests.minidl_cupy.kernels.conv.drawn import draw_problem
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, on_host
 from tests.minidl_cupy.kernels.conv.harness import check_plan, check_plans, make_problem, plans_of
+from tests.minidl_cupy.kernels.conv.test_non_finite import check_reach
 from tests.minidl_cupy.kernels.conv.test_nvrtc import EVERY_VARIANT, check_reports
 from tests.minidl_cupy.kernels.matmul import harness as matmul
 
@@ -64,7 +67,19 @@ WIDE = (2, 13, 11, 136), (136, 3, 2, 136), {"padding": (1, 2), "dilation": (1, 2
 STRIDED = (2, 23, 13, 72), (136, 3, 3, 72), {"padding": 1, "stride": 2}
 GROUPED_3D = (1, 5, 6, 7, 48), (80, 2, 3, 3, 24), {"padding": 1, "groups": 2, "stride": (1, 2, 1)}
 FEW_PIXELS = (1, 5, 4, 272), (48, 3, 3, 136), {"padding": 1, "groups": 2}
+# Tiles begin within rows, and the second's taps reach past a whole row.
+SAME = (3, 13, 11, 96), (160, 3, 3, 96), {"padding": 1}
+SAME_1D = (40, 5, 32), (64, 5, 32), {"padding": 12, "dilation": 6}
+SAME_3D = (1, 5, 6, 7, 256), (64, 3, 2, 3, 128), {"padding": (1, 0, 2), "dilation": (1, 1, 2), "groups": 2}
+DEAD_PHASES = (3, 13, 11, 128), (192, 2, 3, 128), {"padding": 1, "stride": (3, 2)}
 LAYERS = [
+    (A100, "forward", bfloat16, SAME, "mma:256x128-halo", {"bias": True, "statistics": True}),
+    (RTX_4090, "input_grad", float16, SAME, "mma:384x64-halo", {"statistics": True}),
+    (A100, "input_grad", bfloat16, SAME_1D, "mma:256x32-halo", {}),
+    (RTX_4090, "forward", bfloat16, SAME_3D, r"mma:256x32-halo-split\d+", {"bias": True}),
+    (RTX_5090, "forward", bfloat16, SAME, "mma:256x128-tma", {"bias": True, "statistics": True}),
+    (RTX_5090, "input_grad", float16, DEAD_PHASES, "mma:128x192-tma", {"statistics": True}),
+    (B200, "weight_grad", bfloat16, DEAD_PHASES, "mma:192x128-tma", {}),
     (A100, "forward", bfloat16, WIDE, "mma:128x256", {"bias": True, "statistics": True}),
     (RTX_4090, "input_grad", float32, STRIDED, "mma:128x128", {}),
     (RTX_4090, "weight_grad", bfloat16, WIDE, "mma:256x128", {}),
@@ -76,6 +91,8 @@ LAYERS = [
     (T4, "weight_grad", float16, GROUPED_3D, "mma:64x128", {}),
 ]
 PRODUCTS = [
+    (RTX_5090, (264, 280, 200), "kt", bfloat16, "mma:128x256-tma", "sums"),
+    (B200, (264, 136, 200), "tk", float16, "mma:192x128-tma", "bias"),
     (RTX_4090, (264, 136, 200), "tk", bfloat16, "mma:256x128", "sums"),
     (T4, (67, 70, 131), "kt", float16, "mma:64x64", "bias"),
 ]
@@ -156,6 +173,60 @@ def test_every_tile_is_exact_at_sizes_that_fill_the_card(device, gpu, dtype):
         check_product(device, gpu, matmul.make_problem(4104, 2312, 840, majors, dtype), r"mma:\w+", "bias")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gpu", "loop"), [(A100, "halo"), (RTX_4090, "halo"), (RTX_5090, "tma"), (B200, "tma")])
+def test_halo_and_tma_tiles_are_exact_at_sizes_that_fill_the_card(device, gpu, loop):
+    for conv_pass in PASSES if loop == "tma" else PASSES[:2]:
+        problem = make_problem(conv_pass, (48, 29, 27, 192), (160, 3, 3, 192), padding=1)
+        options = {"bias": True, "statistics": True} if conv_pass == "forward" else {}
+        check_layer(device, gpu, problem, f"mma:.*-{loop}", **options)
+
+
+@st.composite
+def padded_layers(draw):
+    """Any outer axes, and an innermost one that keeps its width."""
+    taps, dilation, groups = draw(st.sampled_from([3, 5])), draw(st.integers(1, 4)), draw(st.integers(1, 2))
+    height, width, rows, down = (draw(st.integers(1, most)) for most in (9, 19, 3, 2))
+    conv_pass = draw(st.sampled_from(PASSES))
+    window = {"padding": (1, taps // 2 * dilation), "dilation": (1, dilation), "groups": groups}
+    window["stride"] = (1 if conv_pass == "input_grad" else down, 1)
+    return make_problem(
+        conv_pass, (70 // (height * width) + 3, height, width, 128 * groups), (96 * groups, rows, taps, 128), **window
+    )
+
+
+@settings(max_examples=12)
+@given(problem=padded_layers())
+def test_a_halo_and_tma_serve_drawn_layers_and_keep_a_nan_within_its_reach(device, problem):
+    plans = plans_of(problem, small(B200), "mma:")
+    plans = [plan for plan in plans if re.fullmatch("mma:128x(64-halo|128-tma)", plan.algorithm)]
+    assume(plans)
+    for plan in runnable(device, bfloat16, plans):
+        check_plan(device, problem, plan)
+        check_reach(device, problem, plan)
+
+
+@pytest.mark.parametrize(
+    ("window", "has_halo"),
+    [
+        ({"padding": 12, "dilation": 12}, True),
+        ({"padding": 13, "dilation": 13}, False),
+        ({"padding": (1, 0)}, False),
+        ({"padding": 1, "stride": 2}, False),
+    ],
+    ids=str,
+)
+def test_a_halo_needs_rows_that_keep_their_width_and_fit_its_margin(window, has_halo):
+    for conv_pass in PASSES[:2]:
+        plans = plans_of(make_problem(conv_pass, (8, 30, 30, 64), (64, 3, 3, 64), **window), A100)
+        assert any("halo" in plan.algorithm for plan in plans) == has_halo
+
+
+def test_without_wgmma_a_1x1_convolution_is_offered_the_products_loop_with_any_epilogue(device):
+    problem = make_problem("forward", (3, 7, 15, 72), (40, 1, 1, 72), float16)
+    check_layer(device, small(T4), problem, "matmul:mma:.*", bias=True, statistics=True)
+
+
 def is_interleaved(plan):
     return plan.launches[0].kernel.operation["BlockMma"].INTERLEAVED
 
@@ -207,7 +278,8 @@ def test_the_choice_of_tile_follows_the_problem(gpu):
     large = [plans_of(make_problem(p, (256, 28, 28, 256), (256, 3, 3, 256), float16, padding=1), gpu) for p in PASSES]
     for plans in (*large, matmul.plans_of(matmul.make_problem(8192, 8192, 8192, "kt", float16), gpu)):
         plan, mma = chosen(plans)
-        assert mma.WARP_M * mma.WARP_N >= 64 * 48 and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
+        loaded_rows = (mma.TILE_M / mma.TAPS + mma.TILE_N) / (mma.TILE_M * mma.TILE_N)  # for each result and tap
+        assert loaded_rows <= 2 / 128 and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
         assert plan.launches[0].grid[0] >= 0.8 * gpu.sm_count, plan.algorithm
     plans = plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu)
     plan, mma = chosen(plans)

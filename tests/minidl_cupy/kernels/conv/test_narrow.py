@@ -84,6 +84,17 @@ def test_a_block_reuses_its_stages(device):
     check_plan(device, problem, best_plan(problem, replace(device.properties, sm_count=1, shared_bytes=32 << 10)))
 
 
+@pytest.mark.needs("cp_async")
+@pytest.mark.parametrize("conv_pass", PASSES)
+def test_two_blocks_that_load_by_cp_async_share_an_sm(device, conv_pass):
+    problem, gpu = layer("dense", conv_pass), replace(AMPERE, sm_count=1)
+    plan = next(plan for plan in plans_of(problem, gpu, "narrow") if "-pair" in plan.algorithm)
+    launch = plan.launches[0]
+    assert gpu.blocks_that_fit(launch.shared_bytes) >= 2 and 2 * launch.threads <= launch.kernel.operation.THREADS
+    assert launch.grid[0] * launch.grid[1] >= 2
+    check_plan(device, problem, plan)
+
+
 def with_small_tiles(stages):
     def schedules(*arguments):
         for each in best_schedules(*arguments):

@@ -71,14 +71,15 @@ def test_cells_and_whole_samples_stay_within_their_reach(device, name, conv_pass
         check_reach(device, problem, plan, 0, bias, spoil_a_sample)
 
 
-@pytest.mark.parametrize("ending", ["-halo", "-halo-split4"])
+@pytest.mark.parametrize(("columns", "ending"), [(192, "-halo"), (192, "-halo-split4"), (288, "-halo")])
 @pytest.mark.parametrize("batch", [3, 12], ids=["one launch", "split-K"])
-def test_a_halo_keeps_an_edge_from_the_taps_that_never_read_it(device, batch, ending):
+def test_a_halo_keeps_an_edge_from_the_taps_that_never_read_it(device, batch, columns, ending):
     if not device.properties.has.wgmma:
         pytest.skip("these kernels need wgmma")
-    problem = make_problem("weight_grad", (batch, 12, 10, 80), (144, 3, 3, 40), padding=1, groups=2)
+    width = 40 if columns == 192 else 24
+    problem = make_problem("weight_grad", (batch, 12, 10, 2 * width), (144, 3, 3, width), padding=1, groups=2)
     plans = plans_of(problem, replace(device.properties, sm_count=132), "wgmma")
-    (plan,) = (plan for plan in plans if plan.algorithm.endswith(ending))
+    (plan,) = (plan for plan in plans if plan.algorithm == f"wgmma:64x{columns}x128{ending}")
     assert len(plan.launches) == 1 + (batch == 12 and ending == "-halo")
     check_reach(device, problem, plan)
 

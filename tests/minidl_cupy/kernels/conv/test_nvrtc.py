@@ -56,7 +56,7 @@ def check_reports(kernels, architecture):
     )
     assert not faults
     # Warpgroups that trade registers would wait for ever if the block began with any other count.
-    traders = ("conv::hopper::FpropDgrad<", "conv::hopper::WgradTf32<")
+    traders = ("conv::hopper::FpropDgrad<", "conv::hopper::WgradTf32<", "matmul::TmaLoop<")
     assert all(
         "Used 168 registers" in result.log
         for kernel, result in zip(kernels, compiled, strict=True)
@@ -78,6 +78,7 @@ def test_kernels_compile_with_no_spills_and_no_serialized_mmas(architecture, dty
         (80, "airbench-256", "input_grad", dtypes.bfloat16),
         (80, "unet3d-128", "input_grad", dtypes.bfloat16),
         (80, "airbench-64-256", "forward", dtypes.float32),
+        (89, "3x3-128", "input_grad", dtypes.bfloat16),
         (86, "mnist-first", "input_grad", dtypes.bfloat16),
         (100, "mnist-first", "forward", dtypes.bfloat16),
         (100, "1x1-64-256", "weight_grad", dtypes.bfloat16),

@@ -44,7 +44,7 @@ def test_a_fused_epilogue_is_served_only_where_it_sees_no_added_channel(device):
 
 def test_a_detectors_head_is_padded_by_default_while_the_copy_fits_the_workspace():
     def chosen(batch):
-        return plans_of(make_problem("input_grad", (batch, 40, 40, 256), (255, 1, 1, 256)), H100)[0]
+        return plans_of(make_problem("input_grad", (batch, 40, 40, 256), (255, 3, 3, 256), padding=1), H100)[0]
 
     assert chosen(16).family == "padded" and chosen(16).workspace_bytes <= WORKSPACE_LIMIT
     assert chosen(200).family == "mma"

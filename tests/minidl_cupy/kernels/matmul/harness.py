@@ -14,7 +14,7 @@ from tests.minidl_cupy.kernels.conv import harness
 def make_problem(m, n, k, majors="kk", dtype=bfloat16, precision="high", batch=(), broadcast=("", ""), align=8):
     """For each operand, `majors` has "k" or "t" (transposed), and `broadcast` the digits of such batch axes."""
 
-    def matrix(name, size, major, axes):
+    def matrix(name, size, major, axes, align):
         rows, length = (k, size) if major == "t" else (size, k)
         pitch = round_up(length, align)
         strides, step = [], pitch * (rows + 1)
@@ -23,7 +23,8 @@ def make_problem(m, n, k, majors="kk", dtype=bfloat16, precision="high", batch=(
             step *= count if strides[-1] else 1
         return Matrix(Pointer(name), major == "t", pitch, tuple(strides))
 
-    return MatmulProblem(m, n, k, *map(matrix, "ab", (m, n), majors, broadcast), dtype, precision, batch)
+    aligns = align if isinstance(align, tuple) else (align, align)
+    return MatmulProblem(m, n, k, *map(matrix, "ab", (m, n), majors, broadcast, aligns), dtype, precision, batch)
 
 
 def epilogue_of(problem, kind):

@@ -5,8 +5,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
+import minidl
 from minidl.core.dtypes import DType, bfloat16, float16, float32, float64
 from minidl_cupy.device.cubins import compile_kernel
 from minidl_cupy.kernels.matmul import work
@@ -44,6 +46,7 @@ class Case(NamedTuple):
 
 BATCHED = (("batch", (2, 2, 2)), ("broadcast", ("1", "02")))
 HIGHEST, UNALIGNED = (("precision", "highest"),), (("align", 1), ("batch", (3,)))
+ODD_A = (("align", (1, 8)), ("batch", (3,)))
 CASES = [
     Case(r"128x256-shareb-tma\d$", (300, 264, 328), "kt", kind="bias"),
     Case(r"pingpong-sharea$", (270, 392, 136), "tk", float16, "sums"),
@@ -59,6 +62,9 @@ CASES = [
     Case(r"^mma:64x64$", (67, 70, 131), "kt", options=UNALIGNED),
     Case(r"128x160-exchanged-sharea-tma", (330, 136, 136), "kt", kind="bias"),
     Case(r"192x96-exchanged$", (203, 264, 72), "kt", float16, "sums"),
+    Case(r"128x128-realigned-pingpong$", (270, 136, 331), "kt", kind="sums", options=ODD_A),
+    Case(r"128x128-realigned-tma\d-split", (255, 72, 1100), "tt", float16, sm_count=8, options=ODD_A[:1]),
+    Case(r"64x64-realigned", (67, 70, 9), "tk", kind="bias", options=ODD_A),
     Case(r"fma:64x64$", (67, 9, 35), "tk", float64, "bias", options=BATCHED),
 ]
 
@@ -68,6 +74,14 @@ def test_each_kind_of_kernel_is_exact(device, case):
     if not (plan := case.plan(device.properties)):
         pytest.skip("this card has no such kernel")
     check_plans(device, case.problem, [plan], case.kind)
+
+
+def test_what_lies_beside_an_unaligned_view_stays_out(kernel_backend):
+    draw = np.random.default_rng(0).integers
+    left, right = draw(-2, 3, (300, 203)).astype(np.float16), draw(-2, 3, (192, 64)).astype(np.float16)
+    left[:, :3] = left[:, 195:] = np.nan
+    found = minidl.tensor(left)[:, 3:195] @ minidl.tensor(right)
+    np.testing.assert_array_equal(found.cpu().numpy(), left[:, 3:195] @ right)
 
 
 def test_bands_of_unequal_width_cover_every_tile(device, monkeypatch):
@@ -127,3 +141,10 @@ def test_the_best_plans_are_exact_at_sizes_that_fill_the_card(device, sizes, maj
     assert not isinstance(device, EmulatedDevice)
     problem = make_problem(*sizes, majors, dtype, precision)
     check_plans(device, problem, plans_of(problem, device.properties, kind)[:4], kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sizes", "majors"), [((60003, 136, 255), "kt"), ((251, 136, 60003), "tt")], ids=str)
+def test_an_unaligned_operand_is_exact_at_sizes_that_fill_the_card(device, sizes, majors):
+    problem = make_problem(*sizes, majors, align=(1, 8))
+    check_plans(device, problem, plans_of(problem, device.properties, "bias")[:4], "bias")
