@@ -57,7 +57,7 @@ DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L
 DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
 #if HAS_TMA
   if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#else
+#else  // a miss in L2 fetches two sectors
   NOT_UNROLLED for (u32 at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) prefetch_to_l2(static_cast<const char*>(source) + at);
 #endif
 }

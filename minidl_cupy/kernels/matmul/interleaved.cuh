@@ -16,6 +16,7 @@ namespace matmul {
 //   locate(number)               gives the work tile, which has a member `k_tiles`. That is at least 1, unless it MAY_BE_EMPTY.
 //   aim(tile)                    turns both loaders to it
 //   finish(tile, mma, scratch)   stores the accumulators. `scratch` is a whole stage.
+// The `reader` takes fragments from a stage. A halo brings its own, which shifts A's rows by the tap.
 template <class BlockMma, bool MAY_BE_EMPTY = false, class LoaderA, class LoaderB, class Locate, class Aim, class Finish,
           class Reader = typename BlockMma::template Reader<typename LoaderA::Tile, typename LoaderB::Tile>>
 DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish,

@@ -1,8 +1,7 @@
 // An operand of 16-bit elements whose rows are not aligned to 16 bytes, which TMA cannot load. A warpgroup copies the
 // nine aligned vectors that cover each row of a stage, and once they have come shifts them into place.
 //
-// Each warp has its own rows, so none waits for another. Eight lanes copy a row, and one shifts it. It is all bound by
-// the bandwidth of shared memory.
+// Each warp has its own rows, so none waits for another. Eight lanes copy a row, and one shifts it.
 #pragma once
 #include <kernels/kit/tiles.cuh>
 #include <kernels/matmul/work.cuh>

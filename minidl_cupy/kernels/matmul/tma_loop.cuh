@@ -28,7 +28,8 @@ template <class T, int EXTENT, int K> struct PanelledTile {
   }
 };
 template <class BlockMma, int EXTENT, bool TRANSPOSED>
-using TmaTile = Choose<TRANSPOSED, PanelledTile<typename BlockMma::T, EXTENT, BlockMma::TILE_K>, OperandTile<typename BlockMma::T, EXTENT, false, BlockMma::TILE_K>>;
+using TmaTile =
+    Choose<TRANSPOSED, PanelledTile<typename BlockMma::T, EXTENT, BlockMma::TILE_K>, OperandTile<typename BlockMma::T, EXTENT, false, BlockMma::TILE_K>>;
 
 template <class BlockMma, class Product, class Operands> struct TmaLoop {
   using SharedStorage = TmaStorage<BlockMma>;

@@ -17,9 +17,11 @@ template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B> struct DenseOper
 
   DEVICE void prefetch() const { prefetch_tensor_map(a.map), prefetch_tensor_map(b.map); }
 
-  template <class Tile> static DEVICE void start(const MappedMatrices& from, u32 tile, u32 barrier, int first, int k, const int (&batch)[BATCH_AXES]) {
+  template <class Tile>
+  static DEVICE void start(const MappedMatrices& from, u32 tile, u32 barrier, int first, int k, const int (&batch)[BATCH_AXES]) {
     const auto box = [&](u32 target, int column, int row) {
-      tma_load(target, from.map, barrier, {column, row, batch[0] * from.batch_steps[0], batch[1] * from.batch_steps[1], batch[2] * from.batch_steps[2]});
+      const auto& steps = from.batch_steps;
+      tma_load(target, from.map, barrier, {column, row, batch[0] * steps[0], batch[1] * steps[1], batch[2] * steps[2]});
     };
     if constexpr (Tile::TRANSPOSED) Tile::for_each_panel(tile, [&](u32 panel, int column) { box(panel, first + column, k); });
     else box(tile, k, first);

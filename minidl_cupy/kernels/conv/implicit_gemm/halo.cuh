@@ -22,14 +22,14 @@ template <class BlockMma, class BoxLoader> struct FpropTapsLoader : VectorCopies
   static constexpr int COPIES = BlockMma::TAPS * Copies::COPIES;
 
   const BoxLoader& box;
-  const int row_taps, tap_bytes = box.table.channels.value * sizeof(T);
+  const int filter_taps, tap_bytes = box.table.channels.value * sizeof(T);
   const char *in_first_row, *first;
   int rows_left, rows_now;
 
-  DEVICE FpropTapsLoader(const BoxLoader& box, int taps) : box(box), row_taps(taps) {}
+  DEVICE FpropTapsLoader(const BoxLoader& box, int taps) : box(box), filter_taps(taps) {}
   DEVICE void aim(const T* filter, Window window) {
     const int row = window.mn_begin + Copies::first_row();
-    in_first_row = stepped(filter, row * row_taps, tap_bytes), rows_left = window.mn_end - row;
+    in_first_row = stepped(filter, row * filter_taps, tap_bytes), rows_left = window.mn_end - row;
     advance();
   }
   DEVICE void advance() {
@@ -38,7 +38,7 @@ template <class BlockMma, class BoxLoader> struct FpropTapsLoader : VectorCopies
   }
   DEVICE Source source(int index, int) const {
     const int tap = index / Copies::OWN_ROWS, r = index % Copies::OWN_ROWS;
-    return {index ? stepped(first, r * Copies::ROW_STEP * row_taps + tap, tap_bytes) : first, r * Copies::ROW_STEP < rows_now};
+    return {index ? stepped(first, r * Copies::ROW_STEP * filter_taps + tap, tap_bytes) : first, r * Copies::ROW_STEP < rows_now};
   }
   DEVICE void start(int tile, int i, Source source) { Copies::start(tile + i / Copies::COPIES * Copies::Tile::BYTES, i % Copies::COPIES, source); }
 };

@@ -51,7 +51,9 @@ template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, 
       return matmul::store_partial_tile<RESULT_VECTOR>(mma, scratch, p.workspace, pitch, first_row, first_channel, p.points - tile.first_m, columns);
     }
     const matmul::AdjacentRows points{tile.first_m, p.points - tile.first_m};
-    const auto pixel_of = [&](int m) { return points(m) < 0 ? -1 : result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, points(m)); };
+    const auto pixel_of = [&](int m) {
+      return points(m) < 0 ? -1 : result_pixel(p.table.axes, p.table.phases[tile.phase].first_position, points(m));
+    };
     const int slot = tile.first_m / TILE_M * p.phases.count.value + tile.phase;
     const auto store = [&](auto rows) { matmul::store_by_warps<T, RESULT_VECTOR>(p.epilogue, mma, scratch, rows, first_channel, columns, slot); };
     if constexpr (STRIDED) store(pixel_of);
@@ -59,7 +61,8 @@ template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, 
   }
 
   template <class Pixels> static DEVICE auto filter_loader(const Params& p, const Pixels& pixels) {
-    if constexpr (DGRAD) return Choose<HAS_HALO, DgradTapsLoader<BlockMma, RANK>, DgradFilterLoader<BlockMma, RANK>>(p.table, p.result_channels, p.filter_taps);
+    using DgradLoader = Choose<HAS_HALO, DgradTapsLoader<BlockMma, RANK>, DgradFilterLoader<BlockMma, RANK>>;
+    if constexpr (DGRAD) return DgradLoader(p.table, p.result_channels, p.filter_taps);
     else if constexpr (HAS_HALO) return FpropTapsLoader<BlockMma, Pixels>(pixels, p.filter_taps);
     else return matmul::DenseLoader<BlockMma, TILE_N, false>(p.filter_taps * p.table.channels.value);
   }

@@ -30,7 +30,8 @@ template <class BlockMma, int RANK, bool DGRAD> struct FpropDgradOperands {
       at[0] = tile.group * p.table.channels.value + channel;
       next([&](u32 tile_a, u32 tile_b, u32 barrier) {
         tma_load_im2col(tile_a, source.map, barrier, at, offset.along);
-        if constexpr (DGRAD) TileB::for_each_panel(tile_b, [&](u32 panel, int n) { tma_load(panel, filter, barrier, {tile.first_n + n, tap, channel, tile.group}); });
+        const auto load_panel = [&](u32 panel, int n) { tma_load(panel, filter, barrier, {tile.first_n + n, tap, channel, tile.group}); };
+        if constexpr (DGRAD) TileB::for_each_panel(tile_b, load_panel);
         else tma_load(tile_b, filter, barrier, {channel, tap, tile.first_n, tile.group});
       });
     }
@@ -52,7 +53,9 @@ template <class BlockMma, int RANK> struct WgradOperands {
       int at[RANK + 2];
       points.locate(at, k, input);
       next([&](u32 tile_a, u32 tile_b, u32 barrier) {
-        TileA::for_each_panel(tile_a, [&](u32 panel, int m) { tma_load(panel, output_grad, barrier, {tile.batch * p.out_channels + tile.first_m + m, k}); });
+        TileA::for_each_panel(tile_a, [&](u32 panel, int m) {
+          tma_load(panel, output_grad, barrier, {tile.batch * p.out_channels + tile.first_m + m, k});
+        });
         TileB::for_each_panel(tile_b, [&](u32 panel, int n) {
           int tap = tile.first_n + n;
           at[0] = tile.batch * p.in_channels.value + p.in_channels.divmod(tap);

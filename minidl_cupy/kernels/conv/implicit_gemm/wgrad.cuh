@@ -42,7 +42,8 @@ template <class BlockMma, int RANK, int INPUT_VECTOR, int OUTPUT_VECTOR, class O
     const int rows = p.out_channels - tile.first_m, first_row = tile.batch * p.out_channels + tile.first_m, columns = columns_of(p);
     if (!p.workspace) {
       const StoreEpilogue<T> epilogue{p.weight_grad, nullptr, columns};
-      return matmul::store_result_tile<INPUT_VECTOR>(epilogue, mma, scratch, matmul::AdjacentRows{first_row, rows}, tile.first_n, columns - tile.first_n, 0);
+      const matmul::AdjacentRows tile_rows{first_row, rows};
+      return matmul::store_result_tile<INPUT_VECTOR>(epilogue, mma, scratch, tile_rows, tile.first_n, columns - tile.first_n, 0);
     }
     Compute<T>* const partial = p.workspace + i64(tile.split) * p.grid.batches.value * p.out_channels * columns;
     if constexpr (same_type<Order, ChannelsLast>) {
