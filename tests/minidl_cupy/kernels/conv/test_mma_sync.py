@@ -177,7 +177,7 @@ def test_every_tile_is_exact_at_sizes_that_fill_the_card(device, gpu, dtype):
 @pytest.mark.parametrize(("gpu", "loop"), [(A100, "halo"), (RTX_4090, "halo"), (RTX_5090, "tma"), (B200, "tma")])
 def test_halo_and_tma_tiles_are_exact_at_sizes_that_fill_the_card(device, gpu, loop):
     for conv_pass in PASSES if loop == "tma" else PASSES[:2]:
-        problem = make_problem(conv_pass, (48, 29, 27, 192), (160, 3, 3, 192), padding=1)
+        problem = make_problem(conv_pass, (48, 29, 27, 192), (320, 3, 3, 192), padding=1)
         options = {"bias": True, "statistics": True} if conv_pass == "forward" else {}
         check_layer(device, gpu, problem, f"mma:.*-{loop}", **options)
 
