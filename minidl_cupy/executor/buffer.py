@@ -43,10 +43,10 @@ class Use(NamedTuple):
 class History:
     """A block's uses, which are kept while several streams are at work. Its memory goes back to the stream `home`."""
 
-    __slots__ = ("home", "left_home", "reads", "recorded_streams", "write")
+    __slots__ = ("home", "reads", "recorded_streams", "write")
 
     def __init__(self, home: Hashable, write: Use | None) -> None:
-        self.home, self.write, self.left_home = home, write, False
+        self.home, self.write = home, write
         self.reads: dict[Hashable, Use] = {}  # each stream's latest since the write
         self.recorded_streams: list[Any] = []
 
@@ -63,7 +63,7 @@ class Block(Buffer):
 
     def __del__(self) -> None:
         self.memory.allocated -= self.nbytes
-        if self.history is not None and self.history.left_home:
+        if self.history is not None and self.memory.away.pop(id(self), None):
             self.memory.retired.append((self.owner, self.history))
 
 
@@ -82,6 +82,9 @@ class Memory:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.allocated = self.peak = 0
+        # The histories of blocks that left their home stream, by the block's id. If a block alone held its history, the
+        # collector could finalize both together, and so destroy events that `retired` still needs.
+        self.away: dict[int, History] = {}
         # The allocations of dead blocks that another stream may still use. A pool would hand them out at once.
         self.retired: deque[tuple[Any, History]] = deque()
         self._releasing = threading.RLock()

@@ -66,7 +66,8 @@ class StreamOrder:
             for at, block in enumerate(map(block_of, operands)):
                 if block:
                     history = _history(block)
-                    history.left_home |= stream != history.home
+                    if stream != history.home:
+                        block.memory.away[id(block)] = history
                     if at in written:
                         history.write, history.reads = use, {}
                     else:
@@ -83,8 +84,7 @@ class StreamOrder:
         """For work that we don't see: the memory is not reused until all that `stream` has when it is freed is done."""
         with self._lock:
             if block := block_of(buffer):
-                history = _history(block)
-                history.left_home = True
+                history = block.memory.away[id(block)] = _history(block)
                 if stream not in history.recorded_streams:
                     history.recorded_streams.append(stream)
 

@@ -1,5 +1,7 @@
 """Programs that are right in PyTorch, with one stream far behind the other: on the card, and on a lazy emulator."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -191,6 +193,29 @@ def test_tracking_ends_once_one_stream_does_all_the_work(lazy_backend, monkeypat
         x = x + 1
     with device.on(side):
         assert x.tolist() == [11] * SIZE
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_collecting_a_cycle_destroys_no_event_or_stream_that_its_memory_waits_for(lazy_backend, recorded):
+    """The collector finalizes whatever only a cycle holds, and CuPy's events and streams then give up their handles."""
+    engine, side = lazy_backend.engine, lazy_backend.engine.device.new_stream()
+    with engine.device.on(side):
+        block = lazy_backend.from_host(np.ones(SIZE, np.float32))
+    if recorded:
+        engine.order.record_stream(block, engine.device.new_stream())
+    else:
+        engine.order.leave(engine.device.stream_key(), [block])
+    with engine.device.on(side):
+        minidl.ones(1) + 1  # so that the block alone holds its first event
+    needed = [*map(weakref.ref, (block.history.write.event, *block.history.recorded_streams))]
+    cycle = [block]
+    cycle.append(cycle)
+    del block, cycle
+    gc.collect()
+    assert engine.memory.retired and all(held() for held in needed)
+    engine.memory.release_retired(wait=True)
+    gc.collect()
+    assert not engine.memory.retired and not needed[0]()
 
 
 def test_a_full_card_waits_for_memory_that_another_stream_still_reads(lazy_backend, monkeypatch):
