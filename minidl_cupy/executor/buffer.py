@@ -63,8 +63,8 @@ class Block(Buffer):
 
     def __del__(self) -> None:
         self.memory.allocated -= self.nbytes
-        if self.history is not None and self.memory.away.pop(id(self), None):
-            self.memory.retired.append((self.owner, self.history))
+        if self.history is not None and id(self) in self.memory.away:
+            self.memory.retired.append((self.owner, self.memory.away.pop(id(self))))
 
 
 class Borrowed(Block):
