@@ -110,7 +110,7 @@ def _launch(
     _, streamed, results = roles(problem, kind)
     offset, resident_bytes = operation.SharedStorage.size, operation.RESIDENT_BYTES
     stage_bytes = max(tile.STAGE_BYTES, tile.RESIDENT_BYTES * own.READS_OUTPUT)
-    room, least = (gpu.shared_bytes + 1024) // schedule.blocks - 1024 - offset, 2 + schedule.overlap
+    room, least = gpu.room_of(schedule.blocks) - offset, 2 + schedule.overlap
     # The next work tile's rows come early if there is room, and where a head is short, those of several.
     steps = ceil_div(streamed[0].shape[2], tile.TILE_N) + own.READS_OUTPUT
     tiles_ahead = max(room // (resident_bytes + steps * stage_bytes), 2)

@@ -66,11 +66,15 @@ def name_of(mma: Scope) -> str:
     return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA
 
 
+def _loads(cp_async: bool) -> int:
+    return _MMA_SYNC.BY_CP_ASYNC if cp_async else _MMA_SYNC.THROUGH_REGISTERS
+
+
 @cache
 def plain_mma(gpu: DeviceProperties, dtype: DType, tile: Tile) -> Scope:
     """For operands of any alignment. A second block on the SM hides more latency than a third stage."""
     is_deep = gpu.has.cp_async and gpu.blocks_that_fit(3 * (tile.m + tile.n) * _MMA_SYNC.ROW_BYTES) > 1
-    return _MMA_SYNC.MmaSync(dtype, *tile, _MMA_SYNC.ROW_BYTES, 1, 2 + is_deep, int(gpu.has.cp_async), False)
+    return _MMA_SYNC.MmaSync(dtype, *tile, _MMA_SYNC.ROW_BYTES, 1, 2 + is_deep, _loads(gpu.has.cp_async), False)
 
 
 @cache
@@ -85,7 +89,7 @@ def interleaved_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, cp_async: b
             not (lacks_registers and k_bytes > 64)
             and gpu.blocks_that_fit(stages * (tile.m + tile.n) * k_bytes) >= 8 // tile.warps
         ):
-            return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, 1, stages, int(cp_async), True)
+            return _MMA_SYNC.MmaSync(dtype, *tile, k_bytes, 1, stages, _loads(cp_async), True)
     return None
 
 
