@@ -49,7 +49,7 @@ def test_hopper_keeps_only_the_other_cards_instructions_and_shared_memory(monkey
     assert max(launch.shared_bytes for launch in launches) <= other.shared_bytes
     ptx = "".join(ptx_of(launch.kernel, gpu.architecture, host=90) for launch in launches)
     assert re.findall(r"\.target (\w+)", ptx) == ["sm_90a" if gpu.has.tma else "sm_90"] * len(launches)
-    assert not re.findall(HOPPERS_OWN, ptx)
+    assert not re.findall(HOPPERS_OWN, ptx) and (gpu.has.tma or "setmaxnreg" not in ptx)
     assert [since for since in SINCE if re.search(SINCE[since], ptx)] == [s for s in SINCE if s <= gpu.architecture]
 
 
