@@ -51,6 +51,11 @@ def pool_overlap(primitive: MaxPoolGrad) -> int:
     return math.prod((axis.span - 1) // axis.stride + 1 for axis in primitive.window.axes)
 
 
+def is_slow(node: Computed) -> bool:
+    """Whether it takes about ten instructions or more."""
+    return not isinstance(node.primitive, Pointwise) or node.primitive.op in (*COSTLY_OPS, "div", "sqrt")
+
+
 def _operation_cost(node: Computed) -> float:
     if isinstance(node.primitive, Pointwise):
         return COSTLY if node.primitive.op in COSTLY_OPS else CHEAP

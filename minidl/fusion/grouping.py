@@ -14,7 +14,7 @@ from minidl.core.primitives import Check, MaxPool, Pointwise, Reduce, Scatter
 from minidl.core.program import Value
 from minidl.core.spec import Shape, Spec
 from minidl.fusion.chains import RowsAhead
-from minidl.fusion.cut import Choice, Knowledge, choose_cut, loads_of, nodes_of, total_cost
+from minidl.fusion.cut import Choice, Knowledge, choose_cut, is_slow, loads_of, nodes_of, total_cost
 from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
 from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes, rank_of
 from minidl.fusion.nesting import can_nest, with_inner_sums_first
@@ -22,6 +22,7 @@ from minidl.fusion.normalize import NormalProgram
 
 MAX_LAZY_VALUES = 64  # behind one value; this bounds a kernel's length, and the depth of every recursion here
 HOSTS_PER_VALUE = 2
+LARGE_IMAGE, FEWEST_PIXELS = 1 << 21, 16  # from which slow work at every pixel takes longer than a launch
 
 
 class Host(NamedTuple):
@@ -173,6 +174,8 @@ class _Grouper:
     def cut_alone(self, root: Access, shape: Shape) -> Choice:
         rank = rank_of(shape)
         self.hoist(root, rank, set())
+        if len(shape) >= 4 and math.prod(shape) >= LARGE_IMAGE:
+            self.precompute(root, shape, set())
         return choose_cut(root, rank, self.knowledge)
 
     def hoist(self, access: Access, rank: int, visited: set[Value]) -> None:
@@ -189,6 +192,19 @@ class _Grouper:
                 return
         for operand in self.recipes[value].through(access.axes).accesses:
             self.hoist(operand, rank, visited)
+
+    def precompute(self, access: Access, shape: Shape, visited: set[Value]) -> None:
+        """Does slow work on each sample's channels, such as a mean's gradient, once and not at every pixel."""
+        value = access.value
+        if value in self.makers or value in visited:
+            return
+        visited.add(value)
+        if set(access.axes) - {None} == {0, 1} and value.spec.size * FEWEST_PIXELS <= math.prod(shape):
+            if any(is_slow(self.recipes[item]) for item in self.behind[value] if item not in self.makers):
+                self.place(value)
+            return
+        for operand in self.recipes[value].through(access.axes).accesses:
+            self.precompute(operand, shape, visited)
 
     def hosts(self, root: Access, shape: Shape, alone: Choice) -> Iterator[Host]:
         rank = rank_of(shape)

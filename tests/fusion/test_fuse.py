@@ -207,3 +207,14 @@ def test_a_very_long_chain_is_cut_into_kernels_of_bounded_length():
     fused = fuse(node.build(value))
     assert max(len(unit.body.nodes) for unit in fused.units) <= 200
     np.testing.assert_array_equal(evaluate(fused, [x])[0], 5000)
+
+
+@pytest.mark.parametrize(("side", "shape"), [(32, (16, 128, 1, 1)), (4, (16, 128, 4, 4))], ids=["large", "small"])
+def test_slow_work_on_each_samples_channels_is_done_once_for_a_large_image(side, shape):
+    x, gate = (np.random.default_rng(0).standard_normal((16, 128, n, n), np.float32) for n in (side, 1))
+    node = ProgramBuilder(x, gate)
+    share = node(Pointwise("div", dtypes.float32), node.inputs[1], side**2)
+    program = node.build(node(Pointwise("add", dtypes.float32), node.inputs[0], share))
+    dividing = [unit for unit in fuse(program).units if any(n.primitive.name == "div" for n in unit.body.nodes)]
+    assert [unit.shape for unit in dividing] == [shape]
+    assert_fused_agrees(program, [x, gate])
