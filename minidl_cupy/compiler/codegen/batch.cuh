@@ -4,7 +4,7 @@
 
 // The whole table travels as kernel parameters, so a launch needs no upload. WORDS is its size.
 template <int WORDS, class... Sweeps> struct Batch {
-  static constexpr int THREADS = SWEEP_THREADS, MIN_BLOCKS = 2;
+  static constexpr int THREADS = SWEEP_THREADS, MIN_BLOCKS = RESIDENT_BLOCKS;
 
   struct Entry {
     int first_block;

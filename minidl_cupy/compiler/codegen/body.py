@@ -138,10 +138,14 @@ class BodyWriter:
         block.before.append(f"const auto {name} = convert<{register_type(dtype)}>({vector});")
         self.names[access] = Name(f"{name}[i]", dtype, False)
 
+    def take_vector(self, access: Access, vector: str, block: Block) -> None:
+        """`take_lanes`, for a vector that may also be stored as it is."""
+        self.take_lanes(access, vector, block)
+        self.names[access] = self.names[access]._replace(vector=vector)
+
     def take_result(self, access: Access) -> None:
         """Makes a product's result known, from the lanes that an epilogue is given."""
-        self.take_lanes(access, "given", self.storing)
-        self.names[access] = self.names[access]._replace(vector="given")
+        self.take_vector(access, "given", self.storing)
 
     def fetch(self, type_name: str, source: str) -> str:
         name = self.new_name()
@@ -158,7 +162,8 @@ class BodyWriter:
         array = self.arrays[access.value]
         source = self.addressing.source(array, strides)
         if self.domain.varies(strides):
-            lanes = "Bits<COUNT>" if array.is_packed else f"Vector<{c_type(array.dtype)}, COUNT>"
+            kind = "Held" if source.step is None else "Vector"
+            lanes = "Bits<COUNT>" if array.is_packed else f"{kind}<{c_type(array.dtype)}, COUNT>"
             self.take_lanes(access, self.fetch(lanes, source.load()), self.storing)
             self.prefetch(source, strides)
         else:
@@ -183,6 +188,9 @@ class BodyWriter:
     def operand(self, operand: Access | Number, dtype: DType) -> str:
         return self.names[operand].to(dtype) if isinstance(operand, Access) else self.members.scalar(operand, dtype)
 
+    def unrounded(self, operand: Access | Number, dtype: DType) -> str:
+        return (isinstance(operand, Access) and self.names[operand].unrounded) or self.operand(operand, dtype)
+
     def compute(self, node: Computed, block: Block) -> None:
         primitive, dtype = node.primitive, node.result.value.spec.dtype
         is_fixed = all(self.names[access].is_fixed for access in node.accesses)
@@ -200,6 +208,11 @@ class BodyWriter:
             )
             source = f"op::{primitive.op}_({', '.join(map(self.operand, node.operands, types))})"
             self.define(node.result, source, is_fixed, block, exact)
+            if exact and primitive.op in ("maximum", "minimum") and not is_fixed:
+                # Rounding keeps the order, so a store may round the choice in place of its operands.
+                choices = [self.unrounded(item, types[0]) for item in node.operands]
+                unrounded = f"op::{primitive.op}_({', '.join(choices)})"
+                self.names[node.result] = self.names[node.result]._replace(unrounded=unrounded)
             if is_uniform:
                 self.uniform.add(self.names[node.result])
         elif isinstance(primitive, Check):
@@ -209,9 +222,8 @@ class BodyWriter:
             block.lanes.append(f"check({values.text}, {valid.text}, {code}, {self.members.fault()});")
         elif isinstance(primitive, MaxPoolGrad):
             self.headers.add("compiler/codegen/pooling.cuh")
-            types_and_count = f"<{register_type(dtype)}, COUNT>"
-            arguments = indexed.spell_pool_gradient(node, self.locate, self.addressing)
-            sums = self.fetch(f"Vector{types_and_count}", f"max_pool_grad{types_and_count}({arguments})")
+            claims, sums = self.fetch(*indexed.spell_pool_gradient(node, self.locate, self.addressing)), self.new_name()
+            block.before.append(f"const auto {sums} = {claims}.sums();")
             self.define(node.result, f"{sums}[i]", False, block, exact=pool_overlap(primitive) == 1)
         elif isinstance(primitive, Reshape):
             self.headers.add(shuffles.HEADER)
@@ -244,21 +256,24 @@ class BodyWriter:
             array = self.arrays[access.value]
             strides, cell_strides = prologue_strides(array, access, self.domain.rank)
             if any(cell_strides) or self.domain.varies(strides):
-                self.take_lanes(access, self.addressing.load(array, strides, cell_strides), tap)
+                source = self.addressing.load(array, strides, cell_strides)
+                if array.is_packed:
+                    self.take_lanes(access, source, tap)
+                else:
+                    self.take_vector(access, source, tap)
             else:
                 self.load(access, strides)
         for node in prologue.nodes:
             self.compute(node, tap)
         values, taps = map(Access.of, anchor.results)
-        types_and_count = f"<{register_type(values.value.spec.dtype)}, COUNT>"
-        tap.before.append(f"Vector{types_and_count} lanes;")
-        tap.lanes.append(f"lanes[i] = {self.names[anchor.operands[0].access].text};")
+        types_and_count = f"<{c_type(values.value.spec.dtype)}, {c_type(taps.value.spec.dtype)}, COUNT>"
+        lanes = self.gathered(anchor.operands[0].access, tap)
         window = indexed.spell_window(anchor.primitive.window, values, self.addressing)
-        reader = "\n      ".join(["[&](PoolCell cell) {", *indent([*tap.lines(), "return lanes;"]), "}"])
+        reader = "\n      ".join(["[&](PoolCell cell) {", *indent([*tap.lines(), f"return {lanes};"]), "}"])
         pooled = self.fetch(f"Pooled{types_and_count}", f"max_pool{types_and_count}({window}, {reader})")
         self.names.clear()  # the prologue's accesses belong to another domain
-        self.define(values, f"{pooled}.values[i]", False, self.storing, exact=True)
-        self.define(taps, f"{pooled}.taps[i]", False, self.storing)
+        self.take_vector(values, f"{pooled}.values", self.storing)
+        self.take_vector(taps, f"{pooled}.taps", self.storing)
 
     def take_summaries(self, reductions: Sequence[Reduction], summary: str = "given") -> None:
         """Makes the results of reductions known, from the merged summary that a finale is given."""

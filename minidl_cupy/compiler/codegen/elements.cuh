@@ -26,6 +26,16 @@ DEVICE void store_strided_if(Exists exists, T* target, const Vector<T, COUNT>& v
   EACH_LANE store_vector_if(exists, target + i * stride, Vector<T, 1>{values[i]});
 }
 
+// Loaded lanes that wait across a branch or a turn of a loop, where a Vector's would each take a register.
+template <class T, int COUNT> struct Held {
+  Words<T, COUNT> words;
+  Held() = default;
+  DEVICE Held(const Vector<T, COUNT>& values) : words(bit_cast<Words<T, COUNT>>(values)) {}
+};
+template <class To, class From, int COUNT> DEVICE Vector<To, COUNT> convert(const Held<From, COUNT>& held) {
+  return convert<To>(bit_cast<Vector<From, COUNT>>(held.words));
+}
+
 // Lanes of a mask that has one bit an element. The shift waits for `convert`, so that loading waits for nothing.
 template <int COUNT> struct Bits { u32 word, shift; };
 

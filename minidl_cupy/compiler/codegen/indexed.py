@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from minidl.core.geometry import MAX_SPATIAL_RANK, Window
 from minidl.core.primitives import Gather, Iota, MaxPoolGrad, RandomBits, Resample, Reshape, Scatter
 from minidl.fusion import Access, Computed, Operand
+from minidl.fusion.cut import pool_overlap
 from minidl_cupy.compiler.codegen.domain import Addressing
 from minidl_cupy.compiler.codegen.members import Members
 from minidl_cupy.compiler.layout import Array, Strides, dense_strides, row_major
 from minidl_cupy.device.headers import c_type
 
 MAX_UNROLLED_TAPS = 27  # a larger window's size is a run-time argument
+_MOST_HELD_CLAIMS = 4
 
 Locate = Callable[[Operand], Array]
 
@@ -118,7 +120,7 @@ def spell_scatter_sums(node: Computed, locate: Locate, addressing: Addressing) -
 
 
 def spell_window(window: Window, result: Access, addressing: Addressing) -> str:
-    """The first two arguments of `max_pool` and `max_pool_grad`."""
+    """The first two arguments of `max_pool` and `for_each_claim`."""
     members, missing = addressing.members, MAX_SPATIAL_RANK - window.rank
     axes = ["{1, 1, 1, 0, 1, 1}"] * missing
     for axis in window.axes:
@@ -132,13 +134,21 @@ def spell_window(window: Window, result: Access, addressing: Addressing) -> str:
     return f"{{{', '.join(axes)}}}, {{{', '.join(['0'] * missing + positions)}}}"
 
 
-def spell_pool_gradient(node: Computed, locate: Locate, addressing: Addressing) -> str:
-    """The arguments of `max_pool_grad`."""
+def holds_claims(primitive: MaxPoolGrad) -> bool:
+    return primitive.window.taps <= MAX_UNROLLED_TAPS and pool_overlap(primitive) <= _MOST_HELD_CLAIMS
+
+
+def spell_pool_gradient(node: Computed, locate: Locate, addressing: Addressing) -> tuple[str, str]:
+    """The type of what is fetched, and how."""
     assert isinstance(node.primitive, MaxPoolGrad)
+    types = ", ".join([*(c_type(table.value.spec.dtype) for table in node.tables), "COUNT"])
+    held = f"HeldPoolGrad<{types}, {pool_overlap(node.primitive)}>"
+    fetched = held if holds_claims(node.primitive) else f"SummedPoolGrad<{types}>"
     readers = [
         f"[&](PoolCell cell) {{ return {addressing.load(array, strides, array.layout.strides[2:])}; }}"
         for array, strides in zip(
             map(locate, node.tables), node_strides(node, locate, addressing.domain.rank), strict=False
         )
     ]
-    return ", ".join([spell_window(node.primitive.window, node.result, addressing), *readers])
+    arguments = [spell_window(node.primitive.window, node.result, addressing), *readers]
+    return fetched, f"{fetched}::fetch({', '.join(arguments)})"

@@ -1,12 +1,14 @@
 """Sweeps as launches: one alone, or many as a batch."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 
 from minidl_cupy.compiler.codegen.sweeps import Sweep
 from minidl_cupy.compiler.codegen.tiling import THREADS
 from minidl_cupy.device.headers import declarations, include
+from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, joined, pack, round_up
 
 SMALLEST_BATCH = 3  # fewer sweeps are not worth compiling another kernel for
@@ -35,6 +37,16 @@ def _kernel(kinds: tuple[Kind, ...], words: int = 0) -> Kernel:
 
 def launch_alone(sweep: Sweep) -> Launch:
     return Launch(_kernel((_kind(sweep),)), (sweep.blocks,), THREADS, sweep.params, sweep.shared_bytes)
+
+
+def one_to_an_sm(launch: Launch, gpu: DeviceProperties) -> Launch:
+    """A small launch that is started early would crowd onto the first SMs to come free, and take twice as long there.
+
+    So its blocks ask for more shared memory than two can have.
+    """
+    if not gpu.has.dependent_launch or launch.grid[0] > gpu.sm_count:
+        return launch
+    return replace(launch, shared_bytes=max(launch.shared_bytes, gpu.room_of(2) + 1))
 
 
 def _launch_batch(sweeps: Sequence[Sweep], alone: Sequence[Launch]) -> Launch:

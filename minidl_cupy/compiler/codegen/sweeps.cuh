@@ -8,20 +8,23 @@
 #pragma once
 #include <compiler/codegen/reducers.cuh>
 
-constexpr int SWEEP_THREADS = 256;
+constexpr int SWEEP_THREADS = 256, RESIDENT_BLOCKS = 2;  // on an SM, at least
 
-// Issues the loads of UNROLL steps before it uses the first. Where long arithmetic follows, it PREFETCHES the next ones.
-template <int UNROLL, bool PREFETCHES = false, class Body, class Fragment, class Index>
+// Issues the loads of UNROLL steps before it uses the first. A PIPELINED sweep issues them a whole turn ahead, for
+// arithmetic that leaves too few warps on an SM to hide them.
+template <int UNROLL, bool PIPELINED = false, class Body, class Fragment, class Index>
 DEVICE void sweep(const Body& body, Fragment& column, Index first, Index end, Index step) {
+  struct { typename Fragment::Fetched steps[UNROLL]; } next;
+  const auto fetch = [&](Index at) {
+    UNROLLED for (int u = 0; u < UNROLL; ++u) next.steps[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
+  };
+  if (PIPELINED && first < end) fetch(first);
   NOT_UNROLLED for (Index at = first; at < end; at += UNROLL * step) {
-    typename Fragment::Fetched fetched[UNROLL];
-    UNROLLED for (int u = 0; u < UNROLL; ++u) fetched[u] = column.fetch(body, at + u * step < end ? at + u * step : at);
-    if constexpr (PREFETCHES) {
-      UNROLLED for (int u = UNROLL; u < 2 * UNROLL; ++u)
-        if (at + u * step < end) column.prefetch(body, at + u * step);
-    }
+    if constexpr (!PIPELINED) fetch(at);
+    const auto fetched = next;
+    if (PIPELINED && at + UNROLL * step < end) fetch(at + UNROLL * step);
     UNROLLED for (int u = 0; u < UNROLL; ++u)
-      if (u == 0 || at + u * step < end) column.store(body, at + u * step, 0, fetched[u]);
+      if (u == 0 || at + u * step < end) column.store(body, at + u * step, 0, fetched.steps[u]);
   }
 }
 
@@ -61,10 +64,10 @@ template <class Index, bool ALONG_SWEEP> struct Tiling {
     return {valid ? column : 0, sharer, block, valid};
   }
 
-  template <int UNROLL, bool PREFETCHES = false, class Body, class Fragment>
+  template <int UNROLL, bool PIPELINED = false, class Body, class Fragment>
   DEVICE void run(const Body& body, Fragment& column, const Seat& seat, int lanes) const {
     const Index first = seat.split * share;
-    if (seat.valid) sweep<UNROLL, PREFETCHES>(body, column, first + seat.sharer * lanes, min(first + share, swept_size), Index(sharers * lanes));
+    if (seat.valid) sweep<UNROLL, PIPELINED>(body, column, first + seat.sharer * lanes, min(first + share, swept_size), Index(sharers * lanes));
   }
 
   // Leaves the merged summary with sharer 0. Each cell of shared memory is written once, so a level needs one barrier.
@@ -88,7 +91,7 @@ template <class Body> struct Tiled {
     const auto seat = p.tiling.seat(p.last_block - block, Body::COUNT);
     if (!seat.valid) return;
     typename Body::template Fragment<Body::COUNT> column(p.body, seat.column);
-    p.tiling.template run<Body::UNROLL>(p.body, column, seat, 1);
+    p.tiling.template run<Body::UNROLL, Body::PIPELINED>(p.body, column, seat, 1);
   }
 };
 
@@ -109,7 +112,7 @@ template <class Body, class Sink, bool ALONG_SWEEP> struct Reducing {
   static DEVICE void run(const Params& p, int block) {
     const auto seat = p.tiling.seat(block, ALONG_SWEEP ? 1 : COUNT);
     typename Body::template Fragment<COUNT> column(p.body, seat.column);
-    p.tiling.template run<Body::UNROLL, Body::IS_COSTLY>(p.body, column, seat, ALONG_SWEEP ? COUNT : 1);
+    p.tiling.template run<Body::UNROLL, Body::PIPELINED>(p.body, column, seat, ALONG_SWEEP ? COUNT : 1);
     auto lanes = column.reducers.summary();
     if constexpr (ALONG_SWEEP) {
       auto summary = lanes.lane(0);
@@ -149,7 +152,7 @@ template <class Reducer, class Finale> struct Merging {
 };
 
 template <class Sweep> struct Alone {
-  static constexpr int THREADS = SWEEP_THREADS, MIN_BLOCKS = 2;
+  static constexpr int THREADS = SWEEP_THREADS, MIN_BLOCKS = RESIDENT_BLOCKS;
   using Params = typename Sweep::Params;
   static DEVICE void run(const Params& p) { Sweep::run(p, blockIdx.x); }
 };

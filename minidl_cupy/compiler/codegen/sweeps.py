@@ -104,6 +104,15 @@ def costly_ops(group: Group) -> int:
     return sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
 
 
+def _is_pipelined(group: Group) -> bool:
+    """Reductions and a pool's gradient take many registers. It gains nothing where fetching is most of the work."""
+    primitives = [node.primitive for node in group.body.nodes]
+    pools = [primitive for primitive in primitives if isinstance(primitive, MaxPoolGrad)]
+    if group.prologue or any(isinstance(primitive, Resample) for primitive in primitives):
+        return False
+    return bool(pools or group.reductions) and all(map(indexed.holds_claims, pools))
+
+
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
     overlaps = [pool_overlap(node.primitive) for node in group.body.nodes if isinstance(node.primitive, MaxPoolGrad)]
     if not group.prologue and any(isinstance(node.primitive, Resample) for node in group.body.nodes):
@@ -161,17 +170,17 @@ def group_sweeps(
     if not math.prod(size for axis, size in enumerate(group.shape) if axis not in group.reduced_axes):
         return []
     domain = _body_domain(group, arrays, order)
-    writer, unroll = BodyWriter(domain, arrays), _unroll(group, arrays, domain)
+    writer, unroll, pipelined = BodyWriter(domain, arrays), _unroll(group, arrays, domain), _is_pipelined(group)
     if group.anchor and group.prologue:
         writer.pool(group.anchor, group.prologue)
     writer.evaluate(group.body)
     writer.reduce(group.reductions)
-    body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}", f"IS_COSTLY = {min(costly_ops(group), 1)}")
+    body = writer.finish(f"COUNT = {domain.lanes}", f"UNROLL = {unroll}", f"PIPELINED = {int(pipelined)}")
     if not group.reductions and not domain.fixed:
         blocks = ceil_div(domain.swept_size, tiling.THREADS * domain.lanes * unroll)
         return [Sweep("Flat<{}>", (body,), Fields(body=body.params, size=domain.swept_size), blocks)]
     if not group.reductions:
-        tiles = tiling.tile_map(domain, sm_count, unroll)
+        tiles = tiling.tile_map(domain, sm_count, unroll, pipelined)
         params = Fields(body=body.params, tiling=tiles.params(domain), last_block=tiles.blocks - 1)
         return [Sweep("Tiled<{}>", (body,), params, tiles.blocks)]
     tiles = tiling.tile_reduction(domain, sm_count, unroll)

@@ -7,10 +7,13 @@ from minidl_cupy.compiler.codegen.domain import Domain
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import Fields, ceil_div, round_up
 
-THREADS: int = header("compiler/codegen/sweeps.cuh").SWEEP_THREADS
+_HEADER = header("compiler/codegen/sweeps.cuh")
+THREADS: int = _HEADER.SWEEP_THREADS
 MAP_BLOCKS_PER_SM = 16  # enough waves that the last, partly filled one matters little
 MAP_STEPS = 16  # at most, for each thread; more would not thin out the loads of fixed values any further
-REDUCE_BLOCKS_PER_SM = 6  # whole waves when 2, 3 or 6 blocks fit
+RESIDENT_BLOCKS: int = _HEADER.RESIDENT_BLOCKS
+REDUCE_WAVES = 3  # at most: each block ends with a merge, and leaves a partial result
+FULL_WAVES = 0.9  # the share of their places that blocks should fill
 REDUCE_STEPS = 8  # at least, before a reduction is split and needs a second kernel
 MERGE_STEPS = 4  # as many as `Merging` has in flight
 
@@ -52,29 +55,41 @@ def _split(columns: int, sharers: int, tiles: int, rows: int, steps: int, unroll
     return Tiling(columns, sharers, tiles, steps, max(1, ceil_div(rows, steps * sharers)))
 
 
-def tile_map(domain: Domain, sm_count: int, unroll: int) -> Tiling:
+def _in_whole_waves(columns: int, sharers: int, tiles: int, rows: int, unroll: int, wave: int) -> Tiling:
+    """The fewest waves that blocks fill well."""
+
+    def filled(tiling: Tiling) -> float:
+        return min(tiling.blocks / round_up(tiling.blocks, wave), FULL_WAVES)
+
+    shares = (ceil_div(rows, sharers * max(1, waves * wave // tiles)) for waves in range(1, REDUCE_WAVES + 1))
+    return max(
+        (_split(columns, sharers, tiles, rows, max(steps, REDUCE_STEPS), unroll) for steps in shares), key=filled
+    )
+
+
+def tile_map(domain: Domain, sm_count: int, unroll: int, pipelined: bool) -> Tiling:
     total, rows = domain.fixed_size // domain.lanes, domain.swept_size
     columns = _columns_per_block(total, THREADS)
     sharers, tiles = THREADS // columns, ceil_div(total, columns)
+    if pipelined and tiles * rows >= sharers * sm_count * RESIDENT_BLOCKS * REDUCE_STEPS:
+        return _in_whole_waves(columns, sharers, tiles, rows, unroll, sm_count * RESIDENT_BLOCKS)
     steps = min(MAP_STEPS, tiles * rows // (sharers * sm_count * MAP_BLOCKS_PER_SM))
     return _split(columns, sharers, tiles, rows, steps, unroll)
 
 
 def tile_reduction(domain: Domain, sm_count: int, unroll: int) -> Tiling:
-    wanted = sm_count * REDUCE_BLOCKS_PER_SM
+    wave = sm_count * RESIDENT_BLOCKS
     if domain.lanes_are_swept:
         total, rows = domain.fixed_size, domain.swept_size // domain.lanes
         sharers = min(_power_of_two(rows), 32)
-        while sharers < min(THREADS, rows) and total * sharers < wanted * THREADS:
+        while sharers < min(THREADS, rows) and total * sharers < REDUCE_WAVES * wave * THREADS:
             sharers *= 2
         columns = THREADS // sharers
     else:
         total, rows = domain.fixed_size // domain.lanes, domain.swept_size
         columns = _columns_per_block(total, max(32, THREADS // _power_of_two(rows // REDUCE_STEPS)))
         sharers = max(1, min(THREADS // columns, rows))
-    tiles = ceil_div(total, columns)
-    steps = ceil_div(rows, sharers * max(1, wanted // tiles))
-    return _split(columns, sharers, tiles, rows, max(steps, REDUCE_STEPS), unroll)
+    return _in_whole_waves(columns, sharers, ceil_div(total, columns), rows, unroll, wave)
 
 
 def tile_merge(outputs: int, slots: int) -> Tiling:

@@ -18,7 +18,7 @@ from minidl_cupy.compiler.codegen.sweeps import (
 )
 from minidl_cupy.compiler.layout import Order, channels_last, row_major
 from minidl_cupy.compiler.lowering.matmul import fusing_pays, place_matmul
-from minidl_cupy.compiler.lowering.tasks import FOLLOW_UP, Builder
+from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer, rebind
 from minidl_cupy.kernels.conv.dispatch import plan_conv
@@ -127,4 +127,4 @@ def lower_fused(builder: Builder, group: Group, product: Product) -> None:
     slots = _launch(builder, group, product, epilogue, places)
     if group.reductions:
         merge = merging_sweep(group, builder.arrays, product.order, places[_PARTIALS.buffer], slots)
-        builder.add([launch_alone(merge)], group, FOLLOW_UP)
+        builder.add_sweep(launch_alone(merge), (group,), merges=True)

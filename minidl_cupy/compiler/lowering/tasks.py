@@ -11,7 +11,7 @@ from minidl.fusion import Access, Computed, Expression, Group, Operand
 from minidl.fusion.ir import Unit
 from minidl.fusion.normalize import copy_of
 from minidl_cupy.compiler.codegen.body import locate
-from minidl_cupy.compiler.codegen.launches import launch_together
+from minidl_cupy.compiler.codegen.launches import launch_together, one_to_an_sm
 from minidl_cupy.compiler.codegen.members import FAULT
 from minidl_cupy.compiler.codegen.rows import chain_launches
 from minidl_cupy.compiler.codegen.sweeps import Sweep, group_sweeps
@@ -107,7 +107,8 @@ class Builder:
         units = tuple(
             group._replace(body=in_memory(group.body), finale=in_memory(group.finale)) for group, _ in members
         )
-        self.tasks += [Task(launch, units, FOLLOW_UP if number else "") for number, launch in enumerate(launches)]
+        for number, launch in enumerate(launches):
+            self.add_sweep(launch, units, merges=number > 0)
         for value in private:
             self.sizes[self.arrays.pop(value).pointer.buffer] = 0
 
@@ -129,7 +130,10 @@ class Builder:
         for turn in range(max((len(job.sweeps) for job in jobs), default=0)):
             due = [job for job in jobs if len(job.sweeps) > turn]
             for launch, positions in launch_together([job.sweeps[turn] for job in due]):
-                self.tasks.append(Task(launch, tuple(due[at].unit for at in positions), FOLLOW_UP if turn else ""))
+                self.add_sweep(launch, tuple(due[at].unit for at in positions), merges=turn > 0)
+
+    def add_sweep(self, launch: Launch, units: tuple[Unit, ...], merges: bool) -> None:
+        self.tasks.append(Task(one_to_an_sm(launch, self.gpu), units, FOLLOW_UP) if merges else Task(launch, units))
 
     def add(self, launches: Iterable[Launch], unit: Unit, note: str = "", aside: bool = False) -> None:
         for number, launch in enumerate(launches):

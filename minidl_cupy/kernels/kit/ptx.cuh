@@ -111,6 +111,23 @@ template <bool LARGER> DEVICE float extreme(float a, float b) {
 #endif
 }
 
+// The larger of each, and a * b + c, for pairs of 16-bit T, on cards with HAS_NAN_EXTREMES. A NaN result is positive.
+template <class T> DEVICE u32 max_pair(u32 a, u32 b) {
+  if constexpr (same_type<T, half>) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+template <class T> DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (same_type<T, half>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// A byte for each element of two such pairs, filled with its sign bit.
+DEVICE u32 sign_bytes(u32 low, u32 high) {
+  asm("prmt.b32 %0, %0, %1, 0xFDB9;" : "+r"(low) : "r"(high));
+  return low;
+}
+
 // 2 to the power, in one instruction. It is off by two units in the last place at most, and is never subnormal.
 DEVICE float fast_exp2(float power) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));

@@ -1,5 +1,6 @@
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,11 +10,14 @@ import minidl
 from minidl import nn
 from minidl.core import dtypes
 from minidl.core.backend import Interpreter
+from minidl.core.geometry import Window
 from minidl.core.primitives import (
     POINTWISE_OPS,
     REDUCE_OPS,
     Check,
     Gather,
+    MaxPool,
+    MaxPoolGrad,
     Nonzero,
     Permute,
     Pointwise,
@@ -26,6 +30,7 @@ from minidl.core.primitives import (
 )
 from minidl.core.registry import use_backend
 from minidl.fusion import fuse
+from minidl.numpy_backend import NumpyBackend
 from minidl.testing.checks import ProgramBuilder, check_primitive, check_program
 from minidl_cupy.compiler.codegen import domain
 from minidl_cupy.compiler.layout import default_order, dense_layout
@@ -75,6 +80,27 @@ def test_fusing_changes_no_bit_of_rounded_arithmetic(kernel_backend):
     fused = kernel_backend.compile(program)(*buffers)
     separate = Interpreter(kernel_backend, program)(*buffers)
     np.testing.assert_array_equal(kernel_backend.to_host(*fused), kernel_backend.to_host(*separate))
+
+
+@pytest.mark.parametrize("dtype", [dtypes.bfloat16, dtypes.float16, dtypes.float32], ids=str)
+@pytest.mark.parametrize(("side", "stride"), [(2, 2), (3, 2), (3, 1)])
+def test_a_pool_picks_the_reference_tap_among_ties_zeros_and_nans(kernel_backend, dtype, side, stride):
+    info, generator = ml_dtypes.finfo(dtype.numpy), np.random.default_rng(0)
+    sizes = [0, float(info.smallest_subnormal), 1, 1 + float(info.eps), float(info.max), np.inf]
+    shape, values = (3, 16, 21, 19), np.array([*sizes, *(-np.array(sizes)), np.nan, -np.nan])
+    # Each channel draws from a few of the values, so that every one of them ties, and wins.
+    palettes = generator.choice(values, (*shape[:2], 3))
+    x = np.take_along_axis(palettes, generator.integers(3, size=(*shape[:2], 21 * 19)), 2).reshape(shape)
+    window = Window(shape[2:], (side, side), (stride, stride), ((side // 2,) * 2,) * 2, (1, 1))
+    x = x.astype(dtype.numpy)
+    found, expected = (
+        kernel_backend.run(MaxPool(window), kernel_backend.from_host(x)),
+        NumpyBackend().run(MaxPool(window), x),
+    )
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(kernel_backend.to_host(result).astype(np.float64), wanted.astype(np.float64))
+    gradient = generator.integers(-3, 4, expected[1].shape).astype(dtype.numpy)
+    check_primitive(kernel_backend, MaxPoolGrad(window), gradient, expected[1])
 
 
 def test_new_sizes_and_numbers_compile_nothing(device):

@@ -1,9 +1,11 @@
 """Layouts, tilings and the arena are pure functions, and are checked here with no kernel."""
 
 import math
+from functools import partial
 from itertools import combinations
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,10 +19,17 @@ from minidl_cupy.compiler.layout import default_order, dense_layout, make_layout
 from minidl_cupy.compiler.lowering.program import lower
 from minidl_cupy.executor.arena import find_branches, plan_arena
 from minidl_cupy.executor.buffer import Buffer, any_overlaps
+from tests.cards import A100, H200
 from tests.emulator.device import HOPPER
 from tests.minidl_cupy.compiler.test_generated_kernels import step_program
 
 many = settings(max_examples=8 * settings().max_examples)
+TILERS = {
+    "map": partial(tiling.tile_map, pipelined=False),
+    "pipelined map": partial(tiling.tile_map, pipelined=True),
+    "rows": tiling.tile_reduction,
+    "columns": tiling.tile_reduction,
+}
 
 
 @many
@@ -40,18 +49,34 @@ def test_a_reshape_is_a_view_exactly_when_numpy_can_make_one(shape, data):
 
 
 @many
-@given(
-    st.integers(1, 5000), st.integers(0, 10**7), st.sampled_from([1, 4, 8]), st.sampled_from(["map", "rows", "columns"])
-)
+@given(st.integers(1, 5000), st.integers(0, 10**7), st.sampled_from([1, 4, 8]), st.sampled_from(list(TILERS)))
 def test_a_tiling_covers_its_domain_with_no_idle_block(columns, rows, count, kind):
     along_sweep = kind == "rows"
     sizes = (columns, rows * count) if along_sweep else (columns * count, rows)
     domain = Domain(2, [Dim(0, sizes[0])], [Dim(1, sizes[1])], along_sweep, count, False)
-    tiles = (tiling.tile_map if kind == "map" else tiling.tile_reduction)(domain, 132, 2)
+    tiles = TILERS[kind](domain, 132, 2)
     assert 1 <= tiles.columns * tiles.sharers <= tiling.THREADS
     assert (tiles.tiles - 1) * tiles.columns < columns <= tiles.tiles * tiles.columns
     share = tiles.steps * tiles.sharers
     assert (tiles.splits - 1) * share < max(rows, 1) <= tiles.splits * share
+
+
+@pytest.mark.parametrize("channels", [64, 1280, 140 * 256, 300 * 256])
+def test_a_large_reduction_fills_its_waves(channels):
+    domain, wave = Domain(2, [Dim(0, channels)], [Dim(1, 10**5)], False, 8, False), 132 * tiling.RESIDENT_BLOCKS
+    blocks = tiling.tile_reduction(domain, 132, 2).blocks
+    waves = math.ceil(blocks / wave)
+    assert blocks >= 0.75 * waves * wave and (waves == 1 or channels > 1280)
+
+
+@pytest.mark.parametrize("gpu", [H200, A100], ids=lambda gpu: gpu.name)
+def test_merges_that_start_early_take_an_sm_for_each_block(gpu):
+    program = step_program()
+    layouts = [dense_layout(value.spec, default_order(len(value.spec.shape))) for value in program.inputs]
+    merges = [
+        task.work for task in lower(fuse(program), layouts, gpu).tasks if task.work.kernel.name == "fused_merging"
+    ]
+    assert {gpu.blocks_that_fit(launch.shared_bytes) == 1 for launch in merges} == {gpu.has.dependent_launch}
 
 
 def test_slots_share_the_arena_only_when_they_never_live_together():

@@ -80,6 +80,16 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 
 template <bool LARGER> float extreme(float a, float b) { return (LARGER ? a > b : a < b) || a != a ? a : b; }
 
+template <class T, class Function> u32 on_pairs(Function function, auto... pairs) {
+  const auto result = [&](int shift) -> u32 {
+    const float value = function(widen(T{u16(pairs >> shift)})...);
+    return value == value ? pack<T>(value, 0) : 0x7FFF;
+  };
+  return result(0) | result(16) << 16;
+}
+template <class T> u32 max_pair(u32 a, u32 b) { return on_pairs<T>(extreme<true>, a, b); }
+template <class T> u32 fma_pair(u32 a, u32 b, u32 c) { return on_pairs<T>(fmaf, a, b, c); }
+inline u32 sign_bytes(u32 low, u32 high) { return (__byte_perm(low, high, 0x7531) >> 7 & 0x01010101) * 0xFF; }
 inline float fast_exp2(float power) { return power < -126 ? 0 : exp2f(power); }
 inline float fast_reciprocal(float value) { return fabsf(value) > 0x1p126f ? copysignf(0, value) : 1 / value; }
 
