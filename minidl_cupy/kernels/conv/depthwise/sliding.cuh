@@ -172,6 +172,16 @@ template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, cl
       if (u32(in_tile) < u32(rows))
         for_first<COLUMNS>(columns, [&](int i) { fetched[row][i] = fragment.fetch(p.epilogue, pixel + i); });
     };
+    // And a step before that they start for L2. The threads that share a 32-byte sector take a pixel each.
+    const auto prefetch = [&](int in_tile) {
+      if constexpr (FETCHES<Fragment>) {
+        constexpr int SHARERS = 32 / sizeof(Vector<T, WIDTH>);
+        if (u32(in_tile) >= u32(rows)) return;
+        UNROLLED for (int first = 0; first < COLUMNS; first += SHARERS)
+          if (const int own = first + me.column % SHARERS; own < min(COLUMNS, columns))
+            fragment.prefetch(p.epilogue, first_pixel + in_tile * p.width + own);
+      }
+    };
     UNROLLED for (int row = 0; row < Y::UP; ++row) fetch(row, iterator.top - tile.row + row);
     NOT_UNROLLED for (int top = iterator.top - tile.row; top < rows; top += Y::UP) {
       const auto step = iterator.step(p.source, me);
@@ -184,7 +194,7 @@ template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, cl
           const auto store = [&](int i) { fragment.store(p.epilogue, pixel + i, convert<T>(open[row][i]), fetched[row][i]); };
           if (row < Y::UP) for_first<COLUMNS>(columns, store);
         }
-        if (row < Y::UP) fetch(row, top + row + Y::UP);
+        if (row < Y::UP) fetch(row, top + row + Y::UP), prefetch(top + row + 2 * Y::UP);
       }
     }
   }

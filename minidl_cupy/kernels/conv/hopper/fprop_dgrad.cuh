@@ -311,8 +311,9 @@ struct FpropDgrad {
       if (!first) {
         UNROLLED for (int i = 0; i < OWN_ROWS; ++i) batch.fetch(i, pixel_of(i));
         if constexpr (FETCHES<Fragment>) {  // so that the tile waits for memory once, and not for each few points
+          constexpr int SHARERS = 4;  // of the two sectors that a miss fetches; each takes other rows
 #pragma unroll 4
-          for (int i = OWN_ROWS; i < TILE_N / ROW_STEP; ++i)
+          for (int i = OWN_ROWS + thread % SHARERS; i < TILE_N / ROW_STEP; i += SHARERS)
             if (const int pixel = pixel_of(i); pixel >= 0) fragment.prefetch(p.epilogue, pixel);
         }
       }

@@ -32,6 +32,7 @@ struct ResidualEpilogue {
     DEVICE Fetched fetch(const ResidualEpilogue& epilogue, i64 pixel) const {
       return load_vector<COUNT>(epilogue.residual + pixel * epilogue.plain.columns + channel);
     }
+    DEVICE void prefetch(const ResidualEpilogue&, i64) const {}
     template <class Exists = Always>
     DEVICE void store(const ResidualEpilogue& epilogue, i64 pixel, Fetched values, Fetched other, Exists exists = {}) {
       for (int i = 0; i < COUNT; ++i) values[i] = convert<bfloat16>(widen(values[i]) + widen(other[i]));
