@@ -97,7 +97,18 @@ def test_the_cases_reach_every_family_that_a_card_has(gpu):
     backend = CupyBackend(PlanningOnly(gpu))
     programs = [Trial(case, backend, report.ELEMENTS_PER_SM * gpu.sm_count).program for case in CASES]
     text = " ".join(name for names in backend.compile_ahead(programs) for name in names)
-    wanted = ["narrow:", "stem:", "depthwise:sliding", "toeplitz", "hankel", "padded:", "fma", "split_k", "sort"]
+    wanted = [
+        "narrow:",
+        "stem:",
+        "thin:",
+        "depthwise:sliding",
+        "toeplitz",
+        "hankel",
+        "padded:",
+        "fma",
+        "split_k",
+        "sort",
+    ]
     wanted += ["wgmma:", "matmul_wgmma", "attention"] if gpu.has.wgmma else ["mma"]
     assert [name for name in wanted if name not in text] == []
 

@@ -70,6 +70,7 @@ CASES = (
     _conv("wide in TF32", float32, (3, 128, 12, 11), (128, 128, 3, 3), precision="high"),
     _conv("a small batch", bfloat16, (2, 512, 7, 7), (256, 512, 3, 3), grows=False),
     _conv("pointwise", float16, (3, 96, 14, 13), (384, 96, 1, 1)),
+    _conv("pointwise and thin", float16, (3, 24, 28, 27), (144, 24, 1, 1)),
     _conv("narrow", bfloat16, (3, 32, 28, 27), (32, 32, 3, 3)),
     _conv("narrow groups", float16, (3, 64, 28, 27), (64, 4, 3, 3), stride=2),
     _conv("stem", bfloat16, (3, 3, 64, 64), (64, 3, 7, 7), stride=2),

@@ -64,6 +64,7 @@ LAYERS = {
         Layer(("mma:128x128",), (2, 13, 11, 136), (136, 3, 3, 136), "float16", architecture=75),
         Layer(("fma:",), (3, 9, 7, 7), (19, 3, 3, 7), "float64"),
         Layer(("padded:",), (3, 9, 7, 19), (21, 3, 3, 19)),
+        Layer(("thin:",), (7, 19, 13, 24), (144, 1, 1, 24), "float16"),
     ),
 }
 GROUPS = (*LAYERS, "matmul", "attention", "step", "sweeps")
@@ -160,6 +161,10 @@ def run_sweeps():
         minidl.nn.functional.layer_norm(x.requires_grad_(), weight.shape, weight).backward(x.detach())
         return x.grad + weight.grad
 
+    def pool_gradient(x):
+        minidl.nn.functional.max_pool2d(x.requires_grad_(), 3, 2, 1).sum().backward()
+        return x.grad
+
     x, index = minidl.randn(37, 300), minidl.randint(0, 37, (50, 300))
     F, images = minidl.nn.functional, minidl.randn(3, 32, 5, 6)
     for name, compute in {
@@ -170,6 +175,7 @@ def run_sweeps():
         "resampling": lambda: F.interpolate(F.interpolate(images, (9, 14), mode="bilinear"), 3, mode="area"),
         "bordering": lambda: F.pad(F.pad(images, (2, 1, 1, 3), "reflect"), (1, 0, 0, 1)),
         "shuffling": lambda: F.pixel_unshuffle(F.pixel_shuffle(images, 2), 2),
+        "pooling": lambda: pool_gradient(minidl.randn(3, 32, 9, 11).half()),
         "sorting": lambda: x.sort(1).values,
         "scanning": lambda: x.cumsum(1),
         "indexing": lambda: x.scatter_add(0, index, x.gather(0, index)),

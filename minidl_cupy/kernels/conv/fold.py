@@ -2,20 +2,26 @@
 
 from dataclasses import replace
 
-from minidl.core.geometry import Window
+from minidl.core.geometry import ConvGeometry, Window
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import Epilogue, Problem
+
+
+def has_patches(geometry: ConvGeometry) -> bool:
+    """Whether it is 2-D, with one group, and its windows tile the image."""
+    axes = geometry.window.axes
+    tiles = all((a.stride, a.dilation, a.before, a.input) == (a.kernel, 1, 0, a.kernel * a.output) for a in axes)
+    return tiles and len(axes) == 2 and geometry.groups == 1
 
 
 def folded(problem: Problem, epilogue: Epilogue) -> tuple[Problem, Epilogue]:
     """Makes a filter row one pixel with more channels, and each row of windows a sample. Others pass through."""
     geometry = problem.geometry
     axes = geometry.window.axes
-    tiles = all((a.stride, a.dilation, a.before, a.input) == (a.kernel, 1, 0, a.kernel * a.output) for a in axes)
     # Any other epilogue or order of partials would see the folded pixels and channels.
     plain = problem.conv_pass != "input_grad" or epilogue == store_epilogue(problem)
     plain = plain and problem.partial_order == "channels_last"
-    if not (tiles and plain and len(axes) == 2 and axes[1].kernel > 1 and geometry.groups == 1):
+    if not (has_patches(geometry) and plain and axes[1].kernel > 1):
         return problem, epilogue
     rows, columns = axes
     window = Window((rows.kernel, columns.output), (rows.kernel, 1), (rows.kernel, 1), ((0, 0), (0, 0)), (1, 1))

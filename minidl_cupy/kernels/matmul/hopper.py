@@ -140,7 +140,8 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     busy = (ceil_div(block_tiles, gpu.sm_count) - 1) * each_round + main_loop + ending
     busy += cost(doubled_up=main_loop * (is_lone * min(1, block_tiles / gpu.sm_count)))
 
-    fetched = a_rows / (1 + (schedule.multicast == "a")) + b_rows / (1 + (schedule.multicast == "b"))
+    fetched_a, fetched_b = a_rows / (1 + (schedule.multicast == "a")), b_rows / (1 + (schedule.multicast == "b"))
+    fetched, larger = fetched_a + fetched_b, fetched_a if problem.m >= problem.n else fetched_b
     all_k_tiles = block_tiles * k_tiles / gpu.sm_count
     # The tiles of a tall result all read the same few lines of B, and one line serves one request at a time.
     readers = max(map(ceil_div, (problem.m, problem.n), schedule.cluster_tile))
@@ -148,6 +149,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     power = cost(power=area * all_k_tiles, power_row=fetched * all_k_tiles)
     is_ragged = problem.n * itemsize % 32 > 0 and problem.n > tile.n  # two tiles then write parts of one sector
     memory = cost(memory=cost.streaming(problem.moved_bytes), memory_row=fetched * all_k_tiles)
+    memory += cost(larger_operand_row=larger * all_k_tiles)  # two SMs that miss the same line are slower than one
     memory += cost(ragged_store=cost.streaming(problem.size * itemsize * is_ragged))
     few_sms = cost(streamed_byte=problem.moved_bytes / min(block_tiles, gpu.sm_count))
     whole = longest(busy, cost(l2_row=fetched * all_k_tiles), crowded, power, memory, few_sms)

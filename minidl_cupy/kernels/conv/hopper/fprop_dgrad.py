@@ -99,7 +99,9 @@ def _multiplied_bytes(problem: Problem, walk: Walk, tile: Tile) -> int:
     return round_up(walk.source_channels * problem.dtype.itemsize, ROW_BYTES if whole_chunks else _K_STEP_BYTES)
 
 
-def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, plan: Schedule) -> Cost:
+def _cost(
+    problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk, table: TapTable, plan: Schedule
+) -> Cost:
     """A tap takes the longest of its MMAs, its loads and its loop's latency. L2 and memory bound the whole."""
     cost, tile, chunks = CostModel("hopper_fprop_dgrad", gpu), plan.tile, plan.chunks
     pixel_bytes, taps = walk.source_channels * problem.dtype.itemsize, len(table.taps) / len(table.phases)
@@ -115,7 +117,10 @@ def _cost(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, 
     tap = longest(mmas, loads, cost(tap=chunks, box=boxes), sharpness=8)
     tap *= ceil_div(chunks, tile.splits) / chunks
     main_loop, stores = tap * taps + cost(tile=1), cost(stored_byte=tile.m * tile.n * problem.dtype.itemsize)
-    each_round = main_loop + stores
+    # A fused epilogue also spends its instructions on the channels by which the tiles overhang.
+    idle = tile.warpgroup_m * tile.n * (1 - walk.result_channels / (plan.m_tiles * tile.m))
+    idling = cost(idle_operation=idle * epilogue.operations, idle_statistic=idle * epilogue.gathers_statistics)
+    each_round = main_loop + stores + idling
     if not tile.cooperative:  # one warpgroup stores while the other multiplies
         each_round = longest(main_loop, each_round / 2, sharpness=math.inf)
     busy = (rounds - 1) * each_round + tap * walk.most_taps
@@ -169,7 +174,7 @@ def _plan(
     slots, shared_bytes = schedule.blocks * tile.splits, filters_at + schedule.filter_stages * filter_bytes
     launch = Launch(kernel, (schedule.m_tiles * geometry.groups * slots,), operation.THREADS, params, shared_bytes)
     name = f"wgmma:{tile.name}" + (f"-halo{im2col.halo}" if im2col.halo else "")
-    return Plan(name, (launch,), _cost(problem, gpu, walk, table, schedule), statistics_slots=slots)
+    return Plan(name, (launch,), _cost(problem, gpu, epilogue, walk, table, schedule), statistics_slots=slots)
 
 
 def _tiles(problem: Problem, epilogue: Epilogue, walk: Walk) -> Iterator[Tile]:

@@ -26,6 +26,8 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 _HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
 _STAGES_AT = _HEADER.WgradStorage.size
 _HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
+_LEAST_STAGES = 3
+_SPARED_BYTES = 39 << 10  # for blocks of the reduction that follows, and of the sweeps that a step runs meanwhile
 _SWIZZLE_BYTES = 8 * ROW_BYTES  # after which its pattern repeats
 _LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
 
@@ -102,7 +104,7 @@ def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) 
     too_wide = tile.columns > least.columns and own_boxes > boxes
     too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
     too_fine = chunk * itemsize < ROW_BYTES and chunks % 2 == 0  # whole rows would waste no more
-    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + 3 * stage_bytes <= gpu.shared_bytes
+    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + _LEAST_STAGES * stage_bytes <= gpu.shared_bytes
     if too_wide or too_tall or too_fine or not fits:
         return None
     m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
@@ -120,6 +122,15 @@ def _loads(problem: Problem, cost: CostModel, cover: Cover) -> tuple[Cost, Cost 
     return cost(loaded_byte=nbytes, loaded_row=rows, outside_row=input_rows * cover.im2col.outside_share), nbytes
 
 
+def _share_in_long_runs(cover: Cover) -> float:
+    """Of the input's points, those in runs of padding that outlast the stages, so that no other K tile hides them."""
+    points, share = 1, 0.0
+    for axis in cover.im2col.axes:
+        points, outside = points * axis.points, 1 - axis.inside_share
+        share += outside * (outside * points > _LEAST_STAGES * cover.tile.k)
+    return min(share, 1)
+
+
 def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cluster: int) -> Cost:
     """A K tile takes the longest of its MMAs, its loads and its latency. L2 and memory bound the whole."""
     cost, tile, itemsize = CostModel("hopper_wgrad", gpu), cover.tile, problem.dtype.itemsize
@@ -129,6 +140,11 @@ def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cl
     if itemsize == 4:
         mmas += cost(transposed_byte=cover.stage_bytes, transposed_row=tile.rows)
     k_tile = longest(mmas, loads, cost(k_tile=1))
+    share, input_rows = (
+        _share_in_long_runs(cover),
+        cover.box_points * tile.columns / tile.chunk(problem) / tile.box_taps,
+    )
+    k_tile = (1 - share) * k_tile + share * longest(mmas, cost(outside_run=input_rows))
     if cluster > 2:  # such clusters crowd into a few GPCs, whose SMs share a path to L2
         k_tile = longest(k_tile, cost(crowded_byte=loaded_bytes))
     ending = cost(wave=1, staged_column=tile.columns)
@@ -150,7 +166,8 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     else:
         operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
     useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
-    stages = min((gpu.shared_bytes - _STAGES_AT) // cover.stage_bytes, useful_stages)
+    modest_stages = max((gpu.shared_bytes - _SPARED_BYTES - _STAGES_AT) // cover.stage_bytes, _LEAST_STAGES)
+    stages = min(modest_stages, useful_stages)
     chunk, itemsize = tile.chunk(problem), problem.dtype.itemsize
     params = Fields(
         k_splits=k_splits_of(cover.k_tiles, splits),

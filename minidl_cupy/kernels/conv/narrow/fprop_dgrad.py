@@ -28,15 +28,18 @@ def _filter_row_bytes(problem: Problem, channels: Channels) -> int:
     return odd_multiple(problem.geometry.window.taps * channels.bundle_sources * problem.dtype.itemsize, _VECTOR_BYTES)
 
 
-def _stack(walk: Walk, source: Operand, rows: int, warp_n: int, tap_vectors: int) -> Stack:
+def _stack(walk: Walk, source: Operand, rows: int, warp_n: int, tap_vectors: int, results: int) -> Stack:
     n_fragments, phases = warp_n // _HEADER.MMA_N, len(walk.phases)
     k_steps = sum(ceil_div(len(phase.taps) * tap_vectors, 2) for phase in walk.phases)
     a_loads, b_loads = k_steps * (rows + walk.reuse - 1), k_steps * walk.reuse * n_fragments / 2
     mmas = len(walk.taps) * tap_vectors / 2 * walk.reuse * rows * n_fragments
     main_loop, ending = mmas + 2 * (a_loads + b_loads) + 8 * k_steps, 40 + rows * (12 + 6 * n_fragments)
     wavefronts = (4 * a_loads * source.bank_conflicts, 4 * b_loads + phases * rows * 16)
-    stored_bytes = phases * rows * _HEADER.MMA_M * max(warp_n * source.dtype.itemsize, 48)
-    return Stack(rows, mmas, 40 + main_loop + phases * ending, *wavefronts, stored_bytes)
+    pixels, own_bytes = phases * rows * _HEADER.MMA_M, warp_n * source.dtype.itemsize
+    partial_sectors = pixels * (results > warp_n and math.gcd(own_bytes, results * source.dtype.itemsize) % 32 > 0)
+    return Stack(
+        rows, mmas, 40 + main_loop + phases * ending, *wavefronts, pixels * max(own_bytes, 48), partial_sectors
+    )
 
 
 def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk) -> Iterator[Workload]:
@@ -56,7 +59,8 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
             tap_vectors = _tap_vectors(problem, channels)
             filter_bytes = channels.tile_n * _filter_row_bytes(problem, channels)
             table_bytes = (len(walk.taps) * tap_vectors + _HEADER.K_TABLE_REPEATS) * _HEADER.KOffsets.size
-            common = (walk, channels, (source,), _stack(walk, source, rows, warp_n, tap_vectors), rows * _HEADER.MMA_M)
+            stack = _stack(walk, source, rows, warp_n, tap_vectors, results)
+            common = (walk, channels, (source,), stack, rows * _HEADER.MMA_M)
             for max_threads, warps_m in block_sizes(registers, channels.warps_n):
                 warps = warps_m * channels.warps_n
                 once = cost(filter_load=filter_bytes / channels.bundle_groups / min(32, 4 * warps))

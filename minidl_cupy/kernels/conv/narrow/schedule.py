@@ -35,6 +35,7 @@ class Stack(NamedTuple):
     box_wavefronts: float  # of shared memory, to read the boxes
     other_wavefronts: float = 0
     stored_bytes: int = 0
+    partial_sectors: float = 0  # that it stores, and another warp completes
 
 
 class Workload(NamedTuple):
@@ -150,7 +151,15 @@ class _Judge:
     def memory(self, work: Workload) -> Cost:
         """Some bytes of each pixel are wasted when blocks read it in parts."""
         parts = [operand.window_bytes for operand in work.operands if operand.window < operand.channels]
-        return self.streaming + self.cost(windowed_pixel=self.streaming / min(parts)) if parts else self.streaming
+        if not parts:
+            return self.streaming
+        wasted = self.streaming / min(parts)
+        return self.streaming + self.cost(windowed_pixel=wasted, straddling_pixel=wasted * (math.gcd(*parts) % 32 > 0))
+
+    def stores(self, work: Workload) -> Cost:
+        """Of one stack. L2 is slow to take parts of a sector."""
+        stack = work.stack
+        return work.channel_warps * self.cost(stored_byte=stack.stored_bytes, partial_sector=stack.partial_sectors)
 
     def round(self, work: Workload, width: Any) -> Cost:
         """In which every warp takes one stack."""
@@ -186,7 +195,7 @@ class _Judge:
             stage_lives = self.copies(latency=waits, memory=memory * (waits / block_tiles))
             exposed = stage_lives * ((stages == 1) * (block_tiles - 1) / block_tiles)
             compute += self.copies(lone_stage=exposed) if work.together == 1 else self.copies(paired_stage=exposed)
-        stores = cost(stored_byte=stacks * work.channel_warps * work.stack.stored_bytes)
+        stores = stacks * self.stores(work)
         traffic, tail = (block_tiles * work.together) * (load + stores), cost(last_tile=multiplying)
         waves = ceil_div(work.channels.n_tiles * blocks, self.gpu.sm_count * work.together)
         compute, memory = compute + cost(first_load=load), memory + tail + load / 2
@@ -202,7 +211,7 @@ class _Judge:
         stacks = ceil_div(width * ceil_div(height, rows) * depth * samples, _STACK_COLUMNS)
         blocks = self.problem.splits or min(max(self.gpu.sm_count // n_tiles, 1), stacks)
         block_stacks = ceil_div(stacks, blocks) * ceil_div(n_tiles, self.gpu.sm_count)
-        traffic = self.cost(stored_byte=work.channel_warps * work.stack.stored_bytes)
+        traffic = self.stores(work)
         for operand in work.operands:
             traffic += _STACK_COLUMNS * rows * math.prod(operand.reach.step) * self.pixel(operand)
         compute = ceil_div(block_stacks, work.point_warps * work.together) * self.round(work, _STACK_COLUMNS)

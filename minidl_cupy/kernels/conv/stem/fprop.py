@@ -41,6 +41,7 @@ class Tiling:
         sm_blocks = ceil_div(self.blocks * self.n_tiles, sm_count)
         k_step = cost(gather=m * patches.fragment_reads, b_fragment=n, mma=m * n)
         warp_tile = cost(warp_tile=1, stored_fragment_byte=m * n * layer.itemsize) + k_steps * k_step
+        warp_tile += cost(statistic=m * n * layer.epilogue.gathers_statistics)
         copies = cost(patch_copy=patches.warp_copies, warp=self.warps)
         throughput = ceil_div(patches.tiles * self.n_tiles, sm_count) * (warp_tiles * warp_tile + copies)
         trips = ceil_div(warp_tiles, self.warps)

@@ -30,6 +30,7 @@ LAYERS = {
     "mma": ((72, 72, 3, 1, 1), (60, 60, 3, 2, 3)),
     "fma": ((24, 24, 3, 1, 1),),
     "padded": ((19, 64, 3, 1, 1),),
+    "thin": ((24, 144, 1, 1, 1), (96, 16, 1, 1, 1)),
 }
 # What follows the convolution, and whether a ReLU ends it.
 TAILS = {
@@ -76,7 +77,8 @@ def draw_blocks():
         return hand
 
     for kind, layers in LAYERS.items():
-        dtypes = {"fma": (float32,), "depthwise:toeplitz": (bfloat16, float16)}.get(kind, (bfloat16, float16, float32))
+        narrow_types = (bfloat16, float16) * (kind != "fma")
+        dtypes = narrow_types + (float32,) * (kind not in ("depthwise:toeplitz", "thin"))
         columns = (layers, (14, 28, 32, 56), (*dtypes, dtypes[0]), list(TAILS), (True, True, False), (False, True))
         count = {"wgmma": 12, "narrow": 6}.get(kind, 4)
         yield from (Block(kind, *row) for row in zip(*(dealt(column, count) for column in columns), strict=True))
