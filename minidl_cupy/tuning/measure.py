@@ -21,7 +21,7 @@ _ALIGNMENT = 512  # as a memory pool's
 
 
 def measure_plans(plans: Sequence[Plan], sizes: Mapping[Pointer, int], dtype: DType, device: Device) -> list[float]:
-    """Microseconds for each plan, on buffers of so many elements. They rotate, so that they don't stay in L2."""
+    """Microseconds for each plan, on buffers of so many elements. They rotate, so that only small ones stay in L2."""
     device.prepare(launch.kernel for plan in plans for launch in plan.launches)
     *offsets, nbytes = accumulate((round_up(size * dtype.itemsize, _ALIGNMENT) for size in sizes.values()), initial=0)
     copies = min(_CALLS, ceil_div(3 * device.properties.rates.l2_bytes, nbytes))
