@@ -93,6 +93,7 @@ def _drawn_convolutions(generator: random.Random) -> Iterator[str]:
             (
                 *[dense] * 4,
                 (1, pick((16, 24, 32, 48, 64)), pick((16, 32, 64, 96, 128)), pick((1, 3, 3, 5))),
+                (1, *generator.sample((pick((16, 24, 32, 64)), pick((72, 96, 144, 192))), 2), 1),
                 (pick((2, 4, 8, 16, 32)), width, width, 3),
                 (depth, 1, 1, pick((3, 3, 5, 7, 13))),
                 (1, pick((1, 3, 3, 4)), pick((16, 32, 64, 96)), pick((3, 3, 5, 7))),

@@ -19,6 +19,7 @@ from minidl_cupy.tuning.problem import Epilogue
 
 MAX_LANES = 8
 BYTES_IN_FLIGHT = 64  # for each thread: enough to cover memory's latency with two blocks on an SM
+_MOST_HELD_BYTES = 144  # of a pipelined sweep's turn: two longer ones would spill
 _COSTLY_INSTRUCTIONS = 10
 
 
@@ -104,13 +105,23 @@ def costly_ops(group: Group) -> int:
     return sum(node.primitive.name in COSTLY_OPS for node in group.body.nodes)
 
 
-def _is_pipelined(group: Group) -> bool:
+def _step_bytes(group: Group, arrays: Arrays, domain: Domain) -> int:
+    """That a thread loads."""
+    loads = [(arrays[access.value], access.axes) for access in group.body.loads]
+    moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))
+    for node in group.body.nodes:
+        if isinstance(node.primitive, MaxPoolGrad):
+            moving += pool_overlap(node.primitive) * sum(table.value.spec.dtype.itemsize for table in node.tables)
+    return moving * domain.lanes
+
+
+def _is_pipelined(group: Group, turn_bytes: int) -> bool:
     """Reductions and a pool's gradient take many registers. It gains nothing where fetching is most of the work."""
     primitives = [node.primitive for node in group.body.nodes]
     pools = [primitive for primitive in primitives if isinstance(primitive, MaxPoolGrad)]
     if group.prologue or any(isinstance(primitive, Resample) for primitive in primitives):
         return False
-    return bool(pools or group.reductions) and all(map(indexed.holds_claims, pools))
+    return bool(pools or group.reductions) and turn_bytes <= _MOST_HELD_BYTES and all(map(indexed.holds_claims, pools))
 
 
 def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
@@ -119,9 +130,7 @@ def _unroll(group: Group, arrays: Arrays, domain: Domain) -> int:
         return 1 if group.reductions else max(4 // domain.lanes, 1)
     if group.prologue or overlaps:
         return 2 if overlaps == [1] else 1  # a window's loads are many already
-    loads = [(arrays[access.value], access.axes) for access in group.body.loads]
-    moving = sum(array.dtype.itemsize for array, axes in loads if domain.varies(array.strides_in(axes, domain.rank)))
-    steps = BYTES_IN_FLIGHT // max(moving * domain.lanes, 1)
+    steps = BYTES_IN_FLIGHT // max(_step_bytes(group, arrays, domain), 1)
     return 4 if steps >= 4 and len(group.body.nodes) < 12 else 2 if steps >= 2 else 1
 
 
@@ -170,7 +179,8 @@ def group_sweeps(
     if not math.prod(size for axis, size in enumerate(group.shape) if axis not in group.reduced_axes):
         return []
     domain = _body_domain(group, arrays, order)
-    writer, unroll, pipelined = BodyWriter(domain, arrays), _unroll(group, arrays, domain), _is_pipelined(group)
+    writer, unroll = BodyWriter(domain, arrays), _unroll(group, arrays, domain)
+    pipelined = _is_pipelined(group, unroll * _step_bytes(group, arrays, domain))
     if group.anchor and group.prologue:
         writer.pool(group.anchor, group.prologue)
     writer.evaluate(group.body)

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import ml_dtypes
@@ -166,10 +167,19 @@ def library_program(dtype):
     return node.build(*outputs, node(Sort(1), x), node(RandomBits((8,)), state), node(Nonzero(1), first_row))
 
 
-@pytest.mark.parametrize("architecture", [75, 90])
-def test_a_training_steps_kernels_compile_for_the_card_without_spills(architecture):
+def many_terms_program():
+    """As the gradient of a bias whose result has many readers."""
+    node = ProgramBuilder(*[np.zeros((4096, 64), ml_dtypes.bfloat16)] * 16)
+    total = functools.reduce(functools.partial(node, Pointwise("add", dtypes.bfloat16)), node.inputs)
+    return node.build(node(Reduce("sum", (0,), dtypes.float32), total))
+
+
+@pytest.mark.parametrize(
+    ("program", "architecture"), [(step_program, 75), (step_program, 90), (many_terms_program, 90)]
+)
+def test_a_training_steps_kernels_compile_for_the_card_without_spills(program, architecture):
     pytest.importorskip("cuda.bindings.nvrtc")
-    for kernel in lowered_kernels(step_program(), architecture):
+    for kernel in lowered_kernels(program(), architecture):
         log = compile_kernel(kernel, architecture).log
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, f"{kernel.operation}: {log}"
 

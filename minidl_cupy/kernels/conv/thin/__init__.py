@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 def _registers(epilogue: Epilogue, chunks: int, vector: int, steps: int) -> int:
     fused = epilogue.is_fused * (2 * vector + steps * (vector + 4)) + 2 * vector * epilogue.gathers_statistics
-    return 40 + vector + 4 * chunks * steps + 2 * vector * steps + fused
+    return 40 + vector + 4 * chunks * steps + 2 * vector * steps + max(fused, 4)
 
 
 def _cost(problem: Problem, gpu: DeviceProperties, block: Block, sm_tiles: int) -> Cost:

@@ -15,6 +15,7 @@ from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.tuning.problem import PASSES, Problem
 from tests.cards import BY_ARCHITECTURE
 from tests.minidl_cupy.kernels.conv.fused import fused_plans
+from tests.minidl_cupy.kernels.conv.harness import make_problem, plans_of
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
@@ -91,6 +92,14 @@ def test_kernels_that_fill_a_hopper_sm_fit_those_of_other_cards(architecture, na
     (layer,) = (layer for layer in table_layers() if layer.name == name)
     plan = candidate_plans(Problem(conv_pass, layer.geometry, dtype), BY_ARCHITECTURE[architecture])[0]
     check_reports([plan.launches[0].kernel], architecture)
+
+
+@pytest.mark.parametrize(("architecture", "inputs", "outputs"), [(75, 192, 64), (90, 24, 192)])
+def test_the_thin_tiles_that_have_fewest_registers_to_spare_fit(architecture, inputs, outputs):
+    dtype = dtypes.bfloat16 if architecture > 75 else dtypes.float16
+    problem = make_problem("forward", (64, 56, 56, inputs), (outputs, 1, 1, inputs), dtype)
+    plans = plans_of(problem, BY_ARCHITECTURE[architecture], "thin")
+    check_reports([plan.launches[0].kernel for plan in plans if plan.algorithm.startswith("thin:64")], architecture)
 
 
 @pytest.mark.parametrize("tail", ["residual", "norm"])
