@@ -118,7 +118,8 @@ BAD = {
 @pytest.mark.parametrize("make, message", BAD.values(), ids=BAD)
 def test_a_bad_file_is_refused_with_its_cause_in_little_memory(make, message):
     content = make()
-    load(ZIP)  # imports
+    with pytest.raises(CheckpointError):
+        load(content)  # an import may grow Python's table of interned strings by megabytes
     tracemalloc.start()
     try:
         with pytest.raises(CheckpointError, match=message):
