@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, starmap
 from typing import Any
 
 import cupy
 
 from minidl_cupy.compiler.lowering.tasks import Call, Task
+from minidl_cupy.device.kernel import Launch
 from minidl_cupy.device.streams import capture, on_stream
 from minidl_cupy.executor.arena import Branch
 from minidl_cupy.executor.engine import Engine
@@ -51,12 +52,17 @@ class CardEngine(Engine):
 
     def record(self, tasks: Sequence[Task], branches: Sequence[Branch], addresses: Sequence[int]) -> Callable[[], None]:
         side = cupy.cuda.Stream(non_blocking=True)
-        pieces = [
-            capture(partial(self.queue, tasks, branches, addresses, positions, side)).launch
-            if recordable
-            else partial(self.run, [tasks[at] for at in positions], addresses)
-            for recordable, positions in self._segments(tasks)
-        ]
+
+        def piece_of(recordable: bool, positions: list[int]) -> Callable[[], None]:
+            own, device = [tasks[at] for at in positions], self.device
+            if not recordable:
+                return partial(self.run, own, addresses)
+            # A graph's ends overlap with nothing, which would cost a lone kernel, often the optimizer's, 7 µs.
+            if len(own) == 1 and isinstance(launch := own[0].work, Launch):
+                return partial(device.start, device.functions[launch.kernel], launch, device.packer(launch)(addresses))
+            return capture(partial(self.queue, tasks, branches, addresses, positions, side)).launch
+
+        pieces = list(starmap(piece_of, self._segments(tasks)))
 
         def replay() -> None:
             for piece in pieces:

@@ -124,6 +124,21 @@ def test_overlapping_the_weight_gradients_changes_no_bit(card, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_step_of_one_kernel_is_replayed_without_a_graph(card, monkeypatch):
+    monkeypatch.setattr("minidl_cupy.executor.graphs.capture", lambda work: pytest.fail("a graph was captured"))
+    total = minidl.zeros(1 << 24)
+
+    @minidl.compile
+    def add(x):
+        total.add_(x)
+
+    for number in range(1, 9):
+        add(minidl.full((1 << 24,), float(number)))
+    assert "was replayed" in minidl.tracing.explain(add)
+    assert (total == 36).all().item()
+
+
+@pytest.mark.gpu
 def test_threads_train_side_by_side_on_their_own_streams(card):
     models = [network() for _ in range(3)]
     card.synchronize()
