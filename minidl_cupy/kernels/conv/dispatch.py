@@ -4,14 +4,14 @@ from functools import lru_cache
 
 from minidl.core.errors import ShapeError
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, stem, thin
+from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, rolling, stem, thin
 from minidl_cupy.kernels.conv.padded import padded_plans
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan, empty_plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
-SPECIALIZED = (depthwise, hopper, narrow, pointwise, stem, thin)
+SPECIALIZED = (depthwise, hopper, narrow, pointwise, rolling, stem, thin)
 
 
 def _check_limits(problem: Problem) -> None:

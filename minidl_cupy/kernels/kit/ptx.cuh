@@ -375,15 +375,17 @@ template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, bool ADDS = true, int COU
 #undef INPUTS
 }
 // The same with each warp's rows of `a` in registers, as mma takes them. They stay untouched until the wait. `b` is
-// K-major in TF32, and transposed in a 16-bit type.
-template <class T = float, int COUNT> DEVICE void wgmma_from_registers(float (&d)[COUNT], const u32 (&a)[4], u64 b) {
+// K-major in TF32, and by default transposed in a 16-bit type.
+template <class T = float, bool TRANSPOSE_B = sizeof(T) == 2, int COUNT> DEVICE void wgmma_from_registers(float (&d)[COUNT], const u32 (&a)[4], u64 b) {
 #define HELD(width, shape, A0, A1, A2, A3, B, transposed) \
   WGMMA(width, shape, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", 1, 1, 1" transposed, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define HELD_16_BIT(width, shape, ...) \
+  { if constexpr (TRANSPOSE_B) HELD(width, shape, __VA_ARGS__, ", 1"); else HELD(width, shape, __VA_ARGS__, ", 0"); }
 #define FROM_REGISTERS(width, A0, A1, A2, A3, B) \
   if constexpr (2 * COUNT == width) { \
     if constexpr (same_type<T, float>) HELD(width, "k8.f32.tf32.tf32", A0, A1, A2, A3, B, ""); \
-    else if constexpr (same_type<T, half>) HELD(width, "k16.f32.f16.f16", A0, A1, A2, A3, B, ", 1"); \
-    else HELD(width, "k16.f32.bf16.bf16", A0, A1, A2, A3, B, ", 1"); \
+    else if constexpr (same_type<T, half>) HELD_16_BIT(width, "k16.f32.f16.f16", A0, A1, A2, A3, B) \
+    else HELD_16_BIT(width, "k16.f32.bf16.bf16", A0, A1, A2, A3, B) \
   }
   EACH_WIDTH(FROM_REGISTERS)
 }

@@ -143,6 +143,6 @@ inline void pin_register(u32&) {}
 template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, bool ADDS = true, int COUNT> void wgmma(float (&sum)[COUNT], u64 a, u64 b) {
   emulator::wgmma(ELEMENT<T>, TRANSPOSE_A, TRANSPOSE_B, ADDS, sum, 2 * COUNT, a, nullptr, b);
 }
-template <class T = float, int COUNT> void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) {
-  emulator::wgmma(ELEMENT<T>, false, sizeof(T) == 2, true, sum, 2 * COUNT, 0, a, b);
+template <class T = float, bool TRANSPOSE_B = sizeof(T) == 2, int COUNT> void wgmma_from_registers(float (&sum)[COUNT], const u32 (&a)[4], u64 b) {
+  emulator::wgmma(ELEMENT<T>, false, TRANSPOSE_B, true, sum, 2 * COUNT, 0, a, b);
 }

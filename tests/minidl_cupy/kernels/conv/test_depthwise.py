@@ -95,6 +95,27 @@ def test_tensor_core_kernels_are_exact(device, conv_pass, input_shape, kernel, o
 @pytest.mark.parametrize(
     ("input_shape", "kernel", "options"),
     [
+        ((7, 9, 37, 40), (7, 7), {"padding": 3}),
+        ((1, 6, 300, 12), (4, 8), {"padding": ((3, 5), (0, 9)), "dtype": dtypes.float16}),
+        ((40, 5, 7, 8), (3, 3), {}),
+        ((50, 2, 3, 8), (5, 5), {"padding": 2}),
+        ((3, 4, 5, 19, 36), (3, 3, 3), {"padding": 1}),
+        ((2, 6, 6, 21, 8), (5, 2, 5), {"padding": ((1, 4), (0, 0), (4, 1))}),
+        pytest.param((128, 56, 56, 96), (7, 7), {"padding": 3}, marks=pytest.mark.gpu),
+        pytest.param((32, 7, 7, 4608), (5, 5), {"padding": 2}, marks=pytest.mark.gpu),
+        pytest.param((4, 16, 56, 56, 108), (3, 3, 3), {"padding": 1}, marks=pytest.mark.gpu),
+    ],
+    ids=["7x7", "wide and uneven", "no padding", "tiny images", "3-d", "uneven 3-d", "large", "many waves", "video"],
+)
+@pytest.mark.needs("cp_async")
+def test_banded_kernels_are_exact(device, conv_pass, input_shape, kernel, options):
+    check(device, "banded", depthwise(conv_pass, input_shape, kernel, **options), fused=True)
+
+
+@every_pass
+@pytest.mark.parametrize(
+    ("input_shape", "kernel", "options"),
+    [
         ((2, 5, 11, 14, 3), (2, 3, 4), {"multiplier": 2, "padding": 3, "stride": (1, 2, 4), "dilation": (2, 3, 2)}),
         ((3, 17, 16, 16), (2, 2), {"stride": 3}),
         ((2, 40, 5), (11,), {"padding": 12, "dilation": 3, "dtype": dtypes.float64}),

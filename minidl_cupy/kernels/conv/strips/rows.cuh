@@ -1,0 +1,128 @@
+// A batch as one stack of strips, and how its rows reach shared memory. README.md has the picture.
+#pragma once
+#include <kernels/kit/fragments.cuh>
+#include <kernels/kit/pipelines.cuh>
+
+namespace conv::strips {
+
+// A tensor in the stack, after so much padding. Of a strip it fills the first `columns`.
+struct Placed { int depth, height, width, channels, front, top, left, columns; };
+
+// In wgrad, the source is the input and the result is the output's gradient.
+struct Stack {
+  FastDivmod pitch, height, depth;  // an image's columns and rows with its padding, and the result's planes in a sample
+  int samples, rows, block_rows;
+  Placed source, result;
+
+  DEVICE int first_row() const { return blockIdx.y * block_rows; }
+  DEVICE int own_rows() const { return min(block_rows, rows - first_row()); }
+};
+
+// A thread's pixels in one row after another. It has PIECE channels of each, in each of PLANES adjacent planes.
+//
+// A Row is a row's layout in shared memory. It has COLUMNS, CHANNELS, BYTES and `offset(column, channel)`, whose swizzle
+// repeats after PERIOD columns. Block x has the channels from x * CHANNELS on.
+template <class Row, int PIECE_, int THREADS, int PLANES = 1> struct RowCursor {
+  static constexpr int PIECE = PIECE_, ACROSS = Row::CHANNELS / PIECE, APART = THREADS / ACROSS, COUNT = ceil_div(Row::COLUMNS, APART);
+  static constexpr int ADDRESSES = APART % Row::PERIOD ? COUNT : 1;
+
+  const Stack& stack;
+  const Placed& tensor;
+  int first_plane, strip, row;
+  u32 addresses[ADDRESSES];
+  u32 pixels[COUNT];  // in the top row of the first plane
+  u32 present;        // a bit for each of those, in each plane
+  static_assert(COUNT * PLANES <= 32);
+
+  static DEVICE int column(int i) { return threadIdx.x / ACROSS + i * APART; }
+  static DEVICE int channel() { return blockIdx.x * Row::CHANNELS + threadIdx.x % ACROSS * PIECE; }
+  static DEVICE bool has(int i) { return (THREADS % ACROSS == 0 || column(0) < APART) && ((i + 1) * APART <= Row::COLUMNS || column(i) < Row::COLUMNS); }
+  DEVICE bool has_channel() const { return channel() < tensor.channels; }
+  // Where pixel `i` lies in the row that is so many bytes after the first.
+  DEVICE u32 address(int i, int bytes) const { return addresses[i % ADDRESSES] + bytes + (i - i % ADDRESSES) * APART * (Row::BYTES / Row::COLUMNS); }
+
+  DEVICE RowCursor(const Stack& stack, const Placed& tensor, const char* first_row, int first_plane = 0)
+      : stack(stack), tensor(tensor), first_plane(first_plane), strip(stack.first_row()) {
+    row = stack.height.divmod(strip) - tensor.top;
+    UNROLLED for (int i = 0; i < ADDRESSES; ++i) addresses[i] = in_register(shared_address(first_row) + Row::offset(column(i), threadIdx.x % ACROSS * PIECE));
+    locate();
+  }
+  DEVICE void locate() {
+    present = 0;
+    UNROLLED for (int i = 0; i < COUNT; ++i) {
+      int sample = strip * stack.result.columns + column(i);
+      const int x = stack.pitch.divmod(sample) - tensor.left, z = stack.depth.divmod(sample) + first_plane - tensor.front;
+      pixels[i] = (u32(sample) * tensor.depth + z) * tensor.height * tensor.width + x;
+      if (has(i) && has_channel() && sample < stack.samples && u32(x) < u32(tensor.width) && column(i) < tensor.columns)
+        UNROLLED for (int plane = 0; plane < PLANES; ++plane) present |= u32(u32(z + plane) < u32(tensor.depth)) << i * PLANES + plane;
+    }
+  }
+  DEVICE void advance() {
+    if (++row + tensor.top == stack.height.value) ++strip, row = -tensor.top, locate();
+  }
+
+  DEVICE bool exists(int i, int plane = 0, int down = 0) const { return (u32(row + down) < u32(tensor.height) ? present : 0) & 1u << i * PLANES + plane; }
+  DEVICE int pixel(int i, int plane = 0, int down = 0) const { return pixels[i] + u32(plane * tensor.height + row + down) * tensor.width; }
+
+  // Copies the row to a stage, or zeros unless it is `wanted`.
+  template <class T> DEVICE void load(int stage, const T* data, bool wanted, int plane = 0) const {
+    UNROLLED for (int i = 0; i < COUNT; ++i) {
+      const char* source = stepped(data + channel(), pixel(i, plane), tensor.channels * sizeof(T));
+      if (has(i)) cp_async<PIECE * sizeof(T)>(address(i, stage), source, wanted & exists(i, plane));
+    }
+  }
+};
+
+// Brings the source's rows in turn, each as PLANES stages.
+template <class T, class Row, int PIECE, int THREADS, int PLANES, int STAGES> struct SourceRows {
+  const T* data;
+  RowCursor<Row, PIECE, THREADS, PLANES> cursor;
+  int rows_left;
+  CpAsyncPipeline<STAGES> pipeline{Row::BYTES};
+
+  DEVICE SourceRows(const T* data, const Stack& stack, const char* stages, int rows) : data(data), cursor(stack, stack.source, stages), rows_left(rows) {}
+
+  // `count` says how many stages came before it, or that modulo PLANES.
+  DEVICE void load(int count) {
+    cursor.load(pipeline.writing, data, rows_left > 0, count % PLANES);
+    pipeline.producer_commit();
+    if (count % PLANES == PLANES - 1) cursor.advance(), --rows_left;
+  }
+  // Waits for the next stage at the block's barrier, and returns its offset. One `load` must follow.
+  DEVICE int next() {
+    pipeline.consumer_wait();
+    const int stage = pipeline.reading;
+    pipeline.consumer_release();
+    return stage;
+  }
+};
+
+// Likewise for wgrad, where a stage has a row of the input and then one of the gradient. The gradient's rows after the
+// block's own are zero.
+template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, int STAGES> struct RowPairs {
+  static constexpr int STAGE_BYTES = InputRow::BYTES + GradientRow::BYTES;
+  const T *input_data, *gradient_data;
+  RowCursor<InputRow, PIECE, THREADS> input;
+  RowCursor<GradientRow, PIECE, THREADS> gradient;
+  int rows_left, extra_rows;
+  CpAsyncPipeline<STAGES> pipeline{STAGE_BYTES};
+
+  DEVICE RowPairs(const T* input_data, const T* gradient_data, const Stack& stack, const char* stages, int extra_rows)
+      : input_data(input_data), gradient_data(gradient_data), input(stack, stack.source, stages, blockIdx.z),
+        gradient(stack, stack.result, stages + InputRow::BYTES), rows_left(stack.own_rows()), extra_rows(extra_rows) {
+    NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load();
+  }
+  DEVICE void load() {
+    input.load(pipeline.writing, input_data, rows_left + extra_rows > 0);
+    gradient.load(pipeline.writing, gradient_data, rows_left-- > 0);
+    pipeline.producer_commit();
+    input.advance(), gradient.advance();
+  }
+  DEVICE int next() {
+    pipeline.consumer_wait();
+    const int stage = pipeline.reading;
+    pipeline.consumer_release();
+    return stage;
+  }
+};
+}  // namespace conv::strips
