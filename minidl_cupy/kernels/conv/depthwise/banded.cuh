@@ -35,10 +35,10 @@ DEVICE u32 paired(const WarpPixel& low, const WarpPixel& high, int channel) {
 //               from its start. B is the banded matrix B[k][n] = filter[k - n].
 //   Tile        A source row is added to the R result rows that it reaches, of which one is then finished.
 //   Bound by    memory, and in 3-D by L2, from which each of the filter's PLANES loads the source anew.
-template <class T, int PLANES, int R, int PIECE, int STAGES, int BLOCKS, bool COMPACT, class Epilogue> struct BandedFpropDgrad {
+template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT, class Epilogue> struct BandedFpropDgrad {
   using Row = BandedRow<PIECE>;
   using ResultRow = BandedRow<WARP_CHANNELS>;
-  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS;
+  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS, PLANES = Window::PLANES, R = Window::R, S = Window::S;
   using Filter = u32[PLANES][R][WARP_CHANNELS];
 
   struct SharedStorage { char sources[STAGES][Row::BYTES], results[2][Row::BYTES]; };
@@ -51,14 +51,14 @@ template <class T, int PLANES, int R, int PIECE, int STAGES, int BLOCKS, bool CO
 
   // B's two halves are triangles that fit together, so one register holds both.
   static DEVICE void load_filter(const strips::Pass<T, Epilogue>& p, Filter& filter, int first_channel) {
-    const int taps = PLANES * R * p.filter_columns, direction = p.is_dgrad ? -1 : 1;
-    const T* const first = p.weight + first_channel * taps + (p.is_dgrad ? taps - 1 : 0);
+    constexpr int DIRECTION = Window::DGRAD ? -1 : 1;
+    const T* const first = p.weight + first_channel * Window::TAPS + Window::DGRAD * (Window::TAPS - 1);
+    const int low = diagonal() & 7, high = diagonal() + 4 & 7;
+    const T *const lows = first + DIRECTION * min(low, S - 1), *const highs = first + DIRECTION * min(high, S - 1);
+    const u32 selector = (low < S ? 0x10 : 0x22) | (high < S ? 0x5400 : 0x2200);  // byte 2 is zero
     UNROLLED for (int i = 0; i < PLANES * R * WARP_CHANNELS; ++i) {
-      const int row = i / WARP_CHANNELS, channel = i % WARP_CHANNELS;
-      const auto bits = [&](int column) {
-        return column < p.filter_columns ? u32((first + direction * column)[channel * taps + direction * row * p.filter_columns].bits) : 0;
-      };
-      filter[row / R][row % R][channel] = bits(diagonal() & 7) | bits(diagonal() + 4 & 7) << 16;
+      const int row = i / WARP_CHANNELS, channel = i % WARP_CHANNELS, at = channel * Window::TAPS + DIRECTION * row * S;
+      filter[row / R][row % R][channel] = __byte_perm(lows[at].bits, highs[at].bits, selector);
     }
   }
 
@@ -66,16 +66,16 @@ template <class T, int PLANES, int R, int PIECE, int STAGES, int BLOCKS, bool CO
     const strips::Pass<T, Epilogue>& p = params.layer;
     SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_memory());
     const int steps = p.stack.own_rows() + R - 1;
-    strips::SourceRows<T, Row, PIECE, THREADS, PLANES, STAGES> source(p.source, p.stack, shared.sources[0], steps);
-    UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) source.load(stage);
+    strips::SourceRows<T, Row, PIECE, THREADS, Window, STAGES> source(p.source, p.stack, shared.sources[0]);
 
     const int first_channel = min(int(blockIdx.x) * Row::CHANNELS + Row::warp_channel(), p.stack.source.channels - WARP_CHANNELS);
     Filter filter;
     load_filter(p, filter, first_channel);
+    source.load(0, STAGES - 1);
     float bias[WARP_CHANNELS] = {};
     if (p.epilogue.has_bias()) UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) bias[i] = p.epilogue.bias(first_channel + i);
     u32 upper = (diagonal() >= 0 ? 0xFFFF : 0) | (diagonal() >= -4 ? 0xFFFF0000 : 0);
-    strips::Drain<T, ResultRow, WARP_CHANNELS, THREADS, 1, Epilogue> drain(p, shared.results[0]);
+    strips::Drain<T, ResultRow, WARP_CHANNELS, THREADS, Window, 1, Epilogue> drain(p, shared.results[0]);
     const u32 sources[2] = {Row::warp_address(shared.sources[0], lane_column()), Row::warp_address(shared.sources[0], lane_column() + 2 * SEGMENT)};
     const u32 results = ResultRow::warp_address(shared.results[0], lane_column());
 
@@ -117,9 +117,9 @@ template <class T, int PLANES, int R, int PIECE, int STAGES, int BLOCKS, bool CO
 //   Tile        An input row meets the last R rows of the gradient. Block z has one plane of the filter, and block y writes
 //               split y of the workspace.
 //   Bound by    memory, and in 3-D by L2.
-template <class T, int R, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad {
+template <class T, class Window, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad {
   using Row = BandedRow<PIECE>;
-  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS;
+  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS, R = Window::R, S = Window::S;
   using Sums = float[R][WARP_CHANNELS][4];
 
   struct SharedStorage { char rows[STAGES * 2 * Row::BYTES]; };
@@ -127,7 +127,6 @@ template <class T, int R, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad 
     const T *input, *gradient;
     float* workspace;
     strips::Stack stack;
-    int filter_columns;
   };
 
   // The order within K is free. A lane has one column of four adjacent segments from this one, and for A of a fifth.
@@ -144,17 +143,17 @@ template <class T, int R, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad 
 
   static DEVICE void write_split(const Params& p, const Sums& sums) {
     const int first_channel = blockIdx.x * Row::CHANNELS + Row::warp_channel(), channels = p.stack.source.channels;
-    const int column = lane_index() / 4, plane_taps = R * p.filter_columns, taps = gridDim.z * plane_taps;
-    float* const filters = p.workspace + (i64(blockIdx.y) * channels + first_channel) * taps + blockIdx.z * plane_taps + column;
-    const bool writes = first_channel < channels && lane_index() % 4 == 0 && column < p.filter_columns;
+    const int column = lane_index() / 4;
+    float* const filters = p.workspace + (i64(blockIdx.y) * channels + first_channel) * Window::TAPS + blockIdx.z * R * S + column;
+    const bool writes = first_channel < channels && lane_index() % 4 == 0 && column < S;
     UNROLLED for (int r = 0; r < R; ++r)
       UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i)
-        store_vector_if(writes, filters + i * taps + r * p.filter_columns, Vector<float, 1>{diagonal_sum(sums[r][i])});
+        store_vector_if(writes, filters + i * Window::TAPS + r * S, Vector<float, 1>{diagonal_sum(sums[r][i])});
   }
 
   static DEVICE void run(const Params& p) {
     const char* const stages = shared_memory();
-    strips::RowPairs<T, Row, Row, PIECE, THREADS, STAGES> rows(p.input, p.gradient, p.stack, stages, R - 1);
+    strips::RowPairs<T, Row, Row, PIECE, THREADS, Window, STAGES> rows(p.input, p.gradient, p.stack, stages);
     const u32 addresses[2] = {Row::warp_address(stages, lane_column()), Row::warp_address(stages, lane_column() + 4 * SEGMENT)};
     WarpPixel inputs[5], gradients[4];  // read a row ahead of their MMAs
     const auto read = [&] {
@@ -166,7 +165,8 @@ template <class T, int R, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad 
     read();
     Sums sums = {};
     u32 b[R][WARP_CHANNELS][2] = {};  // row r of the filter takes the gradient from r steps ago
-    NOT_UNROLLED for (int steps = p.stack.own_rows() + R - 1; steps; --steps) {
+#pragma unroll 2
+    for (int steps = p.stack.own_rows() + R - 1; steps; --steps) {
       u32 a[WARP_CHANNELS][4];
       UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) {
         UNROLLED for (int word = 0; word < 4; ++word) a[i][word] = paired(inputs[word], inputs[word + 1], i);

@@ -46,7 +46,7 @@ def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, resident: int
 
 
 def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, resident: int) -> Plan:
-    (problem, z, y, x), channels = stack, stack.problem.geometry.in_channels
+    (problem, z, y, _), channels = stack, stack.problem.geometry.in_channels
     row = _HEADER.BandedRow(piece := 4 if channels % 8 else 8)
     channel_tiles = ceil_div(channels, row.CHANNELS)
 
@@ -57,12 +57,11 @@ def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, resident: int
     room, params = gpu.room_of(resident) // row.BYTES, stack.params(cut, epilogue)
     shape = (piece, min(room // 2 if stack.is_wgrad else room - 2, _MOST_STAGES), resident)
     if stack.is_wgrad:
-        operation = _HEADER.BandedWgrad(problem.dtype, y.taps, *shape)
-        params.update(filter_columns=x.taps)
+        operation = _HEADER.BandedWgrad(problem.dtype, stack.window, *shape)
     else:
         compact = _registers(stack, epilogue) + 4 * z.taps * y.taps > _REGISTERS // resident
-        operation = _HEADER.BandedFpropDgrad(problem.dtype, z.taps, y.taps, *shape, compact, epilogue.type)
-    kernel = Kernel("conv_depthwise_banded" + "_weight_grad" * stack.is_wgrad, operation)
+        operation = _HEADER.BandedFpropDgrad(problem.dtype, stack.window, *shape, compact, epilogue.type)
+    kernel = Kernel("conv_depthwise_banded" + "_weight_grad" * stack.is_wgrad, operation, waits_itself=True)
     grid = channel_tiles, cut.parts, stack.grid_planes
     launch = Launch(kernel, grid, operation.THREADS, params, operation.SharedStorage.size)
     plan = Plan("depthwise:banded" + "-pair" * (resident > 1), (launch,), cost_of(cut))

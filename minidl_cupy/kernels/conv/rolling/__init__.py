@@ -99,7 +99,9 @@ def _layer_of(stack: Stack) -> tuple[Layer, int] | None:
 
 def _blocks(layer: Layer, bundles: int, allows_wgmma: bool) -> Iterator[Block]:
     if allows_wgmma and layer.r * layer.results <= 32 and layer.sources * layer.results >= 4:
-        yield from (Block(layer, 1, 1, warps, fragments, True) for warps in (4, 8, 12) for fragments in (1, 2))
+        for count, stretches, fragments in itertools.product((1, 2, 3, 4), (4, 8, 12), (1, 2)):
+            if bundles % count == 0 and count * stretches <= 16:
+                yield Block(layer, count, 1, stretches, fragments, True)
     sharings = [count for count in range(1, _MOST_OCTETS + 1) if layer.results % count == 0]
     counts = [count for count in range(1, 13) if bundles % count == 0 or (count == 8 < bundles)]
     for shape in itertools.product(counts, sharings, (1, 2, 4, 8), (1, 2, 4)):
@@ -153,14 +155,14 @@ def _schedules(
 def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Plan:
     (block, resident, stages, channel_tiles, cut, cost), dtype = schedule, stack.problem.dtype
     code = _WGRAD if stack.is_wgrad else _FPROP_DGRAD
-    shape = code.Block(code.Layer(*block.layer), *block[1:5])
+    shape = code.Block(code.Layer(stack.window, *block.layer[3:]), *block[1:5])
     if stack.is_wgrad:
         operation = code.Wgrad(dtype, shape, stages, resident)
     else:
-        filter_type = (code.SharedFilter if block.uses_wgmma else code.HeldFilter)(dtype, shape, stack.is_dgrad)
+        filter_type = (code.SharedFilter if block.uses_wgmma else code.HeldFilter)(dtype, shape)
         early = min((gpu.room_of(resident) - block.filter_bytes) // block.row_bytes(block.layer.sources), stages - 1)
         operation = code.FpropDgrad(dtype, shape, filter_type, stages, early, resident, epilogue.type)
-    kernel = Kernel("conv_rolling" + "_weight_grad" * stack.is_wgrad, operation)
+    kernel = Kernel("conv_rolling" + "_weight_grad" * stack.is_wgrad, operation, waits_itself=True)
     shared_bytes = max(operation.SHARED_BYTES, operation.THREADS * statistics_bytes(epilogue, _OCTET))
     grid = channel_tiles, cut.parts, stack.grid_planes
     launch = Launch(kernel, grid, operation.THREADS, stack.params(cut, epilogue), shared_bytes)

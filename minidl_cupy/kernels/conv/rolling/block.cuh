@@ -7,8 +7,9 @@ namespace conv::rolling {
 constexpr int OCTET = 8, OCTET_BYTES = 16;  // of channels
 
 // A bundle is one group, or an octet of groups of GROUP channels each. It has SOURCES and RESULTS octets.
-template <int PLANES_, int R_, int S_, int SOURCES_, int RESULTS_, int GROUP_> struct Layer {
-  static constexpr int PLANES = PLANES_, R = R_, S = S_, SOURCES = SOURCES_, RESULTS = RESULTS_, GROUP = GROUP_;
+template <class Window_, int SOURCES_, int RESULTS_, int GROUP_> struct Layer {
+  using Window = Window_;
+  static constexpr int PLANES = Window::PLANES, R = Window::R, S = Window::S, SOURCES = SOURCES_, RESULTS = RESULTS_, GROUP = GROUP_;
 };
 
 // A warp has 16 units of FRAGMENTS adjacent columns, and fragment j is column j of each. A tap to the right then reads the next

@@ -6,8 +6,9 @@
 namespace conv::rolling {
 
 // In shared memory it is 8 x 8 matrices, by bundle, plane, K and N. Their rows are output channels, so dgrad's are transposed.
-template <class T, class Block, bool DGRAD> struct StagedFilter {
+template <class T, class Block> struct StagedFilter {
   using Layer = typename Block::Layer;
+  static constexpr bool DGRAD = Layer::Window::DGRAD;
   static constexpr int S = Layer::S, PAIRED = Layer::SOURCES / 2 * 2, MATRIX_BYTES = OCTET * OCTET_BYTES;
   static constexpr int K_OCTETS = S * Layer::SOURCES, N_OCTETS = Layer::R * Layer::RESULTS;
   static constexpr int K_PITCH = N_OCTETS * MATRIX_BYTES, PLANE_BYTES = K_OCTETS * K_PITCH, BUNDLE_BYTES = Layer::PLANES * PLANE_BYTES;
@@ -23,32 +24,41 @@ template <class T, class Block, bool DGRAD> struct StagedFilter {
     return source[j + k - S * PAIRED][2 * PAIRED + half];
   }
 
-  // Starts to copy it. Adjacent threads take a sector of one output channel, and then the same of the next.
+  // Starts to copy it. A thread takes one octet of one output channel, for every tap. Adjacent threads share a sector if they can.
   static DEVICE void load(char* target, const T* weight, int out_channels) {
-    constexpr int TAPS = Layer::PLANES * Layer::R * S, OUTS = DGRAD ? Layer::SOURCES : Layer::RESULTS, INS = DGRAD ? Layer::RESULTS : Layer::SOURCES;
-    constexpr int VECTORS = TAPS * INS, SECTORS = (VECTORS + 1) / 2, COUNT = Block::BUNDLES * OUTS * SECTORS * 2 * OCTET, GROUP = Layer::GROUP;
-#pragma unroll 6
-    for (u32 index = threadIdx.x; index < COUNT; index += Block::THREADS) {
-      const u32 row = index / 2 % OCTET, vector = index / (2 * OCTET) % SECTORS * 2 + index % 2, out = index / (2 * OCTET * SECTORS);
-      const u32 tap = DGRAD ? TAPS - 1 - vector / INS : vector / INS, source = DGRAD ? out % OUTS : vector % INS, result = DGRAD ? vector % INS : out % OUTS;
+    constexpr u32 OUTS = DGRAD ? Layer::SOURCES : Layer::RESULTS, INS = DGRAD ? Layer::RESULTS : Layer::SOURCES, PAIR = 2 - INS % 2;
+    constexpr int TAPS = Layer::Window::TAPS, GROUP = Layer::GROUP;
+    NOT_UNROLLED for (u32 index = threadIdx.x; index < Block::BUNDLES * OUTS * INS * OCTET; index += Block::THREADS) {
+      const u32 row = index / PAIR % OCTET, in = index / (PAIR * OCTET) % (INS / PAIR) * PAIR + index % PAIR, out = index / (OCTET * INS);
+      const u32 source = DGRAD ? out % OUTS : in, result = DGRAD ? in : out % OUTS;
       const int channel = min((blockIdx.x * Block::BUNDLES * OUTS + out) * OCTET + row, u32(out_channels - 1));
-      char* const to = target + out / OUTS * BUNDLE_BYTES + tap / (Layer::R * S) * PLANE_BYTES + k_of(tap % S, source) * K_PITCH +
-                       (tap / S % Layer::R * Layer::RESULTS + result) * MATRIX_BYTES + row * OCTET_BYTES;
+      const u32 first = shared_address(target) + out / OUTS * BUNDLE_BYTES + result * MATRIX_BYTES + row * OCTET_BYTES;
+      const T* const from = weight + (channel * TAPS * INS + in) * (GROUP ? GROUP : OCTET);
+      const auto address_of = [&](int stored_tap) {
+        const int tap = DGRAD ? TAPS - 1 - stored_tap : stored_tap;
+        return first + k_of(tap % S, source) * K_PITCH + tap / (Layer::R * S) * PLANE_BYTES + tap / S % Layer::R * Layer::RESULTS * MATRIX_BYTES;
+      };
       if constexpr (GROUP > 0) {
-        const auto own = load_vector<GROUP>(weight + (channel * VECTORS + min(vector, u32(VECTORS - 1))) * GROUP);
-        Vector<T, OCTET> spread;
-        UNROLLED for (int i = 0; i < OCTET; ++i) spread[i] = T{u16(i / GROUP == row / GROUP ? own[i % GROUP].bits : 0)};
-        if (vector < VECTORS) store_vector(reinterpret_cast<T*>(to), spread);
-      } else if (vector < VECTORS) {
-        cp_async<OCTET_BYTES>(shared_address(to), weight + (channel * VECTORS + vector) * OCTET);
+        Vector<T, GROUP> own[TAPS];
+        UNROLLED for (int tap = 0; tap < TAPS; ++tap) own[tap] = load_vector<GROUP>(from + tap * GROUP);
+        UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
+          Vector<u32, 4> words;
+          UNROLLED for (int i = 0; i < 4; ++i) {
+            const u32 word = GROUP == 1 ? u32(own[tap][0].bits) << row % 2 * 16 : own[tap][2 * i % GROUP].bits | u32(own[tap][(2 * i + 1) % GROUP].bits) << 16;
+            words[i] = 2 * i / max(GROUP, 2) == row / max(GROUP, 2) ? word : 0;
+          }
+          *shared_pointer<Vector<u32, 4>>(address_of(tap)) = words;
+        }
+      } else {
+        UNROLLED for (int tap = 0; tap < TAPS; ++tap) cp_async<OCTET_BYTES>(address_of(tap), from + tap * INS * OCTET);
       }
     }
   }
 };
 
 // For `mma.sync`: each warp takes its part to registers, and shared memory is then free.
-template <class T, class Block, bool DGRAD> struct HeldFilter {
-  using Staged = StagedFilter<T, Block, DGRAD>;
+template <class T, class Block> struct HeldFilter {
+  using Staged = StagedFilter<T, Block>;
   using Layer = typename Block::Layer;
   static constexpr bool STAYS_SHARED = false;
   static constexpr int N_OCTETS = Layer::R * Block::OWN, K_OCTETS = Staged::K_OCTETS, K_STEPS = (K_OCTETS + 1) / 2, BYTES = Staged::BYTES;
@@ -62,8 +72,8 @@ template <class T, class Block, bool DGRAD> struct HeldFilter {
     UNROLLED for (int i = 0; i < Layer::PLANES * K_STEPS * N_OCTETS; ++i) {
       const int plane = i / N_OCTETS / K_STEPS, step = i / N_OCTETS % K_STEPS, n = i % N_OCTETS;
       const u32 address = first + plane * Staged::PLANE_BYTES + 2 * step * Staged::K_PITCH + (n / Block::OWN * Layer::RESULTS + n % Block::OWN) * Staged::MATRIX_BYTES;
-      if (2 * step + 1 < K_OCTETS) ldmatrix<DGRAD>(b[plane][step][n], address);
-      else ldmatrix<DGRAD>(reinterpret_cast<u32(&)[1]>(b[plane][step][n]), address);
+      if (2 * step + 1 < K_OCTETS) ldmatrix<Staged::DGRAD>(b[plane][step][n], address);
+      else ldmatrix<Staged::DGRAD>(reinterpret_cast<u32(&)[1]>(b[plane][step][n]), address);
     }
   }
 
@@ -83,26 +93,28 @@ template <class T, class Block, bool DGRAD> struct HeldFilter {
   static DEVICE float moved(float sum) { return sum; }
 };
 
-// For `wgmma`, which reads it where it is. The block has one bundle, and each warp all of its results. An odd N takes in
+// For `wgmma`, which reads it where it is. A warpgroup has one bundle, with all of its results. An odd N takes in
 // the next matrix, for sums that are dropped, and an odd K the zeros that follow the filter.
-template <class T, class Block, bool DGRAD> struct SharedFilter {
-  using Staged = StagedFilter<T, Block, DGRAD>;
+template <class T, class Block> struct SharedFilter {
+  using Staged = StagedFilter<T, Block>;
   static constexpr bool STAYS_SHARED = true;
   static constexpr int N_OCTETS = (Staged::N_OCTETS + 1) / 2 * 2, K_OCTETS = Staged::K_OCTETS, K_STEPS = (K_OCTETS + 1) / 2;
   static constexpr int ZEROS = K_OCTETS % 2 ? N_OCTETS : Staged::N_OCTETS % 2, ZERO_BYTES = ZEROS * Staged::MATRIX_BYTES;
   static constexpr int BYTES = Staged::BYTES + ZERO_BYTES;
   using Sums = float[Block::FRAGMENTS][4 * N_OCTETS];
+  int bundle_start;
   u32 start;
 
   static DEVICE void prepare(char* staged) {
     for (int at = threadIdx.x * OCTET_BYTES; at < ZERO_BYTES; at += Block::THREADS * OCTET_BYTES)
       store_vector(reinterpret_cast<u32*>(staged + Staged::BYTES + at), Vector<u32, 4>{});
   }
-  DEVICE SharedFilter(const char* staged) : start(shared_address(staged) >> 4 & 0x3FFF) {}
+  DEVICE SharedFilter(const char* staged) 
+      : bundle_start(Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * Staged::BUNDLE_BYTES : 0), start(shared_address(staged) >> 4 & 0x3FFF) {}
 
   // With no swizzle, a descriptor gives the distances between matrices along K and along N.
   DEVICE u64 descriptor(int plane, int step) const {
-    const int first = plane * Staged::PLANE_BYTES + 2 * step * Staged::K_PITCH, to_second = 2 * step + 1 < K_OCTETS ? Staged::K_PITCH : Staged::BYTES - first;
+    const int first = bundle_start + plane * Staged::PLANE_BYTES + 2 * step * Staged::K_PITCH, to_second = 2 * step + 1 < K_OCTETS ? Staged::K_PITCH : Staged::BYTES - first;
     return u64(Staged::MATRIX_BYTES >> 4) << 32 | start + (first >> 4) + (to_second >> 4 << 16);
   }
   template <class Fragments> DEVICE void multiply(Sums& sums, const Fragments& source, int plane) const {
@@ -114,7 +126,7 @@ template <class T, class Block, bool DGRAD> struct SharedFilter {
     pin(sums);
     wgmma_fence();
     UNROLLED for (int step = 0; step < K_STEPS; ++step)
-      UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) wgmma_from_registers<T, DGRAD>(sums[j], a[step][j], descriptor(plane, step));
+      UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) wgmma_from_registers<T, Staged::DGRAD>(sums[j], a[step][j], descriptor(plane, step));
     wgmma_commit();
   }
   DEVICE void wait(Sums& sums) const { wgmma_wait<0>(), pin(sums); }

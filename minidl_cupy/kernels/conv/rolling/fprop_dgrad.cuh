@@ -11,9 +11,10 @@
 
 namespace conv::rolling {
 
-// The filter arrives behind the first EARLY stages. Where it does not stay, it borrows the others and the results' rows.
+// The filter arrives with the first EARLY stages. Where it does not stay, it borrows the others and the results' rows.
 template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS, class Epilogue> struct FpropDgrad {
   using Layer = typename Block::Layer;
+  using Window = typename Layer::Window;
   using SourceRow = typename Block::SourceRow;
   using ResultRow = typename Block::ResultRow;
   static constexpr int THREADS = Block::THREADS, MIN_BLOCKS = BLOCKS, PLANES = Layer::PLANES, R = Layer::R, OWN = Block::OWN;
@@ -28,28 +29,27 @@ template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS,
     const strips::Pass<T, Epilogue>& p = params.layer;
     char *const stages = shared_memory(), *const results = stages + RESULTS_START, *const staged = stages + FILTER_START;
     const int steps = p.stack.own_rows() + R - 1, lane = lane_index();
-    strips::SourceRows<T, SourceRow, OCTET, THREADS, PLANES, STAGES> source(p.source, p.stack, stages, steps);
-    if (EARLY) source.load(0);
-    Filter::Staged::load(staged, p.weight, p.is_dgrad ? p.stack.source.channels : p.stack.result.channels);
+    strips::SourceRows<T, SourceRow, OCTET, THREADS, Window, STAGES> source(p.source, p.stack, stages);
+    Filter::Staged::load(staged, p.weight, Window::DGRAD ? p.stack.source.channels : p.stack.result.channels);
     Filter::prepare(staged);
     cp_async_commit();
-    UNROLLED for (int stage = 1; stage < EARLY; ++stage) source.load(stage);
+    source.load(0, EARLY);
 
     const int first_channel = blockIdx.x * ResultRow::CHANNELS + Block::first_result() * OCTET + accumulator_column(0, lane);
     float bias[OWN][2] = {};
     if (p.epilogue.has_bias() && first_channel < p.stack.result.channels)
       UNROLLED for (int i = 0; i < 2 * OWN; ++i) bias[i / 2][i % 2] = p.epilogue.bias(first_channel + i / 2 * OCTET + i % 2);
-    strips::Drain<T, ResultRow, OCTET, THREADS, Layer::GROUP, Epilogue> drain(p, results);
+    strips::Drain<T, ResultRow, OCTET, THREADS, Window, Layer::GROUP, Epilogue> drain(p, results);
     const Loader loader(stages, Block::stretch(), Block::bundle() * Layer::SOURCES);
     typename ResultRow::Addresses targets;
     targets.set(results + accumulator_column(0, lane) * sizeof(T), Block::stretch() * MMA_M + accumulator_row(0, lane), Block::first_result());
 
-    cp_async_wait<EARLY ? EARLY - 1 : 0>();
+    cp_async_wait<EARLY>();
     if constexpr (Filter::STAYS_SHARED) fence_async_proxy();
     __syncthreads();
     const Filter filter(staged);
     if constexpr (EARLY < STAGES - 1) __syncthreads();
-    UNROLLED for (int stage = EARLY; stage < STAGES - 1; ++stage) source.load(stage);
+    source.load(EARLY, STAGES - 1);
 
     typename Filter::Sums sums = {};  // by fragment, then by the filter's row, the octet and the MMA's four
     const auto roll = [&] {

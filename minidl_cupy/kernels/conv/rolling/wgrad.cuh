@@ -44,7 +44,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
 
   // Of an octet of groups, only the blocks on the diagonal exist.
   static DEVICE void write_split(const Params& p, const Sums& sums) {
-    constexpr int WIDTH = Layer::GROUP ? Layer::GROUP : INS * OCTET, TAPS = Layer::PLANES * R * S;
+    constexpr int WIDTH = Layer::GROUP ? Layer::GROUP : INS * OCTET, TAPS = Layer::Window::TAPS;
     const int row = accumulator_row(0, lane_index()), column = accumulator_column(0, lane_index()), channels = p.stack.result.channels;
     const int channel = blockIdx.x * GradientRow::CHANNELS + Block::first_result() * OCTET + row;
     float* const first = p.workspace + ((i64(blockIdx.y) * channels + channel) * TAPS + blockIdx.z * R * S) * WIDTH + column % WIDTH;
@@ -60,7 +60,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
 
   static DEVICE void run(const Params& p) {
     const char* const stages = shared_memory();
-    strips::RowPairs<T, InputRow, GradientRow, OCTET, THREADS, STAGES> rows(p.input, p.gradient, p.stack, stages, R - 1);
+    strips::RowPairs<T, InputRow, GradientRow, OCTET, THREADS, typename Layer::Window, STAGES> rows(p.input, p.gradient, p.stack, stages);
     const InputLoader input_loader(stages, Block::stretch(), Block::bundle() * INS);
     const GradientLoader gradient_loader(stages + InputRow::BYTES, Block::stretch(), Block::first_result());
     Sums sums = {};

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, ceil_div
 from minidl_cupy.kernels.conv.sizing import MAX_GRID_Y
@@ -11,6 +12,7 @@ from minidl_cupy.kernels.conv.walk import UNIT_AXIS
 from minidl_cupy.tuning.plan import MAX_COUNT
 from minidl_cupy.tuning.problem import OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 
+_HEADER = header("kernels/conv/strips/rows.cuh")
 _MOST_WAVES = 4
 
 
@@ -67,6 +69,11 @@ class Stack(NamedTuple):
     def grid_planes(self) -> int:
         return self.z.taps if self.is_wgrad else 1
 
+    @property
+    def window(self) -> Scope:
+        has_depth = self.problem.geometry.window.rank == 3
+        return _HEADER.Window(self.z.taps, self.y.taps, self.x.taps, has_depth, self.is_dgrad)
+
     def cuts(self, columns: int, channel_tiles: int, resident_blocks: int) -> Iterator[Cut]:
         """One for each number of waves, until the last wave is nearly full."""
         rows = (ceil_div(self.width, columns - self.x.taps + 1) - 1) * self.y.pitch + self.y.result
@@ -88,9 +95,7 @@ class Stack(NamedTuple):
         stack.update(rows=cut.rows, block_rows=cut.block_rows, source=source, result=result)
         if self.is_wgrad:
             return Fields(input=problem.operands[0], gradient=OUTPUT, workspace=WORKSPACE, stack=stack)
-        params = Fields(source=problem.operands[0], weight=WEIGHT, stack=stack, is_dgrad=self.is_dgrad)
-        params.update(filter_planes=z.taps, filter_rows=y.taps, filter_columns=x.taps, epilogue=epilogue.params)
-        return Fields(layer=params)
+        return Fields(layer=Fields(source=problem.operands[0], weight=WEIGHT, stack=stack, epilogue=epilogue.params))
 
 
 def stack_of(problem: Problem, gpu: DeviceProperties) -> Stack | None:

@@ -8,26 +8,26 @@ namespace conv::strips {
 template <class T, class Epilogue> struct Pass {
   const T *source, *weight;
   Stack stack;
-  int is_dgrad, filter_planes, filter_rows, filter_columns;
   Epilogue epilogue;
 };
 
 // A kernel that multiplies by zeros of its own turns a NaN or infinity into NaN in results that do not depend on it. Then
 // GROUP is a group's channels, on both sides, and NaN results are summed again. Otherwise it is 0.
-template <class T, class Row, int PIECE, int THREADS, int GROUP, class Epilogue> struct Drain {
-  using Cursor = RowCursor<Row, PIECE, THREADS>;
+template <class T, class Row, int PIECE, int THREADS, class Window, int GROUP, class Epilogue> struct Drain {
+  using Cursor = RowCursor<Row, PIECE, THREADS, Window::DEPTH>;
   using Fragment = typename Epilogue::template Fragment<PIECE>;
   using Values = Vector<u32, PIECE / 2>;
   static constexpr int COUNT = Cursor::COUNT, PREFETCH_ROWS = 4;
 
   const Pass<T, Epilogue>& p;
+  char* const rows;
   Cursor cursor;
   Fragment fragment;
   typename Fragment::Fetched fetched[COUNT] = {};
-  Values values[COUNT] = {};
+  Values values[COUNT];
 
-  DEVICE Drain(const Pass<T, Epilogue>& p, const char* rows)
-      : p(p), cursor(p.stack, p.stack.result, rows), fragment(p.epilogue, cursor.has_channel() ? Cursor::channel() : 0) { fetch(); }
+  DEVICE Drain(const Pass<T, Epilogue>& p, char* rows)
+      : p(p), rows(rows), cursor(p.stack, p.stack.result, rows), fragment(p.epilogue, cursor.has_channel() ? Cursor::channel() : 0) { fetch(); }
 
   DEVICE void fetch() {
     if constexpr (FETCHES<Fragment>) UNROLLED for (int i = 0; i < COUNT; ++i) {
@@ -38,18 +38,17 @@ template <class T, class Row, int PIECE, int THREADS, int GROUP, class Epilogue>
   }
 
   // One result from the definition. It stops at a NaN, and starts in the middle of the filter, which padding reaches last.
-  DEVICE float exact_result(int pixel, int channel) const {
-    const Placed &source = p.stack.source, &result = p.stack.result;
-    const int line = pixel / result.width, image = line / result.height, sample = image / result.depth;
-    const int front = image % result.depth - source.front, top = line % result.height - source.top, left = pixel % result.width - source.left;
-    const int taps = p.filter_planes * p.filter_rows * p.filter_columns, first = channel / GROUP * GROUP;
+  DEVICE float exact_result(const typename Cursor::Place& at, int channel) const {
+    constexpr u32 TAPS = Window::TAPS;
+    const Placed& source = p.stack.source;
+    const int first = channel / GROUP * GROUP;
     float sum = p.epilogue.has_bias() ? p.epilogue.bias(channel) : 0;
-    NOT_UNROLLED for (int count = 0; count < taps * GROUP && sum == sum; ++count) {
-      const int tap = (count / GROUP + taps / 2) % taps, row = tap / p.filter_columns, other = first + count % GROUP;
-      const u32 z = front + row / p.filter_rows, y = top + row % p.filter_rows, x = left + tap % p.filter_columns;
-      const i64 met = ((sample * source.depth + z) * source.height + y) * source.width + x;
+    NOT_UNROLLED for (u32 count = 0; count < TAPS * GROUP && sum == sum; ++count) {
+      const u32 tap = (count / GROUP + TAPS / 2) % TAPS, row = tap / Window::S, other = first + count % GROUP;
+      const u32 z = at.z + row / Window::R - source.front, y = cursor.row + row % Window::R - source.top, x = at.x + tap % Window::S - source.left;
+      const i64 met = ((at.sample * source.depth + z) * source.height + y) * source.width + x;
       const T value = z < source.depth && y < source.height && x < source.width ? p.source[met * source.channels + other] : T{};
-      const int element = p.is_dgrad ? (other * taps + taps - 1 - tap) * GROUP + channel - first : (channel * taps + tap) * GROUP + other - first;
+      const u32 element = Window::DGRAD ? (other * TAPS + TAPS - 1 - tap) * GROUP + channel - first : (channel * TAPS + tap) * GROUP + other - first;
       sum += widen(value) * widen(p.weight[element]);
     }
     return sum;
@@ -60,21 +59,17 @@ template <class T, class Row, int PIECE, int THREADS, int GROUP, class Epilogue>
     UNROLLED for (int i = 1; i < COUNT * PIECE / 2; ++i) largest = max_pair<T>(largest, values[i % COUNT][i / COUNT]);
     const Vector<float, 2> both = convert<float>(bit_cast<Vector<T, 2>>(largest));
     if (__builtin_expect(both[0] == both[0] && both[1] == both[1], true)) return;
-    NOT_UNROLLED for (int index = 0; index < COUNT * PIECE; ++index) {
-      int pixel = -1;
-      u32 address = 0;
-      UNROLLED for (int i = 0; i < COUNT; ++i)
-        if (i == index / PIECE && cursor.exists(i)) pixel = cursor.pixel(i), address = cursor.address(i, row);
-      T* const value = shared_pointer<T>(address) + index % PIECE;
-      if (pixel >= 0 && widen(*value) != widen(*value)) *value = convert<T>(exact_result(pixel, Cursor::channel() + index % PIECE));
+    NOT_UNROLLED for (u32 index = 0; index < COUNT * PIECE; ++index) {
+      const u32 i = index / PIECE;
+      T* const value = reinterpret_cast<T*>(rows + row + Cursor::offset(i)) + index % PIECE;
+      if (cursor.exists(i) && widen(*value) != widen(*value)) *value = convert<T>(exact_result(cursor.place(i), Cursor::channel() + index % PIECE));
     }
     read(row);
   }
 
   // A row leaves in two halves, between which other work may hide the wait. It lies so many bytes after the first.
   DEVICE void read(int row) {
-    UNROLLED for (int i = 0; i < COUNT; ++i)
-      if (Cursor::has(i)) values[i] = *shared_pointer<Values>(cursor.address(i, row));
+    UNROLLED for (int i = 0; i < COUNT; ++i) values[i] = *shared_pointer<Values>(cursor.address(i, row));
   }
   DEVICE void store(int row) {
     if constexpr (GROUP > 0) repair(row);

@@ -5,6 +5,12 @@
 
 namespace conv::strips {
 
+// A filter of PLANES x R x S. If the problem has no DEPTH, some index arithmetic is spared.
+template <int PLANES_, int R_, int S_, bool DEPTH_, bool DGRAD_> struct Window {
+  static constexpr int PLANES = PLANES_, R = R_, S = S_, TAPS = PLANES * R * S;
+  static constexpr bool DEPTH = DEPTH_, DGRAD = DGRAD_;
+};
+
 // A tensor in the stack, after so much padding. Of a strip it fills the first `columns`.
 struct Placed { int depth, height, width, channels, front, top, left, columns; };
 
@@ -22,9 +28,9 @@ struct Stack {
 //
 // A Row is a row's layout in shared memory. It has COLUMNS, CHANNELS, BYTES and `offset(column, channel)`, whose swizzle
 // repeats after PERIOD columns. Block x has the channels from x * CHANNELS on.
-template <class Row, int PIECE_, int THREADS, int PLANES = 1> struct RowCursor {
+template <class Row, int PIECE_, int THREADS, bool DEPTH, int PLANES = 1> struct RowCursor {
   static constexpr int PIECE = PIECE_, ACROSS = Row::CHANNELS / PIECE, APART = THREADS / ACROSS, COUNT = ceil_div(Row::COLUMNS, APART);
-  static constexpr int ADDRESSES = APART % Row::PERIOD ? COUNT : 1;
+  static constexpr int ADDRESSES = APART % Row::PERIOD || THREADS % ACROSS || Row::COLUMNS % APART ? COUNT : 1;
 
   const Stack& stack;
   const Placed& tensor;
@@ -37,6 +43,7 @@ template <class Row, int PIECE_, int THREADS, int PLANES = 1> struct RowCursor {
   static DEVICE int column(int i) { return threadIdx.x / ACROSS + i * APART; }
   static DEVICE int channel() { return blockIdx.x * Row::CHANNELS + threadIdx.x % ACROSS * PIECE; }
   static DEVICE bool has(int i) { return (THREADS % ACROSS == 0 || column(0) < APART) && ((i + 1) * APART <= Row::COLUMNS || column(i) < Row::COLUMNS); }
+  static DEVICE u32 offset(int i) { return Row::offset(has(i) ? column(i) : 0, threadIdx.x % ACROSS * PIECE); }
   DEVICE bool has_channel() const { return channel() < tensor.channels; }
   // Where pixel `i` lies in the row that is so many bytes after the first.
   DEVICE u32 address(int i, int bytes) const { return addresses[i % ADDRESSES] + bytes + (i - i % ADDRESSES) * APART * (Row::BYTES / Row::COLUMNS); }
@@ -44,17 +51,22 @@ template <class Row, int PIECE_, int THREADS, int PLANES = 1> struct RowCursor {
   DEVICE RowCursor(const Stack& stack, const Placed& tensor, const char* first_row, int first_plane = 0)
       : stack(stack), tensor(tensor), first_plane(first_plane), strip(stack.first_row()) {
     row = stack.height.divmod(strip) - tensor.top;
-    UNROLLED for (int i = 0; i < ADDRESSES; ++i) addresses[i] = in_register(shared_address(first_row) + Row::offset(column(i), threadIdx.x % ACROSS * PIECE));
+    UNROLLED for (int i = 0; i < ADDRESSES; ++i) addresses[i] = in_register(shared_address(first_row) + offset(i));
     locate();
+  }
+  struct Place { int sample, z, x; };
+  DEVICE Place place(int i) const {
+    int sample = strip * stack.result.columns + column(i);
+    const int x = stack.pitch.divmod(sample) - tensor.left, z = DEPTH ? stack.depth.divmod(sample) + first_plane - tensor.front : 0;
+    return {sample, z, x};
   }
   DEVICE void locate() {
     present = 0;
     UNROLLED for (int i = 0; i < COUNT; ++i) {
-      int sample = strip * stack.result.columns + column(i);
-      const int x = stack.pitch.divmod(sample) - tensor.left, z = stack.depth.divmod(sample) + first_plane - tensor.front;
-      pixels[i] = (u32(sample) * tensor.depth + z) * tensor.height * tensor.width + x;
-      if (has(i) && has_channel() && sample < stack.samples && u32(x) < u32(tensor.width) && column(i) < tensor.columns)
-        UNROLLED for (int plane = 0; plane < PLANES; ++plane) present |= u32(u32(z + plane) < u32(tensor.depth)) << i * PLANES + plane;
+      const auto [sample, z, x] = place(i);
+      pixels[i] = (DEPTH ? u32(sample) * tensor.depth + z : u32(sample)) * (u32(tensor.height) * tensor.width) + x;
+      const bool inside = has(i) & has_channel() & sample < stack.samples & u32(x) < u32(tensor.width) & column(i) < tensor.columns;
+      UNROLLED for (int plane = 0; plane < PLANES; ++plane) present |= u32(inside & (!DEPTH | u32(z + plane) < u32(tensor.depth))) << i * PLANES + plane;
     }
   }
   DEVICE void advance() {
@@ -66,28 +78,32 @@ template <class Row, int PIECE_, int THREADS, int PLANES = 1> struct RowCursor {
 
   // Copies the row to a stage, or zeros unless it is `wanted`.
   template <class T> DEVICE void load(int stage, const T* data, bool wanted, int plane = 0) const {
+    const u32 copied = wanted & u32(row) < u32(tensor.height) ? present : 0;
     UNROLLED for (int i = 0; i < COUNT; ++i) {
       const char* source = stepped(data + channel(), pixel(i, plane), tensor.channels * sizeof(T));
-      if (has(i)) cp_async<PIECE * sizeof(T)>(address(i, stage), source, wanted & exists(i, plane));
+      if (has(i)) cp_async<PIECE * sizeof(T)>(address(i, stage), source, copied & 1u << i * PLANES + plane);
     }
   }
 };
 
-// Brings the source's rows in turn, each as PLANES stages.
-template <class T, class Row, int PIECE, int THREADS, int PLANES, int STAGES> struct SourceRows {
+// Brings the source's rows in turn, each as PLANES stages. It waits for the previous kernel once it is set up.
+template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> struct SourceRows {
+  static constexpr int PLANES = Window::PLANES;
   const T* data;
-  RowCursor<Row, PIECE, THREADS, PLANES> cursor;
+  RowCursor<Row, PIECE, THREADS, Window::DEPTH, PLANES> cursor;
   int rows_left;
   CpAsyncPipeline<STAGES> pipeline{Row::BYTES};
 
-  DEVICE SourceRows(const T* data, const Stack& stack, const char* stages, int rows) : data(data), cursor(stack, stack.source, stages), rows_left(rows) {}
+  DEVICE SourceRows(const T* data, const Stack& stack, const char* stages)
+      : data(data), cursor(stack, stack.source, stages), rows_left(stack.own_rows() + Window::R - 1) { grid_dependency_sync(); }
 
   // `count` says how many stages came before it, or that modulo PLANES.
-  DEVICE void load(int count) {
+  DEVICE void load(u32 count) {
     cursor.load(pipeline.writing, data, rows_left > 0, count % PLANES);
     pipeline.producer_commit();
     if (count % PLANES == PLANES - 1) cursor.advance(), --rows_left;
   }
+  DEVICE void load(u32 first, u32 end) { NOT_UNROLLED for (u32 count = first; count < end; ++count) load(count); }
   // Waits for the next stage at the block's barrier, and returns its offset. One `load` must follow.
   DEVICE int next() {
     pipeline.consumer_wait();
@@ -99,21 +115,22 @@ template <class T, class Row, int PIECE, int THREADS, int PLANES, int STAGES> st
 
 // Likewise for wgrad, where a stage has a row of the input and then one of the gradient. The gradient's rows after the
 // block's own are zero.
-template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, int STAGES> struct RowPairs {
+template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, class Window, int STAGES> struct RowPairs {
   static constexpr int STAGE_BYTES = InputRow::BYTES + GradientRow::BYTES;
   const T *input_data, *gradient_data;
-  RowCursor<InputRow, PIECE, THREADS> input;
-  RowCursor<GradientRow, PIECE, THREADS> gradient;
-  int rows_left, extra_rows;
+  RowCursor<InputRow, PIECE, THREADS, Window::DEPTH> input;
+  RowCursor<GradientRow, PIECE, THREADS, Window::DEPTH> gradient;
+  int rows_left;
   CpAsyncPipeline<STAGES> pipeline{STAGE_BYTES};
 
-  DEVICE RowPairs(const T* input_data, const T* gradient_data, const Stack& stack, const char* stages, int extra_rows)
+  DEVICE RowPairs(const T* input_data, const T* gradient_data, const Stack& stack, const char* stages)
       : input_data(input_data), gradient_data(gradient_data), input(stack, stack.source, stages, blockIdx.z),
-        gradient(stack, stack.result, stages + InputRow::BYTES), rows_left(stack.own_rows()), extra_rows(extra_rows) {
+        gradient(stack, stack.result, stages + InputRow::BYTES), rows_left(stack.own_rows()) {
+    grid_dependency_sync();
     NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load();
   }
   DEVICE void load() {
-    input.load(pipeline.writing, input_data, rows_left + extra_rows > 0);
+    input.load(pipeline.writing, input_data, rows_left + Window::R - 1 > 0);
     gradient.load(pipeline.writing, gradient_data, rows_left-- > 0);
     pipeline.producer_commit();
     input.advance(), gradient.advance();
