@@ -3,7 +3,7 @@
 // A block slides down a strip (../strips/README.md) of 128 columns and 32 channels. Each warp has four of those channels,
 // for all of a row. A row is 16 segments of 8 columns, and a segment's results depend on itself and the next one alone.
 #pragma once
-#include <kernels/conv/strips/drain.cuh>
+#include <kernels/conv/strips/repair.cuh>
 
 namespace conv::depthwise {
 
@@ -75,7 +75,7 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT
     float bias[WARP_CHANNELS] = {};
     if (p.epilogue.has_bias()) UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) bias[i] = p.epilogue.bias(first_channel + i);
     u32 upper = (diagonal() >= 0 ? 0xFFFF : 0) | (diagonal() >= -4 ? 0xFFFF0000 : 0);
-    strips::Drain<T, ResultRow, WARP_CHANNELS, THREADS, Window, 1, Epilogue> drain(p, shared.results[0]);
+    strips::Drain<T, ResultRow, WARP_CHANNELS, THREADS, Window, Epilogue> drain(p, shared.results[0]);
     const u32 sources[2] = {Row::warp_address(shared.sources[0], lane_column()), Row::warp_address(shared.sources[0], lane_column() + 2 * SEGMENT)};
     const u32 results = ResultRow::warp_address(shared.results[0], lane_column());
 
@@ -85,7 +85,7 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT
       UNROLLED for (int i = 0; i < 6; ++i) pixels[i] = pixel_at(sources[i / 4] + stage, i % 4 * 4);
       source.load(plane + STAGES - 1);
     };
-    read(0);
+    read(0), source.advance(STAGES - 1);
     float sums[R][WARP_CHANNELS][4] = {};  // of the result rows that have met 1 to R rows of the filter
     NOT_UNROLLED for (int step = 0; step <= steps; ++step) {
       const int filling = (step & 1) * Row::BYTES, draining = Row::BYTES - filling;
@@ -94,19 +94,23 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT
         UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i)
           UNROLLED for (int word = 0; word < 4; ++word) a[i][word] = paired(pixels[(word + 1) / 2 * 2], pixels[(word + 1) / 2 * 2 + 1], i);
         read(plane + 1);
-        if (plane == PLANES - 1 && step >= R) drain.read(draining);
+        if (plane == PLANES - 1) drain.read(draining);
         if constexpr (COMPACT) upper = in_register(upper);  // or the compiler would keep both halves
         UNROLLED for (int r = R - 1; r >= 0; --r)
           UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) {
             if (plane == 0) UNROLLED for (int j = 0; j < 4; ++j) sums[r][i][j] = r ? sums[r - 1][i][j] : 0;
             mma<T>(sums[r][i], a[i], filter[plane][r][i] & upper, filter[plane][r][i] & ~upper);
           }
+        if (plane < PLANES - 1) source.advance(plane + STAGES);
       }
+      drain.store(step >= R);
+      strips::Repair<T, ResultRow, Window, 1> repair;
       UNROLLED for (int j = 0; j < 4; ++j) {
         const auto both = [&](int i) { return pack<T>(sums[R - 1][i][j] + bias[i], sums[R - 1][i + 1][j] + bias[i + 1]); };
-        pixel_at(results + filling, 4 * j) = {both(0), both(2)};
+        pixel_at(results + filling, 4 * j) = {repair.watched(both(0)), repair.watched(both(2))};
       }
-      if (step >= R) drain.store(draining);
+      source.advance(PLANES - 1 + STAGES), drain.advance(step >= R);
+      if (step >= R - 1 && step < steps) repair.template run<Row::COLUMNS, WARP_CHANNELS>(drain, shared.results[0] + filling, 0, Row::warp_channel());
     }
     drain.finish();
   }
@@ -162,7 +166,7 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS> struct Bande
       UNROLLED for (int i = 0; i < 4; ++i) gradients[i] = pixel_at(addresses[0] + stage + Row::BYTES, i * SEGMENT);
       rows.load();
     };
-    read();
+    read(), rows.advance();
     Sums sums = {};
     u32 b[R][WARP_CHANNELS][2] = {};  // row r of the filter takes the gradient from r steps ago
 #pragma unroll 2
@@ -177,6 +181,7 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS> struct Bande
       read();
       UNROLLED for (int r = R - 1; r >= 0; --r)
         UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) mma<T>(sums[r][i], a[i], b[r][i][0], b[r][i][1]);
+      rows.advance();
     }
     write_split(p, sums);
     cp_async_wait<0>();

@@ -63,7 +63,9 @@ def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, resident: int
         operation = _HEADER.BandedFpropDgrad(problem.dtype, stack.window, *shape, compact, epilogue.type)
     kernel = Kernel("conv_depthwise_banded" + "_weight_grad" * stack.is_wgrad, operation, waits_itself=True)
     grid = channel_tiles, cut.parts, stack.grid_planes
-    launch = Launch(kernel, grid, operation.THREADS, params, operation.SharedStorage.size)
+    launch = Launch(
+        kernel, grid, operation.THREADS, params, max(operation.SharedStorage.size, gpu.room_of(resident + 1) + 1)
+    )
     plan = Plan("depthwise:banded" + "-pair" * (resident > 1), (launch,), cost_of(cut))
     if stack.is_wgrad:
         return with_split_k(problem, gpu, plan, cut.parts, overhangs=True)

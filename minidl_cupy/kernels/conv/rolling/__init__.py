@@ -63,7 +63,7 @@ class Block(NamedTuple):
     @property
     def filter_bytes(self) -> int:
         planes, r, s, sources, results, _ = self.layer
-        return self.bundles * planes * r * s * sources * results * _OCTET * _OCTET_BYTES
+        return self.bundles * (planes * r * s * sources * results + max(sources, results)) * _OCTET * _OCTET_BYTES
 
     def registers(self, is_wgrad: bool, epilogue: Epilogue) -> int:
         planes, r, s, sources, results, group = self.layer
@@ -164,6 +164,7 @@ def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, schedule: Sch
         operation = code.FpropDgrad(dtype, shape, filter_type, stages, early, resident, epilogue.type)
     kernel = Kernel("conv_rolling" + "_weight_grad" * stack.is_wgrad, operation, waits_itself=True)
     shared_bytes = max(operation.SHARED_BYTES, operation.THREADS * statistics_bytes(epilogue, _OCTET))
+    shared_bytes = max(shared_bytes, gpu.room_of(resident + 1) + 1)
     grid = channel_tiles, cut.parts, stack.grid_planes
     launch = Launch(kernel, grid, operation.THREADS, stack.params(cut, epilogue), shared_bytes)
     name = f"rolling:{block.bundles}x{block.sharers}x{block.stretches}x{block.fragments}-{resident}"

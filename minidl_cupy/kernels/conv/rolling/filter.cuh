@@ -5,86 +5,81 @@
 
 namespace conv::rolling {
 
-// In shared memory it is 8 x 8 matrices, by bundle, plane, K and N. Their rows are output channels, so dgrad's are transposed.
-template <class T, class Block> struct StagedFilter {
+// The block's output channels in shared memory, as they lie in global memory. All SMs want the same lines at once, so any copy
+// but a plain one would queue up in L2. Their pitch is an odd number of vectors, for the banks.
+template <class T, class Block> struct RawFilter {
   using Layer = typename Block::Layer;
   static constexpr bool DGRAD = Layer::Window::DGRAD;
-  static constexpr int S = Layer::S, PAIRED = Layer::SOURCES / 2 * 2, MATRIX_BYTES = OCTET * OCTET_BYTES;
-  static constexpr int K_OCTETS = S * Layer::SOURCES, N_OCTETS = Layer::R * Layer::RESULTS;
-  static constexpr int K_PITCH = N_OCTETS * MATRIX_BYTES, PLANE_BYTES = K_OCTETS * K_PITCH, BUNDLE_BYTES = Layer::PLANES * PLANE_BYTES;
-  static constexpr int BYTES = Block::BUNDLES * BUNDLE_BYTES;
+  static constexpr int S = Layer::S, TAPS = Layer::Window::TAPS, PAIRED = Layer::SOURCES / 2 * 2, K_OCTETS = S * Layer::SOURCES, K_STEPS = (K_OCTETS + 1) / 2;
+  static constexpr int OUTS = DGRAD ? Layer::SOURCES : Layer::RESULTS, INS = DGRAD ? Layer::RESULTS : Layer::SOURCES;
+  static constexpr int CHANNELS = Block::BUNDLES * OUTS * OCTET, VECTORS = TAPS * INS, PITCH = (VECTORS / 2 * 2 + 1) * OCTET_BYTES, BYTES = CHANNELS * PITCH;
 
-  // Two octets that one `ldmatrix` brings make a K step, so the odd ones come last.
-  static DEVICE int k_of(int column, int octet) { return octet < PAIRED ? column * PAIRED + octet : S * PAIRED + column; }
-  // Word `half` of octet `k` of fragment `j`'s A.
-  template <class Fragments> static DEVICE u32 a_word(const Fragments& source, int j, int k, int half) {
-    if (k >= K_OCTETS) return 0;
-    if constexpr (PAIRED > 0)
-      if (k < S * PAIRED) return source[j + k / PAIRED][k % PAIRED * 2 + half];
-    return source[j + k - S * PAIRED][2 * PAIRED + half];
-  }
-
-  // Starts to copy it. A thread takes one octet of one output channel, for every tap. Adjacent threads share a sector if they can.
+  // Starts the copy. In an octet of groups, a channel has zeros for the other groups.
   static DEVICE void load(char* target, const T* weight, int out_channels) {
-    constexpr u32 OUTS = DGRAD ? Layer::SOURCES : Layer::RESULTS, INS = DGRAD ? Layer::RESULTS : Layer::SOURCES, PAIR = 2 - INS % 2;
-    constexpr int TAPS = Layer::Window::TAPS, GROUP = Layer::GROUP;
-    NOT_UNROLLED for (u32 index = threadIdx.x; index < Block::BUNDLES * OUTS * INS * OCTET; index += Block::THREADS) {
-      const u32 row = index / PAIR % OCTET, in = index / (PAIR * OCTET) % (INS / PAIR) * PAIR + index % PAIR, out = index / (OCTET * INS);
-      const u32 source = DGRAD ? out % OUTS : in, result = DGRAD ? in : out % OUTS;
-      const int channel = min((blockIdx.x * Block::BUNDLES * OUTS + out) * OCTET + row, u32(out_channels - 1));
-      const u32 first = shared_address(target) + out / OUTS * BUNDLE_BYTES + result * MATRIX_BYTES + row * OCTET_BYTES;
-      const T* const from = weight + (channel * TAPS * INS + in) * (GROUP ? GROUP : OCTET);
-      const auto address_of = [&](int stored_tap) {
-        const int tap = DGRAD ? TAPS - 1 - stored_tap : stored_tap;
-        return first + k_of(tap % S, source) * K_PITCH + tap / (Layer::R * S) * PLANE_BYTES + tap / S % Layer::R * Layer::RESULTS * MATRIX_BYTES;
-      };
-      if constexpr (GROUP > 0) {
-        Vector<T, GROUP> own[TAPS];
-        UNROLLED for (int tap = 0; tap < TAPS; ++tap) own[tap] = load_vector<GROUP>(from + tap * GROUP);
-        UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
-          Vector<u32, 4> words;
-          UNROLLED for (int i = 0; i < 4; ++i) {
-            const u32 word = GROUP == 1 ? u32(own[tap][0].bits) << row % 2 * 16 : own[tap][2 * i % GROUP].bits | u32(own[tap][(2 * i + 1) % GROUP].bits) << 16;
-            words[i] = 2 * i / max(GROUP, 2) == row / max(GROUP, 2) ? word : 0;
-          }
-          *shared_pointer<Vector<u32, 4>>(address_of(tap)) = words;
-        }
-      } else {
-        UNROLLED for (int tap = 0; tap < TAPS; ++tap) cp_async<OCTET_BYTES>(address_of(tap), from + tap * INS * OCTET);
+    constexpr int GROUP = Layer::GROUP, WIDTH = GROUP ? GROUP : OCTET, COUNT = CHANNELS * VECTORS, TURNS = ceil_div(COUNT, Block::THREADS);
+    const u32 first = blockIdx.x * COUNT, last = out_channels * VECTORS - 1;
+    const auto from = [&](u32 index) { return weight + min(first + index, last) * WIDTH; };
+    const auto to = [&](u32 index) { return shared_address(target) + index * OCTET_BYTES + index / VECTORS * (PITCH - VECTORS * OCTET_BYTES); };
+    if constexpr (GROUP == 0) {
+      NOT_UNROLLED for (u32 index = threadIdx.x; index < COUNT; index += Block::THREADS) cp_async<OCTET_BYTES>(to(index), from(index));
+    } else {
+      Vector<T, GROUP> own[TURNS];
+      UNROLLED for (int turn = 0; turn < TURNS; ++turn) own[turn] = load_vector<GROUP>(from(threadIdx.x + turn * Block::THREADS));
+      UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+        const u32 index = threadIdx.x + turn * Block::THREADS, row = index / VECTORS % OCTET;
+        Vector<T, OCTET> spread;
+        UNROLLED for (int i = 0; i < OCTET; ++i) spread[i] = T{u16(i / GROUP == row / GROUP ? own[turn][i % GROUP].bits : 0)};
+        if (index < COUNT) store_vector(shared_pointer<T>(to(index)), spread);
       }
     }
+  }
+
+  // K goes by octets. Two that one `ldmatrix` brings make a K step, so those of all columns come before the odd ones.
+  static DEVICE int column_of(int k) { return k < S * PAIRED ? k / max(PAIRED, 1) : k - S * PAIRED; }
+  static DEVICE int source_of(int k) { return k < S * PAIRED ? k % max(PAIRED, 1) : PAIRED; }
+  template <class Fragments> static DEVICE void gather_a(u32 (&a)[4], const Fragments& source, int fragment, int step) {
+    UNROLLED for (int word = 0; word < 4; ++word) {
+      const int k = 2 * step + word / 2;
+      a[word] = k < K_OCTETS ? source[fragment + column_of(k)][2 * source_of(k) + word % 2] : 0;
+    }
+  }
+
+  // B is made of 8 x 8 matrices whose rows are output channels, so dgrad's are transposed. A row's offset is the sum of these.
+  static DEVICE int row_offset(int bundle, int result, int row) {
+    return (bundle * OUTS * OCTET + row) * PITCH + result * (DGRAD ? OCTET_BYTES : OCTET * PITCH);
+  }
+  static DEVICE int tap_offset(int filter_row, int k) {
+    const int tap = filter_row * S + column_of(k);
+    return (DGRAD ? TAPS - 1 - tap : tap) * INS * OCTET_BYTES + source_of(k) * (DGRAD ? OCTET * PITCH : OCTET_BYTES);
   }
 };
 
 // For `mma.sync`: each warp takes its part to registers, and shared memory is then free.
 template <class T, class Block> struct HeldFilter {
-  using Staged = StagedFilter<T, Block>;
+  using Raw = RawFilter<T, Block>;
   using Layer = typename Block::Layer;
   static constexpr bool STAYS_SHARED = false;
-  static constexpr int N_OCTETS = Layer::R * Block::OWN, K_OCTETS = Staged::K_OCTETS, K_STEPS = (K_OCTETS + 1) / 2, BYTES = Staged::BYTES;
+  static constexpr int OWN = Block::OWN, N_OCTETS = Layer::R * OWN, BYTES = Raw::BYTES;
   using Sums = float[Block::FRAGMENTS][4 * N_OCTETS];
-  u32 b[Layer::PLANES][K_STEPS][N_OCTETS][2];
+  u32 b[Layer::PLANES][Raw::K_STEPS][N_OCTETS][2];
 
-  static DEVICE void prepare(char*) {}
-  DEVICE HeldFilter(const char* staged) {
-    const int lane = lane_index(), own = Block::bundle() * Staged::BUNDLE_BYTES + Block::first_result() % Layer::RESULTS * Staged::MATRIX_BYTES;
-    const u32 first = shared_address(staged) + own + lane / 8 % 2 * Staged::K_PITCH + lane % 8 * OCTET_BYTES;
-    UNROLLED for (int i = 0; i < Layer::PLANES * K_STEPS * N_OCTETS; ++i) {
-      const int plane = i / N_OCTETS / K_STEPS, step = i / N_OCTETS % K_STEPS, n = i % N_OCTETS;
-      const u32 address = first + plane * Staged::PLANE_BYTES + 2 * step * Staged::K_PITCH + (n / Block::OWN * Layer::RESULTS + n % Block::OWN) * Staged::MATRIX_BYTES;
-      if (2 * step + 1 < K_OCTETS) ldmatrix<Staged::DGRAD>(b[plane][step][n], address);
-      else ldmatrix<Staged::DGRAD>(reinterpret_cast<u32(&)[1]>(b[plane][step][n]), address);
+  DEVICE HeldFilter(const char* raw) {
+    const u32 first = shared_address(raw) + Raw::row_offset(Block::bundle(), Block::first_result() % Layer::RESULTS, lane_index() % 8);
+    UNROLLED for (int i = 0; i < Layer::PLANES * Raw::K_STEPS * N_OCTETS; ++i) {
+      const int plane = i / N_OCTETS / Raw::K_STEPS, step = i / N_OCTETS % Raw::K_STEPS, n = i % N_OCTETS, row = plane * Layer::R + n / OWN;
+      const int second = Raw::tap_offset(row, min(2 * step + 1, Raw::K_OCTETS - 1)) - Raw::tap_offset(row, 2 * step);
+      ldmatrix<Raw::DGRAD>(b[plane][step][n], first + lane_index() / 8 % 2 * second + Raw::tap_offset(row, 2 * step) + Raw::row_offset(0, n % OWN, 0));
     }
   }
 
   template <class Fragments> DEVICE void multiply(Sums& sums, const Fragments& source, int plane) const {
-    UNROLLED for (int step = 0; step < K_STEPS; ++step)
+    UNROLLED for (int step = 0; step < Raw::K_STEPS; ++step)
       UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) {
         u32 a[4];
-        UNROLLED for (int word = 0; word < 4; ++word) a[word] = Staged::a_word(source, j, 2 * step + word / 2, word % 2);
+        Raw::gather_a(a, source, j, step);
         UNROLLED for (int n = N_OCTETS - 1; n >= 0; --n) {
           auto& sum = reinterpret_cast<float(&)[4]>(sums[j][4 * n]);
-          if (2 * step + 1 < K_OCTETS) mma<T>(sum, a, b[plane][step][n][0], b[plane][step][n][1]);
+          if (2 * step + 1 < Raw::K_OCTETS) mma<T>(sum, a, b[plane][step][n][0], b[plane][step][n][1]);
           else mma_half_k<T>(sum, a[0], a[1], b[plane][step][n][0]);
         }
       }
@@ -93,40 +88,53 @@ template <class T, class Block> struct HeldFilter {
   static DEVICE float moved(float sum) { return sum; }
 };
 
-// For `wgmma`, which reads it where it is. A warpgroup has one bundle, with all of its results. An odd N takes in
-// the next matrix, for sums that are dropped, and an odd K the zeros that follow the filter.
+// For `wgmma`, where a warpgroup has one bundle with all of its results. The matrices are put in the order of plane, K, bundle
+// and N, in the raw filter's place. An odd N takes in the next matrix, for sums that are dropped, and an odd K zeros from the end.
 template <class T, class Block> struct SharedFilter {
-  using Staged = StagedFilter<T, Block>;
+  using Raw = RawFilter<T, Block>;
+  using Layer = typename Block::Layer;
   static constexpr bool STAYS_SHARED = true;
-  static constexpr int N_OCTETS = (Staged::N_OCTETS + 1) / 2 * 2, K_OCTETS = Staged::K_OCTETS, K_STEPS = (K_OCTETS + 1) / 2;
-  static constexpr int ZEROS = K_OCTETS % 2 ? N_OCTETS : Staged::N_OCTETS % 2, ZERO_BYTES = ZEROS * Staged::MATRIX_BYTES;
-  static constexpr int BYTES = Staged::BYTES + ZERO_BYTES;
+  static constexpr int MATRIX_BYTES = OCTET * OCTET_BYTES, REAL_N = Layer::R * Layer::RESULTS, N_OCTETS = (REAL_N + 1) / 2 * 2;
+  static constexpr int K_ROWS = Block::BUNDLES * REAL_N * OCTET, K_PITCH = K_ROWS * OCTET_BYTES, ALL_K = Layer::PLANES * Raw::K_OCTETS;
+  static constexpr int ZEROS = Raw::K_OCTETS % 2 * K_PITCH + MATRIX_BYTES, END = ALL_K * K_PITCH + ZEROS, BYTES = END > Raw::BYTES ? END : Raw::BYTES;
   using Sums = float[Block::FRAGMENTS][4 * N_OCTETS];
-  int bundle_start;
   u32 start;
 
-  static DEVICE void prepare(char* staged) {
-    for (int at = threadIdx.x * OCTET_BYTES; at < ZERO_BYTES; at += Block::THREADS * OCTET_BYTES)
-      store_vector(reinterpret_cast<u32*>(staged + Staged::BYTES + at), Vector<u32, 4>{});
+  DEVICE SharedFilter(char* filter) {
+    constexpr int TURNS = ceil_div(K_ROWS, Block::THREADS), FILTER_ROW = Raw::DGRAD ? -Layer::S : Layer::S;
+    Vector<u32, 4> rows[TURNS][ALL_K];
+    UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+      const u32 own = min(threadIdx.x + turn * Block::THREADS, u32(K_ROWS - 1)), n = own / OCTET % REAL_N;
+      const char* const first = filter + Raw::row_offset(own / OCTET / REAL_N, n % Layer::RESULTS, own % OCTET) + int(n / Layer::RESULTS) * FILTER_ROW * Raw::INS * OCTET_BYTES;
+      UNROLLED for (int k = 0; k < ALL_K; ++k)
+        rows[turn][k] = load_vector<4>(reinterpret_cast<const u32*>(first + Raw::tap_offset(k / Raw::K_OCTETS * Layer::R, k % Raw::K_OCTETS)));
+    }
+    __syncthreads();
+    const auto put = [&](int at, const Vector<u32, 4>& row) { store_vector(reinterpret_cast<u32*>(filter + at), row); };
+    UNROLLED for (int turn = 0; turn < TURNS; ++turn)
+      if (const int own = threadIdx.x + turn * Block::THREADS; own < K_ROWS)
+        UNROLLED for (int k = 0; k < ALL_K; ++k) put(k * K_PITCH + own * OCTET_BYTES, rows[turn][k]);
+    NOT_UNROLLED for (int at = threadIdx.x * OCTET_BYTES; at < ZEROS; at += Block::THREADS * OCTET_BYTES) put(END - ZEROS + at, {});
+    fence_async_proxy();  // the first row's barrier follows
+    start = shared_address(filter) + (Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * REAL_N * MATRIX_BYTES : 0) >> 4 & 0x3FFF;
   }
-  DEVICE SharedFilter(const char* staged) 
-      : bundle_start(Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * Staged::BUNDLE_BYTES : 0), start(shared_address(staged) >> 4 & 0x3FFF) {}
 
-  // With no swizzle, a descriptor gives the distances between matrices along K and along N.
+  // With no swizzle, a descriptor gives the distances between matrices along N and along K.
   DEVICE u64 descriptor(int plane, int step) const {
-    const int first = bundle_start + plane * Staged::PLANE_BYTES + 2 * step * Staged::K_PITCH, to_second = 2 * step + 1 < K_OCTETS ? Staged::K_PITCH : Staged::BYTES - first;
-    return u64(Staged::MATRIX_BYTES >> 4) << 32 | start + (first >> 4) + (to_second >> 4 << 16);
+    const int k = plane * Raw::K_OCTETS + 2 * step, to_second = 2 * step + 1 < Raw::K_OCTETS ? 1 : ALL_K - k;
+    return u64(MATRIX_BYTES >> 4) << 32 | start + (k * K_PITCH >> 4) + (to_second * K_PITCH >> 4 << 16);
   }
   template <class Fragments> DEVICE void multiply(Sums& sums, const Fragments& source, int plane) const {
-    u32 a[K_STEPS][Block::FRAGMENTS][4];
-    UNROLLED for (int i = 0; i < K_STEPS * Block::FRAGMENTS * 4; ++i) {
-      const int step = i / 4 / Block::FRAGMENTS, j = i / 4 % Block::FRAGMENTS;
-      pin_register(a[step][j][i % 4] = Staged::a_word(source, j, 2 * step + i % 4 / 2, i % 2));
-    }
+    u32 a[Raw::K_STEPS][Block::FRAGMENTS][4];
+    UNROLLED for (int step = 0; step < Raw::K_STEPS; ++step)
+      UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) {
+        Raw::gather_a(a[step][j], source, j, step);
+        UNROLLED for (u32& word : a[step][j]) pin_register(word);
+      }
     pin(sums);
     wgmma_fence();
-    UNROLLED for (int step = 0; step < K_STEPS; ++step)
-      UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) wgmma_from_registers<T, Staged::DGRAD>(sums[j], a[step][j], descriptor(plane, step));
+    UNROLLED for (int step = 0; step < Raw::K_STEPS; ++step)
+      UNROLLED for (int j = 0; j < Block::FRAGMENTS; ++j) wgmma_from_registers<T, Raw::DGRAD>(sums[j], a[step][j], descriptor(plane, step));
     wgmma_commit();
   }
   DEVICE void wait(Sums& sums) const { wgmma_wait<0>(), pin(sums); }

@@ -7,7 +7,7 @@
 //   Bound by    memory, or the tensor cores from 32 channels a group on.
 #pragma once
 #include <kernels/conv/rolling/filter.cuh>
-#include <kernels/conv/strips/drain.cuh>
+#include <kernels/conv/strips/repair.cuh>
 
 namespace conv::rolling {
 
@@ -30,8 +30,7 @@ template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS,
     char *const stages = shared_memory(), *const results = stages + RESULTS_START, *const staged = stages + FILTER_START;
     const int steps = p.stack.own_rows() + R - 1, lane = lane_index();
     strips::SourceRows<T, SourceRow, OCTET, THREADS, Window, STAGES> source(p.source, p.stack, stages);
-    Filter::Staged::load(staged, p.weight, Window::DGRAD ? p.stack.source.channels : p.stack.result.channels);
-    Filter::prepare(staged);
+    Filter::Raw::load(staged, p.weight, Window::DGRAD ? p.stack.source.channels : p.stack.result.channels);
     cp_async_commit();
     source.load(0, EARLY);
 
@@ -39,13 +38,12 @@ template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS,
     float bias[OWN][2] = {};
     if (p.epilogue.has_bias() && first_channel < p.stack.result.channels)
       UNROLLED for (int i = 0; i < 2 * OWN; ++i) bias[i / 2][i % 2] = p.epilogue.bias(first_channel + i / 2 * OCTET + i % 2);
-    strips::Drain<T, ResultRow, OCTET, THREADS, Window, Layer::GROUP, Epilogue> drain(p, results);
+    strips::Drain<T, ResultRow, OCTET, THREADS, Window, Epilogue> drain(p, results);
     const Loader loader(stages, Block::stretch(), Block::bundle() * Layer::SOURCES);
     typename ResultRow::Addresses targets;
     targets.set(results + accumulator_column(0, lane) * sizeof(T), Block::stretch() * MMA_M + accumulator_row(0, lane), Block::first_result());
 
     cp_async_wait<EARLY>();
-    if constexpr (Filter::STAYS_SHARED) fence_async_proxy();
     __syncthreads();
     const Filter filter(staged);
     if constexpr (EARLY < STAGES - 1) __syncthreads();
@@ -56,29 +54,36 @@ template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS,
       UNROLLED for (auto& sum : sums)
         UNROLLED for (int i = 4 * OWN * R - 1; i >= 0; --i) sum[i] = i < 4 * OWN ? bias[i / 4][i % 2] : Filter::moved(sum[i - 4 * OWN]);
     };
+    const auto advance = [&](int plane, int step) { source.advance(plane + STAGES - 1), drain.advance(plane == 0 && step >= R); };
     roll();
     NOT_UNROLLED for (int step = 0; step < steps; ++step) {
       const int filling = (step & 1) * ResultRow::BYTES, draining = ResultRow::BYTES - filling;
       UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
         typename Loader::Fragments fragments;
         loader.template read<false>(fragments, source.next());
-        const bool drains = plane == 0 && step >= R;
         if constexpr (Filter::STAYS_SHARED) filter.multiply(sums, fragments, plane);
         source.load(plane + STAGES - 1);
-        if (drains) drain.read(draining), drain.store(draining);
+        if (plane == 0) drain.read(draining), drain.store(step >= R);
         if constexpr (!Filter::STAYS_SHARED) filter.multiply(sums, fragments, plane);
+        if (Filter::STAYS_SHARED || plane < PLANES - 1) advance(plane, step);
         filter.wait(sums);
       }
+      strips::Repair<T, ResultRow, Window, Layer::GROUP> repair;
       UNROLLED for (int i = 0; i < Block::FRAGMENTS * OWN * 2; ++i) {
         const int j = i / 2 / OWN, octet = i / 2 % OWN, lower = i % 2 * 8 * ResultRow::UNIT * OCTET_BYTES;
         const float* const two = sums[j] + 4 * ((R - 1) * OWN + octet) + i % 2 * 2;
-        *shared_pointer<u32>(targets(j, octet) + lower + filling) = pack<T>(two[0], two[1]);
+        *shared_pointer<u32>(targets(j, octet) + lower + filling) = repair.watched(pack<T>(two[0], two[1]));
+      }
+      if constexpr (!Filter::STAYS_SHARED) advance(PLANES - 1, step);
+      if constexpr (Layer::GROUP > 0) {
+        constexpr int COLUMNS = MMA_M * Block::FRAGMENTS;
+        if (step >= R - 1) repair.template run<COLUMNS, OCTET>(drain, results + filling, Block::stretch() * COLUMNS, Block::first_result() * OCTET);
       }
       roll();
     }
     __syncthreads();
     const int last = (steps - 1 & 1) * ResultRow::BYTES;
-    drain.read(last), drain.store(last);
+    drain.read(last), drain.store(true);
     drain.finish();
   }
 };

@@ -80,6 +80,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
           mma<T>(sums[i].values, a[j][i / (S * INS)], b[0], b[1]);
         }
       }
+      rows.advance();
     }
     cp_async_wait<0>();
     add_stretches(sums);

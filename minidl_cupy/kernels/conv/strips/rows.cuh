@@ -55,15 +55,15 @@ template <class Row, int PIECE_, int THREADS, bool DEPTH, int PLANES = 1> struct
     locate();
   }
   struct Place { int sample, z, x; };
-  DEVICE Place place(int i) const {
-    int sample = strip * stack.result.columns + column(i);
+  DEVICE Place place(int column) const {
+    int sample = strip * stack.result.columns + column;
     const int x = stack.pitch.divmod(sample) - tensor.left, z = DEPTH ? stack.depth.divmod(sample) + first_plane - tensor.front : 0;
     return {sample, z, x};
   }
   DEVICE void locate() {
     present = 0;
     UNROLLED for (int i = 0; i < COUNT; ++i) {
-      const auto [sample, z, x] = place(i);
+      const auto [sample, z, x] = place(column(i));
       pixels[i] = (DEPTH ? u32(sample) * tensor.depth + z : u32(sample)) * (u32(tensor.height) * tensor.width) + x;
       const bool inside = has(i) & has_channel() & sample < stack.samples & u32(x) < u32(tensor.width) & column(i) < tensor.columns;
       UNROLLED for (int plane = 0; plane < PLANES; ++plane) present |= u32(inside & (!DEPTH | u32(z + plane) < u32(tensor.depth))) << i * PLANES + plane;
@@ -97,13 +97,14 @@ template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> 
   DEVICE SourceRows(const T* data, const Stack& stack, const char* stages)
       : data(data), cursor(stack, stack.source, stages), rows_left(stack.own_rows() + Window::R - 1) { grid_dependency_sync(); }
 
-  // `count` says how many stages came before it, or that modulo PLANES.
+  // `count` says how many stages came before it, or that modulo PLANES. `advance` must follow. It may branch, so MMAs that
+  // are to overlap the load's instructions come between the two.
   DEVICE void load(u32 count) {
     cursor.load(pipeline.writing, data, rows_left > 0, count % PLANES);
     pipeline.producer_commit();
-    if (count % PLANES == PLANES - 1) cursor.advance(), --rows_left;
   }
-  DEVICE void load(u32 first, u32 end) { NOT_UNROLLED for (u32 count = first; count < end; ++count) load(count); }
+  DEVICE void advance(u32 count) { if (count % PLANES == PLANES - 1) cursor.advance(), --rows_left; }
+  DEVICE void load(u32 first, u32 end) { NOT_UNROLLED for (u32 count = first; count < end; ++count) load(count), advance(count); }
   // Waits for the next stage at the block's barrier, and returns its offset. One `load` must follow.
   DEVICE int next() {
     pipeline.consumer_wait();
@@ -127,14 +128,14 @@ template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, cl
       : input_data(input_data), gradient_data(gradient_data), input(stack, stack.source, stages, blockIdx.z),
         gradient(stack, stack.result, stages + InputRow::BYTES), rows_left(stack.own_rows()) {
     grid_dependency_sync();
-    NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load();
+    NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load(), advance();
   }
   DEVICE void load() {
     input.load(pipeline.writing, input_data, rows_left + Window::R - 1 > 0);
     gradient.load(pipeline.writing, gradient_data, rows_left-- > 0);
     pipeline.producer_commit();
-    input.advance(), gradient.advance();
   }
+  DEVICE void advance() { input.advance(), gradient.advance(); }
   DEVICE int next() {
     pipeline.consumer_wait();
     const int stage = pipeline.reading;

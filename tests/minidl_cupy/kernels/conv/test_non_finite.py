@@ -20,6 +20,8 @@ LAYERS = {
     "narrow": (("narrow",), (3, 13, 19, 24), (24, 3, 3, 24), bfloat16, {"padding": 1}),
     "sliding": (("depthwise:sliding",), (5, 19, 13, 72), (72, 3, 3, 1), bfloat16, {"padding": 1, "groups": 72}),
     "direct": (("depthwise:direct-4x4",), (2, 4, 7, 23, 12), (12, 3, 5, 3, 1), bfloat16, {"padding": 1, "groups": 12}),
+    "rolling": (("rolling",), (3, 6, 19, 24), (24, 3, 3, 24), bfloat16, {"padding": 1}),
+    "rolling merged": (("rolling",), (3, 6, 23, 40), (40, 3, 3, 4), float16, {"padding": 1, "groups": 10}),
     "banded": (("depthwise:banded",), (9, 6, 19, 12), (12, 5, 7, 1), bfloat16, {"padding": (2, 3), "groups": 12}),
     "banded 3-D": (("depthwise:banded",), (3, 4, 5, 13, 8), (8, 3, 2, 3, 1), float16, {"padding": 1, "groups": 8}),
     "wide Toeplitz": (
@@ -64,7 +66,7 @@ def test_cells_and_whole_samples_stay_within_their_reach(device, name, conv_pass
         array[1] = np.nan
 
     prefixes, input_shape, weight_shape, dtype, options = LAYERS[name]
-    if prefixes[0] in ("narrow", "depthwise:banded", "depthwise:toeplitz") and not device.properties.has.cp_async:
+    if prefixes[0] in ("narrow", "rolling", "depthwise:banded", "depthwise:toeplitz") and not device.properties.has.cp_async:
         pytest.skip("needs a card with cp_async")
     problem, bias = make_problem(conv_pass, input_shape, weight_shape, dtype, **options), conv_pass == "forward"
     for plan in tried(device, plans_of(problem, device.properties, prefixes, bias)):
