@@ -17,7 +17,7 @@ from minidl_cupy.tuning.problem import Epilogue, Problem
 
 _FPROP_DGRAD, _WGRAD = (header(f"kernels/conv/rolling/{name}.cuh") for name in ("fprop_dgrad", "wgrad"))
 _OCTET, _OCTET_BYTES = 8, 16
-_MOST_OCTETS, _MOST_TAPS = 8, 5
+_MOST_WEIGHTS, _MOST_SHARERS, _MOST_TAPS = 96 * 64, 8, 5
 _FEWEST_STAGES, _MOST_STAGES, _BYTES_IN_FLIGHT = 3, 8, 48 << 10
 _OFFERED = 1000
 
@@ -88,7 +88,7 @@ def _layer_of(stack: Stack) -> tuple[Layer, int] | None:
     """And its count of bundles."""
     groups, taps = stack.problem.geometry.groups, (stack.z.taps, stack.y.taps, stack.x.taps)
     sources, results = (channels // groups for channels in stack.channels)
-    if max(taps) > _MOST_TAPS or max(sources, results) > _MOST_OCTETS * _OCTET:
+    if max(taps) > _MOST_TAPS or sources * results > _MOST_WEIGHTS:
         return None
     if sources == results and sources in (1, 2, 4) and groups * sources % _OCTET == 0:
         return Layer(*taps, 1, 1, sources), groups * sources // _OCTET
@@ -102,7 +102,7 @@ def _blocks(layer: Layer, bundles: int, allows_wgmma: bool) -> Iterator[Block]:
         for count, stretches, fragments in itertools.product((1, 2, 3, 4), (4, 8, 12), (1, 2)):
             if bundles % count == 0 and count * stretches <= 16:
                 yield Block(layer, count, 1, stretches, fragments, True)
-    sharings = [count for count in range(1, _MOST_OCTETS + 1) if layer.results % count == 0]
+    sharings = [count for count in range(1, _MOST_SHARERS + 1) if layer.results % count == 0]
     counts = [count for count in range(1, 13) if bundles % count == 0 or (count == 8 < bundles)]
     for shape in itertools.product(counts, sharings, (1, 2, 4, 8), (1, 2, 4)):
         block = Block(layer, *shape, False)

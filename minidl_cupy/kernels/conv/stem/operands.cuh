@@ -1,12 +1,15 @@
 // Loads that the passes share.
 #pragma once
-#include <kernels/kit/fragments.cuh>
 #include <kernels/kit/pipelines.cuh>
+#include <kernels/kit/tiles.cuh>
 
 namespace conv::stem {
 
 // Rows that are an odd number of 16 bytes apart let ldmatrix meet no bank twice.
 template <int K_STEPS> constexpr int PADDED_ROW_BYTES = K_STEPS * K_STEP_BYTES + 16;
+
+// For wgmma, an operand of unswizzled 8 x 8 matrices that follow each other along N, and lie `k_pitch` apart along K.
+DEVICE u64 make_plain_descriptor(u32 address, u32 k_pitch) { return u64(8) << 32 | (address >> 4 & 0x3FFF) | k_pitch >> 4 << 16; }
 
 // An element's bits, or zero without a read if it does not exist.
 template <class T> DEVICE u32 element_bits(const T* element, bool exists = true) {
@@ -20,7 +23,8 @@ struct PixelRange {
   int pixels, pixel_bytes, bytes;
 };
 
-// Starts to copy BYTES of each of `count` pixels to rows of shared memory, ALIGNMENT bytes at a time.
+// Starts to copy BYTES of each of `count` pixels to rows of shared memory, ALIGNMENT bytes at a time. Rows with no
+// padding between them are swizzled.
 template <int ALIGNMENT, int BYTES, int PITCH, int THREADS>
 DEVICE void copy_pixels(char* target, const PixelRange& from, int count) {
   constexpr int COPIES = BYTES / ALIGNMENT, LANES = COPIES < THREADS ? COPIES : THREADS, AT_ONCE = THREADS / LANES;
@@ -32,7 +36,8 @@ DEVICE void copy_pixels(char* target, const PixelRange& from, int count) {
       if (COPIES % LANES && byte >= BYTES) break;
       const char* source = static_cast<const char*>(from.first) + u32(pixel * from.pixel_bytes + byte);
       const bool exists = pixel < (byte < from.bytes ? from.pixels : 0);
-      if constexpr (ALIGNMENT > 2) cp_async<ALIGNMENT>(shared_address(target) + pixel * PITCH + byte, source, exists);
+      const int place = PITCH == BYTES ? SwizzledTile<char, AT_ONCE, PITCH>::offset(own_pixel, byte) - own_pixel * PITCH : byte;
+      if constexpr (ALIGNMENT > 2) cp_async<ALIGNMENT>(shared_address(target) + pixel * PITCH + place, source, exists);
       else *reinterpret_cast<u16*>(target + pixel * PITCH + byte) = element_bits(reinterpret_cast<const u16*>(source), exists);
     }
   };

@@ -4,6 +4,7 @@
 //   Tile        A persistent block of warps_n x warps_k warps holds TILE_M channels by all of N, over all of its tiles of
 //               pixels. A warp has WARP_N entries. The warps along K take a tile's K steps in turn, and are added at the
 //               end, when the block writes one split of the split-K workspace.
+//               With WGMMA, M and N trade places, so that the gathers are A and the tensor cores read the gradient where it is.
 //   Pipeline    cp.async, in STAGES stages: a tile of the output's gradient, and its raw patch.
 //   Bound by    reading the output's gradient; from 7x7 filters on, also by the tensor cores.
 #pragma once
@@ -11,18 +12,21 @@
 
 namespace conv::stem {
 
-// Shared memory holds each pixel's offset in the patch, and then the stages. In a stage, the gradient's pixels lie this
-// far apart, which keeps those of one read in different banks. The patch follows them.
-template <class T, int TILE_M> constexpr int GRADIENT_PITCH = (TILE_M + 8) * sizeof(T);
+// Shared memory holds the stages, and then each pixel's offset in the patch. In a stage, the gradient's pixels lie this
+// far apart, which keeps those of one read in different banks. For wgmma they are swizzled instead. The patch follows them.
+template <class T, int TILE_M, bool WGMMA> constexpr int GRADIENT_PITCH = (TILE_M + 8 - 8 * WGMMA) * sizeof(T);
+// A warp takes so many K steps at once.
+template <int WARP_N, bool WGMMA> constexpr int BATCH_STEPS = WGMMA ? 4 - WARP_N / 32 * 2 : 1;
 // At the end the accumulators take their place, in rows of N floats with this bit set, again for the banks.
 constexpr int STAGING_SKEW = 16;
 
 // ALIGNMENT is that of a pixel of the gradient.
-template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_N, int STAGES, int BLOCKS> struct Wgrad {
-  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS, SIZE = sizeof(T), PITCH = GRADIENT_PITCH<T, TILE_M>;
+template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_N, int STAGES, int BLOCKS, bool WGMMA> struct Wgrad {
+  static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS, SIZE = sizeof(T), PITCH = GRADIENT_PITCH<T, TILE_M, WGMMA>;
+  static constexpr int BATCH = BATCH_STEPS<WARP_N, WGMMA>;
   static constexpr int STEP_PIXELS = K_STEP_BYTES / SIZE, M_FRAGMENTS = TILE_M / MMA_M, N_PAIRS = WARP_N / (2 * MMA_N);
   // Quad q reads entries 2q and 2q + 1 of each 16. The even ones are one N fragment of a pair, and the odd ones the other.
-  using Accumulators = float[M_FRAGMENTS][N_PAIRS][2][4];
+  using Accumulators = Choose<WGMMA, float[N_PAIRS][TILE_M / 2], float[M_FRAGMENTS][N_PAIRS][2][4]>;
   using EntryOffsets = int[N_PAIRS][2];
 
   struct Params {
@@ -31,7 +35,8 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
     float* workspace;
     int out_channels;
     int warps_n, warps_k;  // their product is at most WARPS
-    int tile_pixels;       // rounded up to whole K steps
+    int tile_pixels;       // rounded up to whole batches of K steps
+    int stage_bytes;
   };
 
   // A pair of B fragments, from this lane's pixels.
@@ -65,46 +70,82 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
     }
   }
 
-  // If RAGGED, only the first `remaining` pixels exist: the others' gradient is zero, and their input must be too.
-  template <bool RAGGED>
-  static DEVICE void k_step(Accumulators& accumulators, const char* gradient, const char* patch, const int* pixel_offsets,
-                            const EntryOffsets& entries, int remaining) {
-    constexpr int PER_WORD = 4 / SIZE;
-    const char* pixels[STEP_PIXELS / 4];
+  // Where a lane's pixels of one K step lie. If RAGGED, only the first `remaining` exist: the others' gradient is zero, and
+  // their input must be too.
+  template <bool RAGGED> struct Pixels {
+    const char* places[STEP_PIXELS / 4];
     u32 masks[2];
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      const int pixel = (lane_index() % 4 + 4 * half) * PER_WORD;
-      const Vector<int, PER_WORD> offsets = load_vector<PER_WORD>(pixel_offsets + pixel);
-      for (int i = 0; i < PER_WORD; ++i) {
-        const bool follows = Layout::PIXEL_STEP && half + i > 0;
-        pixels[half * PER_WORD + i] = follows ? pixels[0] + (4 * half * PER_WORD + i) * Layout::PIXEL_STEP : patch + offsets[i];
+
+    DEVICE Pixels(const char* patch, const int* pixel_offsets, int remaining) {
+      constexpr int PER_WORD = 4 / SIZE;
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        const int pixel = (lane_index() % 4 + 4 * half) * PER_WORD;
+        const Vector<int, PER_WORD> offsets = load_vector<PER_WORD>(pixel_offsets + pixel);
+        for (int i = 0; i < PER_WORD; ++i) {
+          const bool follows = Layout::PIXEL_STEP && half + i > 0;
+          places[half * PER_WORD + i] = follows ? places[0] + (4 * half * PER_WORD + i) * Layout::PIXEL_STEP : patch + offsets[i];
+        }
+        masks[half] = !RAGGED || pixel + PER_WORD <= remaining ? ~0u : pixel < remaining ? 0xFFFF : 0;
       }
-      masks[half] = !RAGGED || pixel + PER_WORD <= remaining ? ~0u : pixel < remaining ? 0xFFFF : 0;
     }
-    u32 a[M_FRAGMENTS][4];
-    UNROLLED for (int m = 0; m < M_FRAGMENTS; ++m) load_a(a[m], gradient + MMA_M * m * SIZE);
+  };
+
+  template <bool RAGGED>
+  static DEVICE void multiply(Accumulators& accumulators, const char* gradient, const char* patch, const int* pixel_offsets,
+                              const EntryOffsets& entries, int remaining) {
+    if constexpr (WGMMA) {
+      UNROLLED for (int step = 0; step < BATCH; ++step) {
+        const Pixels<RAGGED> pixels(patch, pixel_offsets + step * STEP_PIXELS, remaining - step * STEP_PIXELS);
+        u32 a[N_PAIRS][4];
+        UNROLLED for (int pair = 0; pair < N_PAIRS; ++pair) {
+          u32 gathered[2][2];
+          gather(gathered, pixels.places, entries[pair]);
+          UNROLLED for (int i = 0; i < 4; ++i) pin_register(a[pair][i] = gathered[i % 2][i / 2] & pixels.masks[i / 2]);
+        }
+        wgmma_fence();
+        const u64 b = make_descriptor<PITCH>(shared_address(gradient) + step * STEP_PIXELS * PITCH);
+        UNROLLED for (int pair = 0; pair < N_PAIRS; ++pair) wgmma_from_registers<T>(accumulators[pair], a[pair], b);
+      }
+      wgmma_commit(), wgmma_wait<0>(), pin(accumulators);
+    } else {
+      const Pixels<RAGGED> pixels(patch, pixel_offsets, remaining);
+      u32 a[M_FRAGMENTS][4];
+      UNROLLED for (int m = 0; m < M_FRAGMENTS; ++m) load_a(a[m], gradient + MMA_M * m * SIZE);
+      UNROLLED for (int pair = 0; pair < N_PAIRS; ++pair) {
+        u32 b[2][2];
+        gather(b, pixels.places, entries[pair]);
+        UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i)
+          mma<T>(accumulators[i / 2][pair][i % 2], a[i / 2], b[i % 2][0] & pixels.masks[0], b[i % 2][1] & pixels.masks[1]);
+      }
+    }
+  }
+
+  // Puts a warp's accumulators in rows of channels that lie `pitch` apart.
+  static DEVICE void stage_sums(const Accumulators& accumulators, float* corner, int pitch) {
+    const int lane = lane_index();
     UNROLLED for (int pair = 0; pair < N_PAIRS; ++pair) {
-      u32 b[2][2];
-      gather(b, pixels, entries[pair]);
-      UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i)
-        mma<T>(accumulators[i / 2][pair][i % 2], a[i / 2], b[i % 2][0] & masks[0], b[i % 2][1] & masks[1]);
+      if constexpr (WGMMA) {
+        UNROLLED for (int n = 0; n < TILE_M / 4; ++n) {
+          const int upper = accumulator_in_row(0, n);
+          // Without the sums, the main loop would copy its accumulators to this order and back.
+          const Vector<float, 2> adjacent = {accumulators[pair][upper] + 0.0f, accumulators[pair][upper + 2] + 0.0f};
+          store_vector(corner + accumulator_column(upper, lane) * pitch + 16 * pair + lane / 4 * 2, adjacent);
+        }
+      } else {
+        UNROLLED for (int half = 0; half < 2 * M_FRAGMENTS; ++half) {
+          Vector<float, 4> adjacent;
+          for (int i = 0; i < 4; ++i) adjacent[i] = accumulators[half / 2][pair][i % 2][accumulator_in_row(half % 2, i / 2)];
+          store_vector(corner + (accumulator_row(0, lane) + 8 * half) * pitch + 16 * pair + 4 * (lane % 4), adjacent);
+        }
+      }
     }
   }
 
   // Adds up the warps along K in order, and drops the padded entries.
   static DEVICE void write_split(const Accumulators& accumulators, const Params& p, int warp_n, int warp_k, int first_channel) {
-    const int lane = lane_index(), entries = WARP_N * p.warps_n, pitch = entries | STAGING_SKEW;
+    const int entries = WARP_N * p.warps_n, pitch = entries | STAGING_SKEW;
     float* staged = reinterpret_cast<float*>(shared_memory());
-    if (warp_k < p.warps_k) {
-      float* own = staged + (warp_k * TILE_M + accumulator_row(0, lane)) * pitch + WARP_N * warp_n + 4 * (lane % 4);
-      UNROLLED for (int half = 0; half < 2 * M_FRAGMENTS; ++half) {
-        UNROLLED for (int pair = 0; pair < N_PAIRS; ++pair) {
-          Vector<float, 4> adjacent;
-          for (int i = 0; i < 4; ++i) adjacent[i] = accumulators[half / 2][pair][i % 2][accumulator_in_row(half % 2, i / 2)];
-          store_vector(own + 8 * half * pitch + 16 * pair, adjacent);
-        }
-      }
-    }
+    if (warp_k < p.warps_k) stage_sums(accumulators, staged + warp_k * TILE_M * pitch + WARP_N * warp_n, pitch);
     __syncthreads();
     // A thread adds eight channels of one entry.
     const int filter_size = p.patches.filter_size();
@@ -125,9 +166,9 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
   static DEVICE void run(const Params& p) {
     const Patches<T>& patches = p.patches;
     const int warp = warp_index(), warp_n = warp % p.warps_n, warp_k = warp / p.warps_n, first_channel = blockIdx.y * TILE_M;
-    int* pixel_offsets = reinterpret_cast<int*>(shared_memory());
-    char* stages = reinterpret_cast<char*>(pixel_offsets + p.tile_pixels);
-    const int gradient_bytes = p.tile_pixels * PITCH, stage_bytes = gradient_bytes + patches.rows * patches.pitch;
+    const int gradient_bytes = p.tile_pixels * PITCH, stage_bytes = p.stage_bytes;
+    char* stages = shared_memory();
+    int* pixel_offsets = reinterpret_cast<int*>(stages + STAGES * stage_bytes);
 
     const auto produce = [&](u32 index, int stage) {
       if (index < patches.tiles) {
@@ -150,16 +191,18 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
     Accumulators accumulators = {};
     for (u32 index = blockIdx.x, stage = 0; index < patches.tiles; index += gridDim.x, stage = (stage + 1) % STAGES) {
       cp_async_wait<STAGES - 2>();
+      if constexpr (WGMMA) fence_async_proxy();
       __syncthreads();
       produce(index + (STAGES - 1) * gridDim.x, (stage + STAGES - 1) % STAGES);
       if (warp_k >= p.warps_k) continue;
       const char *gradient = stages + stage * stage_bytes, *patch = gradient + gradient_bytes;
       const int pixels = patches.tile(index).pixels;
-      int pixel = warp_k * STEP_PIXELS;
-      NOT_UNROLLED for (; pixel + STEP_PIXELS <= pixels; pixel += p.warps_k * STEP_PIXELS)
-        k_step<false>(accumulators, gradient + pixel * PITCH, patch, pixel_offsets + pixel, entries, STEP_PIXELS);
+      constexpr int AT_ONCE = BATCH * STEP_PIXELS;
+      int pixel = warp_k * AT_ONCE;
+      NOT_UNROLLED for (; pixel + AT_ONCE <= pixels; pixel += p.warps_k * AT_ONCE)
+        multiply<false>(accumulators, gradient + pixel * PITCH, patch, pixel_offsets + pixel, entries, AT_ONCE);
       if (pixel < pixels)
-        k_step<true>(accumulators, gradient + pixel * PITCH, patch, pixel_offsets + pixel, entries, pixels - pixel);
+        multiply<true>(accumulators, gradient + pixel * PITCH, patch, pixel_offsets + pixel, entries, pixels - pixel);
     }
     __syncthreads();
     write_split(accumulators, p, warp_n, warp_k, first_channel);
