@@ -35,12 +35,13 @@ DEVICE u32 paired(const WarpPixel& low, const WarpPixel& high, int channel) {
 //               from its start. B is the banded matrix B[k][n] = filter[k - n].
 //   Tile        A source row is added to the R result rows that it reaches, of which one is then finished.
 //   Bound by    memory, and in 3-D by L2, from which each of the filter's PLANES loads the source anew.
-template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT, class Epilogue> struct BandedFpropDgrad {
+template <class T, class Window, int PIECE, int STAGES, bool COMPACT, class Epilogue> struct BandedFpropDgrad {
   using Row = BandedRow<PIECE>;
   using ResultRow = BandedRow<WARP_CHANNELS>;
-  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS, PLANES = Window::PLANES, R = Window::R, S = Window::S;
+  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = 1, PLANES = Window::PLANES, R = Window::R, S = Window::S;
   using Filter = u32[PLANES][R][WARP_CHANNELS];
 
+  static constexpr int SHARED_BYTES = (STAGES + 2) * Row::BYTES;
   struct SharedStorage { char sources[STAGES][Row::BYTES], results[2][Row::BYTES]; };
   struct Params { strips::Pass<T, Epilogue> layer; };
 
@@ -121,12 +122,12 @@ template <class T, class Window, int PIECE, int STAGES, int BLOCKS, bool COMPACT
 //   Tile        An input row meets the last R rows of the gradient. Block z has one plane of the filter, and block y writes
 //               split y of the workspace.
 //   Bound by    memory, and in 3-D by L2.
-template <class T, class Window, int PIECE, int STAGES, int BLOCKS> struct BandedWgrad {
+template <class T, class Window, int PIECE, int STAGES> struct BandedWgrad {
   using Row = BandedRow<PIECE>;
-  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = BLOCKS, R = Window::R, S = Window::S;
+  static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = 1, R = Window::R, S = Window::S;
   using Sums = float[R][WARP_CHANNELS][4];
 
-  struct SharedStorage { char rows[STAGES * 2 * Row::BYTES]; };
+  static constexpr int SHARED_BYTES = STAGES * 2 * Row::BYTES;
   struct Params {
     const T *input, *gradient;
     float* workspace;

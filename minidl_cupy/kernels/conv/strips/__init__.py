@@ -1,15 +1,18 @@
 """A problem at stride 1 as one stack of strips: the host's side of rows.cuh and drain.cuh."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.device.kernel import Fields, ceil_div
-from minidl_cupy.kernels.conv.sizing import MAX_GRID_Y
-from minidl_cupy.kernels.conv.split_k import split_count
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div, round_up
+from minidl_cupy.kernels.conv.sizing import MAX_GRID_Y, statistics_bytes
+from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS
-from minidl_cupy.tuning.plan import MAX_COUNT
+from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.tuning.cost import Cost, CostModel
+from minidl_cupy.tuning.plan import MAX_COUNT, Plan
 from minidl_cupy.tuning.problem import OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
 
 _HEADER = header("kernels/conv/strips/rows.cuh")
@@ -31,12 +34,16 @@ class StripAxis(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Strips of so many source columns, whose rows are shared out among `parts` blocks."""
+    """Strips of so many source columns and `rows` in all, of which each block has `block_rows`."""
 
     columns: int
     rows: int
-    parts: int
     block_rows: int
+    grid: tuple[int, int, int]  # tiles of channels, parts of the stack, and in wgrad the filter's planes
+    resident: int  # blocks in an SM
+
+    def sm_blocks(self, gpu: DeviceProperties) -> int:
+        return ceil_div(math.prod(self.grid), gpu.sm_count)
 
 
 class Stack(NamedTuple):
@@ -66,26 +73,47 @@ class Stack(NamedTuple):
         return self.problem.geometry.batch * self.z.result * self.x.pitch
 
     @property
-    def grid_planes(self) -> int:
-        return self.z.taps if self.is_wgrad else 1
-
-    @property
     def window(self) -> Scope:
         has_depth = self.problem.geometry.window.rank == 3
         return _HEADER.Window(self.z.taps, self.y.taps, self.x.taps, has_depth, self.is_dgrad)
 
-    def cuts(self, columns: int, channel_tiles: int, resident_blocks: int) -> Iterator[Cut]:
+    def cuts(self, gpu: DeviceProperties, columns: int, channel_tiles: int, resident: int) -> Iterator[Cut]:
         """One for each number of waves, until the last wave is nearly full."""
         rows = (ceil_div(self.width, columns - self.x.taps + 1) - 1) * self.y.pitch + self.y.result
-        part_blocks = channel_tiles * self.grid_planes
-        for waves in range(1, _MOST_WAVES + 1):
-            parts = min(max(waves * resident_blocks // part_blocks, 1), MAX_GRID_Y)
+        planes, wave = self.z.taps if self.is_wgrad else 1, resident * gpu.sm_count
+        for blocks in range(wave, (_MOST_WAVES + 1) * wave, wave):
+            parts = min(max(blocks // (channel_tiles * planes), 1), MAX_GRID_Y)
             block_rows = ceil_div(rows, split_count(self.problem, parts) if self.is_wgrad else parts)
-            yield Cut(columns, rows, ceil_div(rows, block_rows), block_rows)
-            if parts * part_blocks >= 0.9 * waves * resident_blocks:
+            yield Cut(columns, rows, block_rows, (channel_tiles, ceil_div(rows, block_rows), planes), resident)
+            if parts * channel_tiles * planes >= 0.9 * blocks:
                 return
 
-    def params(self, cut: Cut, epilogue: Epilogue) -> Fields:
+    def memory_cost(self, cost: CostModel, cut: Cut) -> Cost:
+        """Blocks that share a pixel do not keep in step, so what they share of it moves more than once."""
+        problem, share = self.problem, 1 - 1 / cut.grid[0]
+        written = 0 if self.is_wgrad else problem.size_of(problem.result) * problem.dtype.itemsize
+        pixel_bytes = min(self.channels) * problem.dtype.itemsize
+        alignment = math.gcd(pixel_bytes, round_up(ceil_div(pixel_bytes, cut.grid[0]), 16))
+        overlap = (self.y.taps - 1) / cut.block_rows * problem.size_of(problem.operands[0]) * problem.dtype.itemsize
+        amounts = {"memory": problem.nbytes, "written": written, "overlap": overlap}
+        amounts |= {f"shared_{unit}": written * share * (alignment % unit > 0) for unit in (32, 64, 128)}
+        return cost(**{name: cost.streaming(nbytes) for name, nbytes in amounts.items()})
+
+    def total_cycles(self, gpu: DeviceProperties, cut: Cut, cost: Cost) -> float:
+        reduction = reduction_cost(cut.grid[1] * partial_bytes(self.problem), gpu).cycles if self.is_wgrad else 0
+        return float(cost.cycles + reduction)
+
+    def plan(self, gpu: DeviceProperties, name: str, kernel: Kernel, cut: Cut, cost: Cost, epilogue: Epilogue) -> Plan:
+        # Blocks that start beside the last kernel's are spread unevenly, unless no more of them fit an SM.
+        operation = kernel.operation
+        scratch_bytes = operation.THREADS * statistics_bytes(epilogue, 8)
+        shared_bytes = max(operation.SHARED_BYTES, scratch_bytes, gpu.room_of(cut.resident + 1) + 1)
+        launch = Launch(kernel, cut.grid, operation.THREADS, self._params(cut, epilogue), shared_bytes)
+        if self.is_wgrad:
+            return with_split_k(self.problem, gpu, Plan(name, (launch,), cost), cut.grid[1], overhangs=True)
+        return Plan(name, (launch,), cost, statistics_slots=cut.grid[1])
+
+    def _params(self, cut: Cut, epilogue: Epilogue) -> Fields:
         (problem, z, y, x), (sources, results) = self, self.channels
         source = Fields(depth=z.source, height=y.source, width=x.source, channels=sources)
         source.update(front=z.padding, top=y.padding, left=x.padding, columns=cut.columns)
