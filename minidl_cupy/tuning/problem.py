@@ -88,6 +88,7 @@ class Epilogue(NamedTuple):
     params: Fields  # its members
     gathers_statistics: bool = False
     operations: int = 0  # about how many instructions it spends on an element
+    fetches: bool = False  # whether it loads anything for each pixel
 
     @property
     def is_fused(self) -> bool:

@@ -52,7 +52,7 @@ def _patches_gradient(problem: Problem, epilogue: Epilogue) -> tuple[MatmulProbl
     params.update(width=across.input, lower_pixels=(down.kernel - 1) * across.input)
     functor = _PATCHES.PatchesEpilogue(problem.dtype, epilogue.type)
     product = MatmulProblem(*sizes, a, b, problem.dtype, problem.precision, result=INPUT)
-    return product, Epilogue(functor, params, operations=epilogue.operations)
+    return product, epilogue._replace(type=functor, params=params)
 
 
 def _as_product(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> tuple[MatmulProblem, Epilogue] | None:

@@ -37,7 +37,6 @@ DEVICE u32 paired(const WarpPixel& low, const WarpPixel& high, int channel) {
 //   Bound by    memory, and in 3-D by L2, from which each of the filter's PLANES loads the source anew.
 template <class T, class Window, int PIECE, int STAGES, bool COMPACT, class Epilogue> struct BandedFpropDgrad {
   using Row = BandedRow<PIECE>;
-  using ResultRow = BandedRow<WARP_CHANNELS>;
   static constexpr int THREADS = Row::THREADS, MIN_BLOCKS = 1, PLANES = Window::PLANES, R = Window::R, S = Window::S;
   using Filter = u32[PLANES][R][WARP_CHANNELS];
 
@@ -76,9 +75,9 @@ template <class T, class Window, int PIECE, int STAGES, bool COMPACT, class Epil
     float bias[WARP_CHANNELS] = {};
     if (p.epilogue.has_bias()) UNROLLED for (int i = 0; i < WARP_CHANNELS; ++i) bias[i] = p.epilogue.bias(first_channel + i);
     u32 upper = (diagonal() >= 0 ? 0xFFFF : 0) | (diagonal() >= -4 ? 0xFFFF0000 : 0);
-    strips::Drain<T, ResultRow, WARP_CHANNELS, THREADS, Window, Epilogue> drain(p, shared.results[0]);
+    strips::Drain<T, Row, PIECE, THREADS, Window, Epilogue> drain(p, shared.results[0]);
     const u32 sources[2] = {Row::warp_address(shared.sources[0], lane_column()), Row::warp_address(shared.sources[0], lane_column() + 2 * SEGMENT)};
-    const u32 results = ResultRow::warp_address(shared.results[0], lane_column());
+    const u32 results = Row::warp_address(shared.results[0], lane_column());
 
     WarpPixel pixels[6];  // read a row ahead of their MMAs
     const auto read = [&](int plane) {
@@ -105,7 +104,7 @@ template <class T, class Window, int PIECE, int STAGES, bool COMPACT, class Epil
         if (plane < PLANES - 1) source.advance(plane + STAGES);
       }
       drain.store(step >= R);
-      strips::Repair<T, ResultRow, Window, 1> repair;
+      strips::Repair<T, Row, Window, 1> repair;
       UNROLLED for (int j = 0; j < 4; ++j) {
         const auto both = [&](int i) { return pack<T>(sums[R - 1][i][j] + bias[i], sums[R - 1][i + 1][j] + bias[i + 1]); };
         pixel_at(results + filling, 4 * j) = {repair.watched(both(0)), repair.watched(both(2))};

@@ -18,7 +18,7 @@ _MIN_TAPS, _MAX_PLANES, _MOST_STAGES = 9, 7, 6
 def _registers(stack: Stack, epilogue: Epilogue) -> int:
     if stack.is_wgrad:
         return 76 + 24 * stack.y.taps
-    return 72 + (16 + 4 * stack.z.taps) * stack.y.taps + 30 * epilogue.is_fused
+    return 72 + (16 + 4 * stack.z.taps) * stack.y.taps + 30 * epilogue.is_fused + 12 * epilogue.fetches
 
 
 def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, cut: Cut) -> Cost:
@@ -26,7 +26,7 @@ def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, cut: Cut) -> 
     planes = 1 if is_wgrad else z.taps
     loaded, is_fine = 2 if is_wgrad else planes, problem.geometry.in_channels % 8 > 0
     row = cost(mma=planes * y.taps, loaded_row=loaded, fine_row=loaded * is_fine, stored_row=not is_wgrad)
-    row += cost(operation=epilogue.operations)
+    row += cost(operation=epilogue.operations, statistic=epilogue.gathers_statistics, fetched_row=epilogue.fetches)
     ends = cost(block=1, filter_row=planes * y.taps * (not is_wgrad), summed_row=y.taps * is_wgrad)
     busy = cut.sm_blocks(gpu) * (cut.block_rows + y.taps) * row
     return cost(launch=1) + cut.sm_blocks(gpu) * ends + longest(busy, stack.memory_cost(cost, cut))

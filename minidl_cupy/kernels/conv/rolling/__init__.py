@@ -16,7 +16,7 @@ from minidl_cupy.tuning.problem import Epilogue, Problem
 _FPROP_DGRAD, _WGRAD = (header(f"kernels/conv/rolling/{name}.cuh") for name in ("fprop_dgrad", "wgrad"))
 _FEWEST_STAGES, _MOST_STAGES, _BYTES_IN_FLIGHT = 3, 8, 40 << 10
 _FEWEST_WARPS, _MOST_WARPS = 8, 16  # in an SM
-_OFFERED = 1000
+_OFFERED = 4
 
 
 class Schedule(NamedTuple):
@@ -41,12 +41,15 @@ def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, block: Block,
     else:
         mmas = planes * s * sources * sums / 2
         tensor = cost(wgmma=mmas) if block.uses_wgmma else cost(mma=mmas)
-        work += cost(operation=epilogue.operations * block.pieces(results), watched_sum=sums * (group > 0))
+        work += cost(watched_sum=sums * (group > 0))
+        work += block.pieces(results) * cost(operation=epilogue.operations, statistic=epilogue.gathers_statistics)
         work += cost(moved_sum=sums) if block.uses_wgmma else tensor
         ends = cost(filter_byte=sm_blocks * block.filter_bytes, reordering=block.uses_wgmma)
     lines = (planes * block.row_bytes(sources) + block.row_bytes(results)) / 128
     shared = together * cost(line=lines, read_matrix=block.warps * reads)
     chain = cost(barrier=planes, lone_work=work, lone_tensor=tensor * ceil_div(block.warps, SCHEDULERS))
+    if not stack.is_wgrad:  # an epilogue's loads are only one row ahead
+        chain += cost(fetch_latency=epilogue.fetches, fetched_line=epilogue.fetches * together * lines)
     warps = ceil_div(together * block.warps, SCHEDULERS)
     step = longest(warps * tensor, warps * work, shared, chain, sharpness=3)
     busy = sm_blocks / together * (cut.block_rows + r - 1) * step

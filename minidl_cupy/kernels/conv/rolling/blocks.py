@@ -69,7 +69,9 @@ class Block(NamedTuple):
         if is_wgrad:
             return common + 4 * ceil_div(r * self.own, 2) * (s * sources + self.fragments) + 12
         held = 4 * self.fragments * (sources % 2) * s if self.uses_wgmma else planes * r * s * sources * self.own
-        drain = 4 * self.pieces(results) * (1 + epilogue.is_fused) + 30 * epilogue.is_fused + 8 * (group > 0)
+        drain = self.pieces(results) * (4 + 6 * epilogue.fetches) + 36 * epilogue.is_fused + 8 * (group > 0)
+        if self.uses_wgmma:  # the filter passes through registers
+            common = max(common, 4 * planes * s * sources + 40 - 4 * self.fragments * r * self.own)
         return common + held + 4 * self.fragments * r * self.own + 2 * self.own + drain + 10
 
 

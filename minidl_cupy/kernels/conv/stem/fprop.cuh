@@ -158,7 +158,7 @@ struct Fprop {
     // The first trip only starts a copy, and loads the filters behind it.
     for (int index = block - blocks, stage = 1; index < patches.tiles; index += blocks, stage ^= 1) {
       if (index + blocks < patches.tiles)
-        patches.template copy<THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + blocks));
+        patches.template copy<Layout::ALIGNMENT, THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + blocks));
       cp_async_commit();
       if (index < 0) {
         const int n = THREADS - 1 - threadIdx.x, channel = first_channel + channel_at(n);

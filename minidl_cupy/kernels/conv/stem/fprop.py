@@ -15,7 +15,7 @@ from minidl_cupy.tuning.problem import WEIGHT
 _HEADER = header("kernels/conv/stem/fprop.cuh")
 _WARP_TILES = ((32, 16), (32, 32), (64, 32), (32, 64), (64, 64))
 _WGMMA_TILES = ((16, 32), (32, 32), (16, 64), (32, 64))
-_WGMMA_K_STEPS = range(3, 13)  # fewer are bound by memory in any case, and more by the registers that hold A
+_WGMMA_K_STEPS = range(6, 13)  # fewer are bound by memory in any case, and more by the registers that hold A
 _STATISTICS_BYTES = 4096  # enough for publish_statistics
 
 

@@ -20,7 +20,8 @@ struct Entry {
 };
 
 // What a kernel may assume of the patch, to save instructions.
-template <bool WORDS, int STEP> struct PatchLayout {
+template <int ALIGNMENT_, bool WORDS, int STEP> struct PatchLayout {
+  static constexpr int ALIGNMENT = ALIGNMENT_;  // of the input's rows
   static constexpr bool WHOLE_WORDS = WORDS;  // for every pixel, the filter's rows start on a word
   static constexpr int PIXEL_STEP = STEP;     // if not 0, each sixteen pixels lie in one row, this many bytes apart
 };
@@ -31,8 +32,8 @@ template <class T> struct Patches {
   int tiles, tile_rows;
   FastDivmod tile_columns, tiles_down, tiles_across;  // the tiles of one sample
   int row_stride, pad_top, column_stride_bytes;
-  int left_bytes, origin;      // the left padding rounded up to `alignment`, and the first pixel's offset
-  int rows, pitch, alignment;  // of a patch, and of the input's rows
+  int left_bytes, origin;      // the left padding rounded up to the alignment, and the first pixel's offset
+  int rows, pitch;             // of a patch
   FastDivmod row_copies;
   // Where two 16-bit entries are read as one word, a filter's row is padded at either end to start and stop on a word.
   FastDivmod row_entries, channels;
@@ -63,8 +64,8 @@ template <class T> struct Patches {
     return {row * filter_row_bytes + tap * tap_bytes + channel * int(sizeof(T)), element};
   }
 
-  // Each copy is wholly inside the image, or wholly padding.
-  template <int BYTES, int THREADS> DEVICE void copy_by(char* patch, const Tile& tile) const {
+  // Starts to copy a tile's patch, BYTES at a time, and the caller commits. Each copy is wholly inside the image, or wholly padding.
+  template <int BYTES, int THREADS> DEVICE void copy(char* patch, const Tile& tile) const {
     constexpr int BATCH = BYTES == 2 ? 8 : 1;  // two bytes cannot move asynchronously, so several loads share one wait
     const int first_row = tile.row * row_stride - pad_top, first_byte = tile.column * column_stride_bytes - left_bytes;
     const char* corner = reinterpret_cast<const char*>(input) + (i64(tile.sample) * height + first_row) * row_bytes + first_byte;
@@ -83,14 +84,6 @@ template <class T> struct Patches {
       UNROLLED for (int i = 0; i < BATCH; ++i)
         if (BYTES == 2 && first + i * THREADS < rows * row_copies.value) *reinterpret_cast<u16*>(patch + targets[i]) = held[i];
     }
-  }
-
-  // Starts to copy a tile's patch. The caller commits the copies.
-  template <int THREADS> DEVICE void copy(char* patch, const Tile& tile) const {
-    if (alignment == 16) copy_by<16, THREADS>(patch, tile);
-    else if (alignment == 8) copy_by<8, THREADS>(patch, tile);
-    else if (alignment == 4) copy_by<4, THREADS>(patch, tile);
-    else if constexpr (sizeof(T) == 2) copy_by<2, THREADS>(patch, tile);
   }
 };
 }  // namespace conv::stem

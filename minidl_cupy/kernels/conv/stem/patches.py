@@ -45,7 +45,7 @@ class Patches:
     @property
     def layout(self) -> Scope:
         step = 0 if self.tile_columns % _HEADER.MMA_M else self.layer.x.stride * self.pixel_bytes
-        return _HEADER.PatchLayout(WORDS=self.whole_words, STEP=step)
+        return _HEADER.PatchLayout(self.alignment, WORDS=self.whole_words, STEP=step)
 
     def params(self) -> Fields:
         y, x, channels, pixel_bytes = self.layer.y, self.layer.x, self.layer.in_channels, self.pixel_bytes
@@ -54,7 +54,7 @@ class Patches:
         params.update(tiles=self.tiles, tiles_down=self.tiles_down, tiles_across=self.tiles_across)
         params.update(row_stride=y.stride, column_stride_bytes=x.stride * pixel_bytes, pad_top=y.before)
         params.update(left_bytes=self.left_bytes, origin=self.origin)
-        params.update(rows=self.rows, pitch=self.pitch, alignment=self.alignment, row_copies=self.row_copies)
+        params.update(rows=self.rows, pitch=self.pitch, row_copies=self.row_copies)
         params.update(row_entries=self.row_entries, leading_entries=self.leading_entries)
         params.update(filter_rows=y.kernel, filter_row_elements=x.kernel * channels)
         return Fields(params, tap_bytes=x.dilation * pixel_bytes, filter_row_bytes=y.dilation * self.pitch)

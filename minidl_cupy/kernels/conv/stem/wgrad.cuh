@@ -176,7 +176,7 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
         const T* first = p.gradient + i64(tile.first_pixel) * p.out_channels + first_channel;
         const PixelRange pixels{first, tile.pixels, p.out_channels * SIZE, (p.out_channels - first_channel) * SIZE};
         copy_pixels<ALIGNMENT, TILE_M * SIZE, PITCH, THREADS>(stages + stage * stage_bytes, pixels, p.tile_pixels);
-        patches.template copy<THREADS>(stages + stage * stage_bytes + gradient_bytes, tile);
+        patches.template copy<Layout::ALIGNMENT, THREADS>(stages + stage * stage_bytes + gradient_bytes, tile);
       }
       cp_async_commit();
     };

@@ -131,7 +131,7 @@ def stack_of(problem: Problem, gpu: DeviceProperties) -> Stack | None:
     axes = (UNIT_AXIS, UNIT_AXIS, *problem.geometry.window.axes)[-3:]
     if not gpu.has.cp_async or problem.dtype.itemsize != 2 or problem.splits or axes[1].kernel == 1:
         return None
-    if any(axis.stride > 1 or axis.span != axis.kernel or axis.before >= axis.kernel for axis in axes):
+    if any(axis.stride > 1 or axis.span != axis.kernel or not 0 <= axis.before < axis.kernel for axis in axes):
         return None
     if problem.conv_pass == "input_grad":
         stack = Stack(problem, *(StripAxis(a.output, a.input, a.kernel, a.kernel - 1 - a.before) for a in axes))

@@ -15,22 +15,30 @@ template <class T, class Row, int PIECE, int THREADS, class Window, class Epilog
   using Cursor = RowCursor<Row, PIECE, THREADS, Window::DEPTH>;
   using Fragment = typename Epilogue::template Fragment<PIECE>;
   using Values = Vector<u32, PIECE / 2>;
-  static constexpr int COUNT = Cursor::COUNT, PREFETCH_ROWS = 4;
+  static constexpr int COUNT = Cursor::COUNT, PREFETCH_ROWS = 2;
 
   const Pass<T, Epilogue>& p;
-  Cursor cursor;
+  Cursor cursor, ahead;
   Fragment fragment;
   typename Fragment::Fetched fetched[COUNT] = {};
   Values values[COUNT];
 
   DEVICE Drain(const Pass<T, Epilogue>& p, const char* rows)
-      : p(p), cursor(p.stack, p.stack.result, rows), fragment(p.epilogue, cursor.has_channel() ? Cursor::channel() : 0) { fetch(); }
+      : p(p), cursor(p.stack, p.stack.result, rows), ahead(cursor), fragment(p.epilogue, cursor.has_channel() ? Cursor::channel() : 0) {
+    fetch(PREFETCH_ROWS);
+  }
 
-  DEVICE void fetch() {
-    if constexpr (FETCHES<Fragment>) UNROLLED for (int i = 0; i < COUNT; ++i) {
-      if (cursor.exists(i)) fetched[i] = fragment.fetch(p.epilogue, cursor.pixel(i));
-      constexpr int SHARERS = 32 / sizeof(Values);  // of a sector
-      if (threadIdx.x % SHARERS == i % SHARERS && cursor.exists(i, 0, PREFETCH_ROWS)) fragment.prefetch(p.epilogue, cursor.pixel(i, 0, PREFETCH_ROWS));
+  // Fetches what the epilogue loads for the next row, and brings so many more rows to L2.
+  DEVICE void fetch(int rows) {
+    if constexpr (FETCHES<Fragment>) {
+      constexpr int SHARERS = Cursor::ACROSS % 4 ? 1 : 32 / sizeof(Values);  // of a sector
+      UNROLLED for (int i = 0; i < COUNT; ++i)
+        if (cursor.exists(i)) fetched[i] = fragment.fetch(p.epilogue, cursor.pixel(i));
+      NOT_UNROLLED for (; rows; --rows) {
+        ahead.advance();
+        UNROLLED for (int i = 0; i < COUNT; ++i)
+          if (threadIdx.x % SHARERS == i % SHARERS && ahead.exists(i)) fragment.prefetch(p.epilogue, ahead.pixel(i));
+      }
     }
   }
 
@@ -45,7 +53,7 @@ template <class T, class Row, int PIECE, int THREADS, class Window, class Epilog
       if (__builtin_expect(fragment.needs_samples() && is_real, false)) UNROLLED for (int i = 0; i < COUNT; ++i) put(i, Sample{cursor.exists(i)});
     UNROLLED for (int i = 0; i < COUNT; ++i) put(i, is_real & cursor.exists(i));
   }
-  DEVICE void advance(bool is_real) { if (is_real) cursor.advance(), fetch(); }
+  DEVICE void advance(bool is_real) { if (is_real) cursor.advance(), fetch(1); }
 
   // Block y has slot y of the statistics.
   DEVICE void finish() {

@@ -73,8 +73,8 @@ template <class Row, int PIECE_, int THREADS, bool DEPTH, int PLANES = 1> struct
     if (++row + tensor.top == stack.height.value) ++strip, row = -tensor.top, locate();
   }
 
-  DEVICE bool exists(int i, int plane = 0, int down = 0) const { return (u32(row + down) < u32(tensor.height) ? present : 0) & 1u << i * PLANES + plane; }
-  DEVICE int pixel(int i, int plane = 0, int down = 0) const { return pixels[i] + u32(plane * tensor.height + row + down) * tensor.width; }
+  DEVICE bool exists(int i) const { return (u32(row) < u32(tensor.height) ? present : 0) & 1u << i * PLANES; }
+  DEVICE int pixel(int i, int plane = 0) const { return pixels[i] + u32(plane * tensor.height + row) * tensor.width; }
 
   // Copies the row to a stage, or zeros unless it is `wanted`.
   template <class T> DEVICE void load(int stage, const T* data, bool wanted, int plane = 0) const {
