@@ -99,7 +99,9 @@ def test_the_cases_reach_every_family_that_a_card_has(gpu):
     text = " ".join(name for names in backend.compile_ahead(programs) for name in names)
     wanted = [
         "narrow:",
+        "rolling:",
         "stem:",
+        "banded",
         "thin:",
         "depthwise:sliding",
         "toeplitz",

@@ -49,6 +49,13 @@ LAYERS = {
         Layer(("narrow:",), (12, 15, 14, 64), (64, 3, 3, 4), stride=2),
         Layer(("narrow:",), (6, 13, 12, 24), (24, 3, 3, 24), "float32", architecture=80),
     ),
+    "strips": (
+        Layer(("rolling:",), (6, 9, 37, 32), (24, 3, 3, 32)),
+        Layer(("rolling:",), (6, 9, 23, 40), (40, 3, 3, 4), "float16"),
+        Layer(("rolling:",), (2, 4, 7, 21, 16), (16, 3, 3, 3, 16), architecture=80),
+        Layer(("depthwise:banded",), (7, 9, 37, 40), (40, 7, 7, 1)),
+        Layer(("depthwise:banded",), (3, 4, 5, 19, 12), (12, 3, 3, 3, 1), "float16"),
+    ),
     "depthwise": (
         Layer(("depthwise:sliding",), (5, 19, 13, 72), (72, 3, 3, 1)),
         Layer(("depthwise:toeplitz", "depthwise:hankel"), (3, 37, 41, 24), (24, 7, 7, 1), "float16"),
@@ -56,6 +63,7 @@ LAYERS = {
     ),
     "general": (
         Layer(("stem:",), (6, 40, 38, 3), (32, 7, 7, 3), stride=2),
+        Layer(("-wgmma",), (6, 40, 56, 3), (64, 7, 7, 3), stride=2),
         Layer(("mma:",), (3, 11, 12, 40), (72, 3, 3, 20), stride=2),
         Layer(("mma:256x128",), (2, 13, 11, 136), (136, 3, 3, 136), architecture=80),
         Layer(("mma:256x128-halo",), (2, 13, 11, 96), (160, 3, 3, 96), architecture=80),

@@ -134,7 +134,9 @@ def test_direct_kernels_are_exact_with_every_tile(device, conv_pass, input_shape
 
 @every_pass
 @pytest.mark.parametrize(
-    "options", [{"kernel": (3, 3, 3)}, {"kernel": (3, 3), "dilation": 2, "multiplier": 2}], ids=str
+    "options",
+    [{"kernel": (3, 3, 3), "dtype": dtypes.float32}, {"kernel": (3, 3), "dilation": 2, "multiplier": 2}],
+    ids=str,
 )
 def test_the_direct_kernels_are_chosen_with_several_columns_and_do_not_spill(conv_pass, options):
     pytest.importorskip("cuda.bindings.nvrtc")
@@ -149,7 +151,7 @@ def test_direct_kernels_take_a_filter_too_large_for_shared_memory(device, conv_p
 
 
 @every_pass
-@pytest.mark.parametrize("kind", ["sliding", "toeplitz"])
+@pytest.mark.parametrize("kind", ["sliding", "toeplitz", "banded"])
 @pytest.mark.needs("mma_k16")
 def test_sums_are_rounded_once(device, conv_pass, kind):
     shape, kernel, padding = ((5, 19, 13, 72), (3, 3), 1) if kind == "sliding" else ((2, 37, 41, 24), (7, 7), 3)
@@ -157,7 +159,10 @@ def test_sums_are_rounded_once(device, conv_pass, kind):
 
 
 @pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
-@pytest.mark.parametrize(("kind", "side", "stride"), [("sliding", 3, 2), ("toeplitz", 5, 1), ("direct", 3, 2)])
+@pytest.mark.parametrize(
+    ("kind", "side", "stride"),
+    [("sliding", 3, 2), ("toeplitz", 5, 1), ("banded", 5, 1), ("rolling", 3, 1), ("direct", 3, 2)],
+)
 @pytest.mark.needs("mma_k16")
 def test_each_pixel_is_stored_with_what_was_fetched_for_it(device, conv_pass, kind, side, stride):
     problem = depthwise(conv_pass, (9, 37, 21, 24), (side, side), padding=1, stride=stride)
@@ -181,7 +186,7 @@ def test_forced_splits_are_honoured(device, kind, splits):
 
 
 @every_pass
-@pytest.mark.parametrize(("side", "kind"), [(3, "sliding"), (13, "toeplitz"), (31, "toeplitz")])
-def test_dispatch_moves_to_tensor_cores_as_the_filter_grows(conv_pass, side, kind):
+@pytest.mark.parametrize(("side", "kind"), [(7, "banded"), (13, "toeplitz"), (31, "toeplitz")])
+def test_large_filters_go_to_tensor_cores(conv_pass, side, kind):
     problem = depthwise(conv_pass, (64, 40, 40, 128), (side, side), padding=side // 2)
     assert plan_conv(problem, H200).algorithm.startswith(prefix_of(kind, conv_pass))

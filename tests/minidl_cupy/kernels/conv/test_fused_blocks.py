@@ -31,6 +31,8 @@ LAYERS = {
     "fma": ((24, 24, 3, 1, 1),),
     "padded": ((19, 64, 3, 1, 1),),
     "thin": ((24, 144, 1, 1, 1), (96, 16, 1, 1, 1)),
+    "rolling": ((32, 32, 3, 1, 1), (128, 128, 3, 1, 32), (72, 72, 3, 1, 3), (96, 96, 3, 1, 96)),
+    "depthwise:banded": ((96, 96, 7, 1, 96), (36, 36, 5, 1, 36)),
 }
 # What follows the convolution, and whether a ReLU ends it.
 TAILS = {
@@ -78,9 +80,9 @@ def draw_blocks():
 
     for kind, layers in LAYERS.items():
         narrow_types = (bfloat16, float16) * (kind != "fma")
-        dtypes = narrow_types + (float32,) * (kind not in ("depthwise:toeplitz", "thin"))
+        dtypes = narrow_types + (float32,) * (kind not in ("depthwise:toeplitz", "depthwise:banded", "thin", "rolling"))
         columns = (layers, (14, 28, 32, 56), (*dtypes, dtypes[0]), list(TAILS), (True, True, False), (False, True))
-        count = {"wgmma": 12, "narrow": 6}.get(kind, 4)
+        count = {"wgmma": 12, "narrow": 6, "rolling": 8}.get(kind, 4)
         yield from (Block(kind, *row) for row in zip(*(dealt(column, count) for column in columns), strict=True))
 
 

@@ -66,7 +66,10 @@ def test_cells_and_whole_samples_stay_within_their_reach(device, name, conv_pass
         array[1] = np.nan
 
     prefixes, input_shape, weight_shape, dtype, options = LAYERS[name]
-    if prefixes[0] in ("narrow", "rolling", "depthwise:banded", "depthwise:toeplitz") and not device.properties.has.cp_async:
+    if (
+        prefixes[0] in ("narrow", "rolling", "depthwise:banded", "depthwise:toeplitz")
+        and not device.properties.has.cp_async
+    ):
         pytest.skip("needs a card with cp_async")
     problem, bias = make_problem(conv_pass, input_shape, weight_shape, dtype, **options), conv_pass == "forward"
     for plan in tried(device, plans_of(problem, device.properties, prefixes, bias)):

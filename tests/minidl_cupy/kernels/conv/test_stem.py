@@ -2,15 +2,19 @@ import numpy as np
 import pytest
 
 from minidl.core import dtypes
+from minidl_cupy.kernels.conv import stem
+from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.problem import PASSES
 from tests.emulator.device import AMPERE, HOPPER, TURING
 from tests.minidl_cupy.kernels.conv.harness import (
     check_family,
+    check_plans,
     make_operands,
     make_problem,
     plans_of,
     reference,
     run_plan,
+    summing_epilogue,
 )
 
 LAYERS = {
@@ -52,6 +56,28 @@ def test_dilated_filters_are_gathered(device, conv_pass):
 @pytest.mark.needs("cp_async")
 def test_statistics_count_every_pixel_once(device, name, conv_pass):
     check_family(device, problem_of(conv_pass, name), "stem", limit=1, bias=conv_pass == "forward", statistics=True)
+
+
+@pytest.mark.parametrize("conv_pass", ["forward", "weight_grad"])
+@pytest.mark.parametrize(
+    ("input_shape", "weight_shape", "options"),
+    [
+        ((3, 21, 64, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}),
+        ((2, 13, 19, 5), (24, 5, 5, 5), {"padding": 2, "dtype": dtypes.float16}),
+        ((2, 30, 41, 3), (136, 7, 7, 3), {"stride": 4}),
+        pytest.param((64, 224, 224, 3), (64, 7, 7, 3), {"stride": 2, "padding": 3}, marks=pytest.mark.gpu),
+    ],
+    ids=["whole fragments", "odd entries", "several tiles of channels", "large"],
+)
+@pytest.mark.needs("wgmma")
+def test_wgmma_tilings_are_exact(device, monkeypatch, conv_pass, input_shape, weight_shape, options):
+    problem, is_forward = make_problem(conv_pass, input_shape, weight_shape, **options), conv_pass == "forward"
+    monkeypatch.setattr(stem, "_OFFERED", None)
+    epilogue = summing_epilogue(problem, bias=True) if is_forward else store_epilogue(problem)
+    offered = [plan for plan in stem.plans(problem, device.properties, epilogue) if plan.algorithm.endswith("wgmma")]
+    plans = list({plan.algorithm.split("-", 1)[1]: plan for plan in reversed(offered)}.values())[-3:]
+    assert len(plans) == 3
+    check_plans(device, problem, plans, bias=is_forward, statistics=is_forward)
 
 
 @pytest.mark.parametrize("splits", [1, 500])
