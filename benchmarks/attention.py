@@ -127,7 +127,7 @@ class Result(NamedTuple):
         return f"{self.name:18} {self.peer:9} {times}"
 
 
-def measure(engine: Engine, row: Row, lowered: Lowered) -> Result:
+def measure(engine: Engine, row: Row, lowered: Lowered, peers: list[str]) -> Result:
     from minidl_torch.benchmark.timing import copies_needed, time_us  # imports CuPy
 
     buffers = [row.make("cuda")]
@@ -135,7 +135,8 @@ def measure(engine: Engine, row: Row, lowered: Lowered) -> Result:
         sys.exit(f"{row.name} is off by {error:.2e} of a result's norm")
     buffers += [row.make("cuda") for _ in range(copies_needed(2 * sum(x.nbytes for x in buffers[0])) - 1)]
     calls = {}
-    for name, backend in PEERS.items():
+    for name in peers:
+        backend = PEERS[name]
         if name == "efficient" and row.tokens > 256:  # it takes 1.4 times as long as flash by then
             continue
         with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # not every kernel takes every row
@@ -151,6 +152,9 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose names begin so")
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS, default=list(PEERS), help="only cudnn has Hopper's own MMAs"
+    )
     options = parser.parse_args()
 
     engine, rows = get_backend("cupy").engine, [row for row in ROWS if row.name.startswith(tuple(options.only))]
@@ -162,7 +166,7 @@ def main() -> None:
     results = []
     with torch.cuda.stream(torch_stream), cupy_stream:
         for row, tasks in zip(rows, lowered, strict=True):
-            results.append(measure(engine, row, tasks))
+            results.append(measure(engine, row, tasks, options.peers))
             print(
                 results[-1], "", ", ".join(task.note.split()[1] for task in tasks.tasks if " " in task.note), flush=True
             )

@@ -11,6 +11,7 @@ from minidl.core.primitives import Precision
 from minidl.core.spec import Shape
 from minidl_cupy.device.headers import Scope
 from minidl_cupy.device.kernel import Fields, Pointer
+from minidl_cupy.tuning.cost import Cost, CostModel
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 PartialOrder = Literal["channels_last", "spatial_last"]
@@ -89,6 +90,10 @@ class Epilogue(NamedTuple):
     gathers_statistics: bool = False
     operations: int = 0  # about how many instructions it spends on an element
     fetches: bool = False  # whether it loads anything for each pixel
+
+    def cost(self, cost: CostModel) -> Cost:
+        """Of some unit of its work, beyond a plain store, by a model that has these three features."""
+        return cost(operation=self.operations, statistic=self.gathers_statistics, fetch=self.fetches)
 
     @property
     def is_fused(self) -> bool:

@@ -34,6 +34,8 @@ template <int PITCH = ROW_BYTES> DEVICE u64 make_descriptor(u32 address, u32 lea
   const u32 start = address >> 4 & 0x3FFF;  // in a cluster, an address's upper bits hold the block's rank
   return u64(STRIDE | SWIZZLE) << 32 | (start | leading_bytes >> 4 << 16);
 }
+// Describes unswizzled 8 x 8 matrices that follow each other along M or N, and lie `k_pitch` apart along K.
+DEVICE u64 make_plain_descriptor(u32 address, u32 k_pitch) { return u64(8) << 32 | (address >> 4 & 0x3FFF) | k_pitch >> 4 << 16; }
 // The address never carries into the upper word, and saying so halves the arithmetic.
 DEVICE u64 advance_descriptor(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4)); }
 // How far an operand advances for one K step: along its rows, or down 16 of them.

@@ -81,7 +81,7 @@ template <class T, class Window, int PIECE, int STAGES, bool COMPACT, class Epil
 
     WarpPixel pixels[6];  // read a row ahead of their MMAs
     const auto read = [&](int plane) {
-      const int stage = source.next();
+      const int stage = strips::next_stage(source.pipeline);
       UNROLLED for (int i = 0; i < 6; ++i) pixels[i] = pixel_at(sources[i / 4] + stage, i % 4 * 4);
       source.load(plane + STAGES - 1);
     };
@@ -161,7 +161,7 @@ template <class T, class Window, int PIECE, int STAGES> struct BandedWgrad {
     const u32 addresses[2] = {Row::warp_address(stages, lane_column()), Row::warp_address(stages, lane_column() + 4 * SEGMENT)};
     WarpPixel inputs[5], gradients[4];  // read a row ahead of their MMAs
     const auto read = [&] {
-      const int stage = rows.next();
+      const int stage = strips::next_stage(rows.pipeline);
       UNROLLED for (int i = 0; i < 5; ++i) inputs[i] = pixel_at(addresses[i / 4] + stage, i % 4 * SEGMENT);
       UNROLLED for (int i = 0; i < 4; ++i) gradients[i] = pixel_at(addresses[0] + stage + Row::BYTES, i * SEGMENT);
       rows.load();

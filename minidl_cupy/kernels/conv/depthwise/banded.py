@@ -26,7 +26,7 @@ def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, cut: Cut) -> 
     planes = 1 if is_wgrad else z.taps
     loaded, is_fine = 2 if is_wgrad else planes, problem.geometry.in_channels % 8 > 0
     row = cost(mma=planes * y.taps, loaded_row=loaded, fine_row=loaded * is_fine, stored_row=not is_wgrad)
-    row += cost(operation=epilogue.operations, statistic=epilogue.gathers_statistics, fetched_row=epilogue.fetches)
+    row += epilogue.cost(cost)
     ends = cost(block=1, filter_row=planes * y.taps * (not is_wgrad), summed_row=y.taps * is_wgrad)
     busy = cut.sm_blocks(gpu) * (cut.block_rows + y.taps) * row
     return cost(launch=1) + cut.sm_blocks(gpu) * ends + longest(busy, stack.memory_cost(cost, cut))

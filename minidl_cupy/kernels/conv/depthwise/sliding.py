@@ -37,7 +37,7 @@ class Window:
     """What one thread holds."""
 
     def __init__(self, images: ImagePass, epilogue: Epilogue, width: int, columns: int) -> None:
-        self.images, self.width, self.columns, self.operations = images, width, columns, epilogue.operations
+        self.images, self.width, self.columns, self.epilogue = images, width, columns, epilogue
         window = _HEADER.SlidingWindow(images.problem.dtype, width, columns, _axis_type(images.y), _axis_type(images.x))
         self.open_rows, self.step_loads = window.OPEN_ROWS, images.y.down * window.SOURCE_COLUMNS
         words = ceil_div(width * images.itemsize, 4)
@@ -55,7 +55,7 @@ class Window:
     def instructions(self, rows: int) -> float:
         """Down a tile of `rows` rows."""
         products = self.images.taps / (self.images.x.up * self.images.y.up)
-        per_row = self.columns * (self.width * (products + 0.5 + self.operations) + 5)
+        per_row = self.columns * (self.width * (products + 0.5 + self.epilogue.operations) + 5)
         return 100 + rows * per_row + self.steps(rows) * (35 + self.step_loads * (4 + self.width))
 
 
@@ -84,6 +84,12 @@ class Schedule(NamedTuple):
         instructions, warps = window.instructions(rows), ceil_div(sm_blocks * threads.threads, SCHEDULERS * WARP)
         issue = cost(instruction=warps * tiles * instructions, filter_element=warps * window.width * images.taps)
         latency = cost(tile_latency=1, step_latency=window.steps(rows), lone_instruction=instructions)
+        if (
+            window.epilogue.is_fused
+        ):  # each vector of a result has addresses of its own, and each row's loads their wait
+            fetches, vectors = window.epilogue.fetches, warps * tiles * rows * window.columns
+            issue += cost(fused_vector=vectors, fetched_vector=vectors * fetches)
+            latency += cost(fetch_latency=window.steps(rows) * fetches)
         waves = max(sm_blocks / self.resident, 1)
         return cost(launch=1) + longest(memory, issue, waves * tiles * latency, sharpness=3)
 

@@ -83,6 +83,7 @@ def _toeplitz(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue, rows
     launch = Launch(Kernel("conv_depthwise_toeplitz", operation), grid, operation.THREADS, params, storage.size)
     mmas = y.taps * depth * across * min(panels, high - low + 2) / 4
     cost = block.cost(storage.Layout.VECTORS + rows * across, mmas, early)
+    cost += images.nbytes / gpu.sm_count * epilogue.cost(CostModel("depthwise_toeplitz", gpu))
     return Plan(f"depthwise:toeplitz-{rows}x{columns}x{channels}", (launch,), cost, statistics_slots=grid[1])
 
 

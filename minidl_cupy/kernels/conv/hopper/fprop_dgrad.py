@@ -24,6 +24,7 @@ from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
 _HEADER = header("kernels/conv/hopper/fprop_dgrad.cuh")
+_MOST_LIGHT_OPERATIONS = 12  # a longer epilogue that also loads would spill beside the largest tiles
 _K_STEP_BYTES, _MAX_STAGES, _STAGES_AT = _HEADER.K_STEP_BYTES, _HEADER.MAX_STAGES, _HEADER.FpropDgradStorage.size
 
 
@@ -117,7 +118,8 @@ def _cost(
     tap = longest(mmas, loads, cost(tap=chunks, box=boxes), sharpness=8)
     tap *= ceil_div(chunks, tile.splits) / chunks
     main_loop, stores = tap * taps + cost(tile=1), cost(stored_byte=tile.m * tile.n * problem.dtype.itemsize)
-    # A fused epilogue also spends its instructions on the channels by which the tiles overhang.
+    # A fused epilogue has few warps. It also spends its instructions on the channels by which the tiles overhang.
+    stores += tile.warpgroup_m * tile.n * epilogue.cost(cost)
     idle = tile.warpgroup_m * tile.n * (1 - walk.result_channels / (plan.m_tiles * tile.m))
     idling = cost(idle_operation=idle * epilogue.operations, idle_statistic=idle * epilogue.gathers_statistics)
     each_round = main_loop + stores + idling
@@ -180,6 +182,7 @@ def _plan(
 def _tiles(problem: Problem, epilogue: Epilogue, walk: Walk) -> Iterator[Tile]:
     itemsize, grouped = problem.dtype.itemsize, problem.geometry.groups > 1
     most_accumulators = 160 if epilogue.gathers_statistics or _is_tf32_dgrad(problem) else 192
+    most_accumulators -= 32 * (epilogue.fetches and epilogue.operations > _MOST_LIGHT_OPERATIONS)
     for tile in TILES:
         # A last MMA that overhangs the group's channels would take in the next group's.
         overhangs = grouped and _multiplied_bytes(problem, walk, tile) > walk.source_channels * itemsize

@@ -61,12 +61,15 @@ def workloads(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk:
             table_bytes = (len(walk.taps) * tap_vectors + _HEADER.K_TABLE_REPEATS) * _HEADER.KOffsets.size
             stack = _stack(walk, source, rows, warp_n, tap_vectors, results)
             common = (walk, channels, (source,), stack, rows * _HEADER.MMA_M)
+            fused = len(walk.phases) * rows * order.N_FRAGMENTS * epilogue.cost(cost)
             for max_threads, warps_m in block_sizes(registers, channels.warps_n):
                 warps = warps_m * channels.warps_n
                 once = cost(filter_load=filter_bytes / channels.bundle_groups / min(32, 4 * warps))
                 once += cost(gathered_filter=problem.geometry.group_in_channels * dtype.itemsize % _VECTOR_BYTES > 0)
                 staging_bytes, stationary_bytes = warps * quad_statistics_bytes, filter_bytes + table_bytes
-                yield Workload(*common, max_threads, channels.warps_n, warps_m, once, staging_bytes, stationary_bytes)
+                yield Workload(
+                    *common, max_threads, channels.warps_n, warps_m, once, staging_bytes, stationary_bytes, fused
+                )
 
 
 def _filter(problem: Problem, channels: Channels, width: int, offset: int) -> Fields:

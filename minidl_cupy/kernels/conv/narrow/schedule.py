@@ -52,6 +52,7 @@ class Workload(NamedTuple):
     once: Cost  # for each block
     staging_bytes: int  # of shared memory, which take the stages' place at the end
     stationary_bytes: int = 0  # follow the stages
+    fused: Cost | None = None  # of a stack's epilogue, beyond a plain store
     together: int = 1  # blocks on an SM
 
     @property
@@ -164,10 +165,15 @@ class _Judge:
     def round(self, work: Workload, width: Any) -> Cost:
         """In which every warp takes one stack."""
         cost, stack, warps = self.cost, work.stack, work.channel_warps * work.point_warps * work.together
-        issuing = ceil_div(warps, SCHEDULERS) * longest(cost(mma=stack.mmas), cost(instruction=stack.instructions))
+        fused = work.fused or cost()
+        issuing = ceil_div(warps, SCHEDULERS) * longest(
+            cost(mma=stack.mmas), cost(instruction=stack.instructions) + fused
+        )
         conflicts = 1 + np.minimum(1, (8 - np.gcd(width, 8)) / width)  # where ldmatrix's 8 rows run into the next band
         shared = cost(wavefront=warps * (stack.box_wavefronts * conflicts + stack.other_wavefronts))
-        return longest(longest(issuing, shared), cost(lone_instruction=stack.instructions), sharpness=2)
+        return longest(
+            longest(issuing, shared), cost(lone_instruction=stack.instructions, lone_epilogue=fused), sharpness=2
+        )
 
     def cp_async_tile(self, work: Workload, tile: Tile, multiplying: Cost) -> Cost:
         """All warps start their loads, multiply and store in step, so little of that overlaps."""

@@ -42,7 +42,7 @@ def _cost(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, block: Block,
         mmas = planes * s * sources * sums / 2
         tensor = cost(wgmma=mmas) if block.uses_wgmma else cost(mma=mmas)
         work += cost(watched_sum=sums * (group > 0))
-        work += block.pieces(results) * cost(operation=epilogue.operations, statistic=epilogue.gathers_statistics)
+        work += block.pieces(results) * epilogue.cost(cost)
         work += cost(moved_sum=sums) if block.uses_wgmma else tensor
         ends = cost(filter_byte=sm_blocks * block.filter_bytes, reordering=block.uses_wgmma)
     lines = (planes * block.row_bytes(sources) + block.row_bytes(results)) / 128

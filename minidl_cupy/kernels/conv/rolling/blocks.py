@@ -9,7 +9,8 @@ from minidl_cupy.kernels.conv.strips import Stack
 from minidl_cupy.tuning.problem import Epilogue
 
 OCTET, _OCTET_BYTES = 8, 16
-_MOST_WEIGHTS, _MOST_SHARERS, _MOST_TAPS = 96 * 64, 8, 5  # the first are one group's, for one tap
+_MOST_CHANNELS, _MOST_WEIGHTS = 192, 96 * 64  # of one group: on either side, and for one tap
+_MOST_SHARERS, _MOST_TAPS = 8, 5
 
 
 class Layer(NamedTuple):
@@ -79,7 +80,7 @@ def layer_of(stack: Stack) -> tuple[Layer, int] | None:
     """And its count of bundles."""
     groups, taps = stack.problem.geometry.groups, (stack.z.taps, stack.y.taps, stack.x.taps)
     sources, results = (channels // groups for channels in stack.channels)
-    if max(taps) > _MOST_TAPS or sources * results > _MOST_WEIGHTS:
+    if max(taps) > _MOST_TAPS or max(sources, results) > _MOST_CHANNELS or sources * results > _MOST_WEIGHTS:
         return None
     if sources == results and sources in (1, 2, 4) and groups * sources % OCTET == 0:
         return Layer(*taps, 1, 1, sources), groups * sources // OCTET

@@ -2,6 +2,7 @@
 // the result rows that it reaches. K is its columns times the source's channels.
 #pragma once
 #include <kernels/conv/rolling/block.cuh>
+#include <kernels/kit/tiles.cuh>
 
 namespace conv::rolling {
 
@@ -116,13 +117,12 @@ template <class T, class Block> struct SharedFilter {
         UNROLLED for (int k = 0; k < ALL_K; ++k) put(k * K_PITCH + own * OCTET_BYTES, rows[turn][k]);
     NOT_UNROLLED for (int at = threadIdx.x * OCTET_BYTES; at < ZEROS; at += Block::THREADS * OCTET_BYTES) put(END - ZEROS + at, {});
     fence_async_proxy();  // the first row's barrier follows
-    start = shared_address(filter) + (Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * REAL_N * MATRIX_BYTES : 0) >> 4 & 0x3FFF;
+    start = shared_address(filter) + (Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * REAL_N * MATRIX_BYTES : 0);
   }
 
-  // With no swizzle, a descriptor gives the distances between matrices along N and along K.
   DEVICE u64 descriptor(int plane, int step) const {
     const int k = plane * Raw::K_OCTETS + 2 * step, to_second = 2 * step + 1 < Raw::K_OCTETS ? 1 : ALL_K - k;
-    return u64(MATRIX_BYTES >> 4) << 32 | start + (k * K_PITCH >> 4) + (to_second * K_PITCH >> 4 << 16);
+    return advance_descriptor(make_plain_descriptor(start, to_second * K_PITCH), k * K_PITCH);
   }
   template <class Fragments> DEVICE void multiply(Sums& sums, const Fragments& source, int plane) const {
     u32 a[Raw::K_STEPS][Block::FRAGMENTS][4];

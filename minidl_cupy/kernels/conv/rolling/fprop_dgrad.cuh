@@ -60,7 +60,7 @@ template <class T, class Block, class Filter, int STAGES, int EARLY, int BLOCKS,
       const int filling = (step & 1) * ResultRow::BYTES, draining = ResultRow::BYTES - filling;
       UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
         typename Loader::Fragments fragments;
-        loader.template read<false>(fragments, source.next());
+        loader.template read<false>(fragments, strips::next_stage(source.pipeline));
         if constexpr (Filter::STAYS_SHARED) filter.multiply(sums, fragments, plane);
         source.load(plane + STAGES - 1);
         if (plane == 0) drain.read(draining), drain.store(step >= R);

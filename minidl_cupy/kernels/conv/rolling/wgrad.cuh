@@ -66,7 +66,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
     Sums sums = {};
     u32 a[FRAGMENTS][M_FRAGMENTS][4] = {};  // row r of the filter takes the gradient from r steps ago
     NOT_UNROLLED for (int steps = p.stack.own_rows() + R - 1; steps; --steps) {
-      const int stage = rows.next();
+      const int stage = strips::next_stage(rows.pipeline);
       typename InputLoader::Fragments inputs;
       typename GradientLoader::Fragments gradients;
       gradient_loader.template read<true>(gradients, stage);

@@ -29,6 +29,7 @@ class Tiling:
         if wgmma:
             registers = warp_m * (tile_n + 8 * self.k_steps) // WARP + 48
         registers += layer.gpu.has.extra_registers * min(tile_n // 16, 2)
+        registers += min(layer.epilogue.operations // 2, 8)  # what long arithmetic holds on the way
         self.min_blocks = blocks_by_registers(warps, registers + tile_n * layer.epilogue.gathers_statistics)
         # Where every tile can have a block of its own, nothing needs a second stage.
         for stages in (1, 2):
@@ -48,7 +49,7 @@ class Tiling:
         if self.wgmma:
             k_step, warp_tiles = cost(gather=m * patches.fragment_reads, wgmma=m * n), round_up(warp_tiles, 4)
         warp_tile = cost(warp_tile=1, stored_fragment_byte=m * n * layer.itemsize) + k_steps * k_step
-        warp_tile += cost(statistic=m * n * layer.epilogue.gathers_statistics)
+        warp_tile += m * n * layer.epilogue.cost(cost)
         copies = cost(patch_copy=patches.warp_copies, warp=self.warps)
         throughput = ceil_div(patches.tiles * self.n_tiles, sm_count) * (warp_tiles * warp_tile + copies)
         trips = ceil_div(warp_tiles, self.warps)

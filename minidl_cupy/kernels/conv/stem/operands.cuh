@@ -8,9 +8,6 @@ namespace conv::stem {
 // Rows that are an odd number of 16 bytes apart let ldmatrix meet no bank twice.
 template <int K_STEPS> constexpr int PADDED_ROW_BYTES = K_STEPS * K_STEP_BYTES + 16;
 
-// For wgmma, an operand of unswizzled 8 x 8 matrices that follow each other along N, and lie `k_pitch` apart along K.
-DEVICE u64 make_plain_descriptor(u32 address, u32 k_pitch) { return u64(8) << 32 | (address >> 4 & 0x3FFF) | k_pitch >> 4 << 16; }
-
 // An element's bits, or zero without a read if it does not exist.
 template <class T> DEVICE u32 element_bits(const T* element, bool exists = true) {
   return exists ? *reinterpret_cast<const Choose<sizeof(T) == 2, u16, u32>*>(element) : 0;

@@ -86,6 +86,14 @@ template <class Row, int PIECE_, int THREADS, bool DEPTH, int PLANES = 1> struct
   }
 };
 
+// Waits for the next stage at the block's barrier, and returns its offset. One load must follow.
+template <int STAGES> DEVICE int next_stage(CpAsyncPipeline<STAGES>& pipeline) {
+  pipeline.consumer_wait();
+  const int stage = pipeline.reading;
+  pipeline.consumer_release();
+  return stage;
+}
+
 // Brings the source's rows in turn, each as PLANES stages. It waits for the previous kernel once it is set up.
 template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> struct SourceRows {
   static constexpr int PLANES = Window::PLANES;
@@ -105,13 +113,6 @@ template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> 
   }
   DEVICE void advance(u32 count) { if (count % PLANES == PLANES - 1) cursor.advance(), --rows_left; }
   DEVICE void load(u32 first, u32 end) { NOT_UNROLLED for (u32 count = first; count < end; ++count) load(count), advance(count); }
-  // Waits for the next stage at the block's barrier, and returns its offset. One `load` must follow.
-  DEVICE int next() {
-    pipeline.consumer_wait();
-    const int stage = pipeline.reading;
-    pipeline.consumer_release();
-    return stage;
-  }
 };
 
 // Likewise for wgrad, where a stage has a row of the input and then one of the gradient. The gradient's rows after the
@@ -136,11 +137,5 @@ template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, cl
     pipeline.producer_commit();
   }
   DEVICE void advance() { input.advance(), gradient.advance(); }
-  DEVICE int next() {
-    pipeline.consumer_wait();
-    const int stage = pipeline.reading;
-    pipeline.consumer_release();
-    return stage;
-  }
 };
 }  // namespace conv::strips

@@ -35,11 +35,11 @@ def _registers(epilogue: Epilogue, chunks: int, vector: int, steps: int) -> int:
     return 40 + vector + 4 * chunks * steps + 2 * vector * steps + max(fused, 4)
 
 
-def _cost(problem: Problem, gpu: DeviceProperties, block: Block, sm_tiles: int) -> Cost:
+def _cost(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, block: Block, sm_tiles: int) -> Cost:
     """`sm_tiles` are those of one warp of each of an SM's blocks."""
     cost, (chunks, vector, steps, across, down) = CostModel("thin", gpu), block
     mmas, scheduler_warps = chunks * vector * steps, ceil_div(across * down, SCHEDULERS)
-    issue = scheduler_warps * cost(mma=mmas, stored_row=steps, tile=1)
+    issue = scheduler_warps * (cost(mma=mmas, stored_row=steps, tile=1) + vector * steps * epilogue.cost(cost))
     l1 = across * down * cost(loaded_fragment=chunks * steps, stored_fragment=steps, filter_fragment=chunks * vector)
     busy = sm_tiles * longest(issue, l1, cost(tile_latency=1), sharpness=2)
     memory = cost(memory=cost.streaming(problem.nbytes))
@@ -57,7 +57,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Wal
     scratch_bytes = block.across * block.down * _HEADER.QUADS * statistics_bytes(epilogue, block.vector)
     kernel, shared_bytes = Kernel("conv_thin", operation), max(operation.SharedStorage.size, scratch_bytes)
     launch = Launch(kernel, (blocks, columns), operation.THREADS, params, shared_bytes)
-    cost = _cost(problem, gpu, block, ceil_div(tiles, blocks) * ceil_div(columns, gpu.sm_count))
+    cost = _cost(problem, gpu, epilogue, block, ceil_div(tiles, blocks) * ceil_div(columns, gpu.sm_count))
     name = f"thin:{operation.PANEL}x{operation.TILE}-{block.across}x{block.down}"
     return Plan(name, (launch,), cost, statistics_slots=blocks)
 

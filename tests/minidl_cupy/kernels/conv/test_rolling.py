@@ -93,6 +93,13 @@ def test_a_large_grouped_layer_takes_them(conv_pass):
     assert plan_conv(problem, H200).family == "rolling"
 
 
+@pytest.mark.parametrize("conv_pass", PASSES)
+@pytest.mark.parametrize("channels", [192, 264, 768])
+def test_lopsided_groups_are_planned(conv_pass, channels):
+    problem = make_problem(conv_pass, (2, 9, 9, 12 * channels), (12 * 8, 3, 3, channels), groups=12)
+    assert all(plan.launches[0].shared_bytes <= H200.shared_bytes for plan in plans_of(problem, H200))
+
+
 @pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"padding": 3}, {"dtype": float32}], ids=str)
 def test_other_layers_are_left_to_other_families(options):
     assert not plans_of(make_problem("forward", (4, 20, 20, 16), (16, 3, 3, 16), **options), H200, "rolling")
