@@ -15,13 +15,14 @@ from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
 from minidl_cupy.device.acting import acting_architecture
-from minidl_cupy.device.capabilities import capabilities_of
+from minidl_cupy.device.capabilities import Capabilities, capabilities_of
 from minidl_cupy.kernels.attention.dispatch import MAX_WIDTH
 from minidl_torch.aten.library import define
 from minidl_torch.aten.table import aten
 
 NOISE_WORDS = 3  # uniform float32 numbers for each head's seed
 _HEADS_INSIDE_ROWS = (0, 2, 1, 3)
+_MOST_MMA_WIDTH, _MOST_MMA_KEYS = 64, 768
 
 _GIVEN = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? noise, float? scale, bool causal, float p"
 attention = define(f"attention({_GIVEN}, bool like_query) -> (Tensor, Tensor)")
@@ -30,11 +31,23 @@ attention_backward = define(
 )
 
 
-def has_kernels(device: torch.device) -> bool:
+def _capabilities(device: torch.device) -> Capabilities | None:
     if device.type != "cuda":
-        return False
+        return None
     major, minor = torch.cuda.get_device_capability(device)
-    return capabilities_of(acting_architecture(10 * major + minor)).wgmma
+    return capabilities_of(acting_architecture(10 * major + minor))
+
+
+def has_kernels(device: torch.device) -> bool:
+    return bool((has := _capabilities(device)) and has.cp_async)
+
+
+def _flash_is_quicker(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    """Without wgmma it is, for wide heads and long sequences. It takes no mask."""
+    has = _capabilities(query.device)
+    if not has or has.wgmma or mask is not None:
+        return False
+    return bool(query.shape[3] > _MOST_MMA_WIDTH or key.shape[2] > _MOST_MMA_KEYS)
 
 
 def _empty(like: Tensor, shape: tuple[int, ...], order: Any = _HEADS_INSIDE_ROWS) -> Tensor:
@@ -74,6 +87,7 @@ def _operands(kind: str, given: dict[str, Any]) -> list[Any] | None:
         )
         and max(query.shape[3], value.shape[3]) <= MAX_WIDTH
         and (query.shape[0], *key.shape[:3]) == (key.shape[0], *value.shape[:3])
+        and not _flash_is_quicker(query, key, mask)
         and (scale is None or scale > 0)
         # This one aligns the last query with the last key.
         and not (kind == "flash_attention" and given["is_causal"] and query.shape[2] != key.shape[2])

@@ -13,9 +13,10 @@ from minidl_torch.aten.table import RULES, Precisions, Unsupported, aten
 from minidl_torch.aten.tracing import NodeTracer
 
 _ATTENTION = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_ATTENTION_LIMITS = "minidl's fused attention is for 16 bits, and off Hopper for narrow heads and short sequences"
 _LEFT_TO_PYTORCH = {
     **{
-        getattr(aten, f"_scaled_dot_product_{kind}{suffix}"): "minidl's fused attention is for 16 bits on Hopper"
+        getattr(aten, f"_scaled_dot_product_{kind}{suffix}"): _ATTENTION_LIMITS
         for kind in _ATTENTION
         for suffix in ("", "_backward")
     },

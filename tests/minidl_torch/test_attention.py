@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import minidl_torch
+from minidl_cupy.device.capabilities import capabilities_of
 from minidl_torch.aten import attention
 from tests.minidl_torch.twins import compiled, need_fused_attention, strictly
 
@@ -15,7 +16,7 @@ ROUNDINGS = 3 * 2.0**-9  # the output, the weights and the result itself
 
 
 @pytest.fixture
-def hopper(card, monkeypatch):
+def fusing(card, monkeypatch):
     need_fused_attention(card, monkeypatch)
     return card
 
@@ -63,21 +64,21 @@ SHAPES = (3, 24, 3, 2, 16), (1, 2, 24, 24)
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("function", [causal, flash, cudnn, efficient], ids=lambda function: function.__name__)
-def test_every_fused_attention_is_ours(hopper, function, dynamic):
-    operands = leaves(hopper, *SHAPES[: 1 + (function is efficient)])
+def test_every_fused_attention_is_ours(fusing, function, dynamic):
+    operands = leaves(fusing, *SHAPES[: 1 + (function is efficient)])
     run = compiled(function, dynamic=dynamic, options={"strict": True})
     assert_agrees(run, biased if function is efficient else causal, operands)
 
 
-def test_a_fixed_mask_is_ours(hopper):
-    mask = torch.rand(24, 24, device=hopper) < 0.7
-    assert_agrees(strictly(lambda qkv: biased(qkv, mask)), lambda qkv: biased(qkv, mask), leaves(hopper, SHAPES[0]))
+def test_a_fixed_mask_is_ours(fusing):
+    mask = torch.rand(24, 24, device=fusing) < 0.7
+    assert_agrees(strictly(lambda qkv: biased(qkv, mask)), lambda qkv: biased(qkv, mask), leaves(fusing, SHAPES[0]))
 
 
 @pytest.mark.parametrize("saving", [lambda f: f, lambda f: lambda *x: checkpoint(f, *x, use_reentrant=False)])
-def test_backward_drops_what_forward_dropped(hopper, saving):
+def test_backward_drops_what_forward_dropped(fusing, saving):
     """The output is linear in the values, so their gradient times them gives it back."""
-    qkv, bias = leaves(hopper, *SHAPES)
+    qkv, bias = leaves(fusing, *SHAPES)
     run = compiled(saving(lambda qkv, bias: efficient(qkv, bias, 0.5)))
     output, other = run(qkv, bias), run(qkv, bias)
     (grad,) = torch.autograd.grad(output, qkv, output.detach())
@@ -86,17 +87,24 @@ def test_backward_drops_what_forward_dropped(hopper, saving):
     assert (output - other).norm() > 0.5 * output.norm()
 
 
-def test_inference_is_ours_and_has_pytorchs_strides(hopper):
-    (qkv,) = leaves(hopper, SHAPES[0])
+def test_inference_is_ours_and_has_pytorchs_strides(fusing):
+    (qkv,) = leaves(fusing, SHAPES[0])
     with torch.no_grad():
         output, expected = strictly(causal)(qkv), causal(qkv)
     assert output.stride() == expected.stride() and (output - expected).norm() < 2 * ROUNDINGS * expected.norm()
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(16, torch.float32), (136, torch.bfloat16)])
-def test_what_our_kernels_do_not_take_stays_in_pytorch(hopper, width, dtype):
-    assert_agrees(compiled(causal), causal, leaves(hopper, (2, 24, 3, 2, width), dtype=dtype))
+def test_what_our_kernels_do_not_take_stays_in_pytorch(fusing, width, dtype):
+    assert_agrees(compiled(causal), causal, leaves(fusing, (2, 24, 3, 2, width), dtype=dtype))
     assert {fallback.graph for fallback in minidl_torch.fallbacks()} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize(("keys", "width", "stays"), [(24, 64, False), (24, 96, True), (776, 16, True)])
+def test_without_wgmma_wide_heads_and_long_sequences_stay_in_pytorch(fusing, monkeypatch, keys, width, stays):
+    monkeypatch.setattr(attention, "_capabilities", lambda device: capabilities_of(80))
+    assert_agrees(compiled(causal), causal, leaves(fusing, (1, keys, 3, 2, width)))
+    assert {fallback.graph for fallback in minidl_torch.fallbacks()} == ({"forward", "backward"} if stays else set())
 
 
 @pytest.mark.gpu
@@ -105,7 +113,7 @@ def test_what_our_kernels_do_not_take_stays_in_pytorch(hopper, width, dtype):
 )
 def test_whichever_kernel_pytorch_chooses_is_replaced(cuda, backend):
     if not attention.has_kernels(cuda):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs sm_80 or later")
     function = biased if backend == SDPBackend.EFFICIENT_ATTENTION else causal
     operands = leaves(cuda, *[(40, 49, 3, 4, 32), (1, 4, 49, 49)][: 1 + (function is biased)])
     with sdpa_kernel(backend):

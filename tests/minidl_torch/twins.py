@@ -24,7 +24,7 @@ def need_fused_attention(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(attention, "has_kernels", lambda device: True)
     elif not attention.has_kernels(device):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs sm_80 or later")
 
 
 def assert_agree(ours, theirs, eps=None):
