@@ -71,9 +71,9 @@ class Block(NamedTuple):
             return common + 4 * ceil_div(r * self.own, 2) * (s * sources + self.fragments) + 12
         held = 4 * self.fragments * (sources % 2) * s if self.uses_wgmma else planes * r * s * sources * self.own
         drain = self.pieces(results) * (4 + 6 * epilogue.fetches) + 36 * epilogue.is_fused + 8 * (group > 0)
-        if self.uses_wgmma:  # the filter passes through registers
-            common = max(common, 4 * planes * s * sources + 40 - 4 * self.fragments * r * self.own)
-        return common + held + 4 * self.fragments * r * self.own + 2 * self.own + drain + 10
+        turns = ceil_div(planes * self.bundles * r * results * OCTET, self.warps * WARP)
+        reordering = self.uses_wgmma * (60 + 4 * turns * s * sources)  # the filter passes through registers
+        return max(common + held + 4 * self.fragments * r * self.own + 2 * self.own + drain + 10, reordering)
 
 
 def layer_of(stack: Stack) -> tuple[Layer, int] | None:

@@ -102,19 +102,19 @@ template <class T, class Block> struct SharedFilter {
   u32 start;
 
   DEVICE SharedFilter(char* filter) {
-    constexpr int TURNS = ceil_div(K_ROWS, Block::THREADS), FILTER_ROW = Raw::DGRAD ? -Layer::S : Layer::S;
-    Vector<u32, 4> rows[TURNS][ALL_K];
+    constexpr int ROWS = Layer::PLANES * K_ROWS, TURNS = ceil_div(ROWS, Block::THREADS), FILTER_ROW = Raw::DGRAD ? -Layer::S : Layer::S;
+    Vector<u32, 4> held[TURNS][Raw::K_OCTETS];  // a thread moves one row of the matrices of all of a plane's K
     UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
-      const u32 own = min(threadIdx.x + turn * Block::THREADS, u32(K_ROWS - 1)), n = own / OCTET % REAL_N;
-      const char* const first = filter + Raw::row_offset(own / OCTET / REAL_N, n % Layer::RESULTS, own % OCTET) + int(n / Layer::RESULTS) * FILTER_ROW * Raw::INS * OCTET_BYTES;
-      UNROLLED for (int k = 0; k < ALL_K; ++k)
-        rows[turn][k] = load_vector<4>(reinterpret_cast<const u32*>(first + Raw::tap_offset(k / Raw::K_OCTETS * Layer::R, k % Raw::K_OCTETS)));
+      const u32 own = min(threadIdx.x + turn * Block::THREADS, u32(ROWS - 1)), n = own / OCTET % REAL_N;
+      const int filter_row = own / K_ROWS * Layer::R + n / Layer::RESULTS;
+      const char* const first = filter + Raw::row_offset(own % K_ROWS / OCTET / REAL_N, n % Layer::RESULTS, own % OCTET) + filter_row * FILTER_ROW * Raw::INS * OCTET_BYTES;
+      UNROLLED for (int k = 0; k < Raw::K_OCTETS; ++k) held[turn][k] = load_vector<4>(reinterpret_cast<const u32*>(first + Raw::tap_offset(0, k)));
     }
     __syncthreads();
     const auto put = [&](int at, const Vector<u32, 4>& row) { store_vector(reinterpret_cast<u32*>(filter + at), row); };
     UNROLLED for (int turn = 0; turn < TURNS; ++turn)
-      if (const int own = threadIdx.x + turn * Block::THREADS; own < K_ROWS)
-        UNROLLED for (int k = 0; k < ALL_K; ++k) put(k * K_PITCH + own * OCTET_BYTES, rows[turn][k]);
+      if (const u32 own = threadIdx.x + turn * Block::THREADS; own < ROWS)
+        UNROLLED for (int k = 0; k < Raw::K_OCTETS; ++k) put((own / K_ROWS * Raw::K_OCTETS + k) * K_PITCH + own % K_ROWS * OCTET_BYTES, held[turn][k]);
     NOT_UNROLLED for (int at = threadIdx.x * OCTET_BYTES; at < ZEROS; at += Block::THREADS * OCTET_BYTES) put(END - ZEROS + at, {});
     fence_async_proxy();  // the first row's barrier follows
     start = shared_address(filter) + (Block::BUNDLES > 1 ? warp_index() / Block::STRETCHES * REAL_N * MATRIX_BYTES : 0);

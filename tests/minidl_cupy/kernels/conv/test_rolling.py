@@ -57,6 +57,14 @@ def test_blocks_of_every_shape_are_exact(device, monkeypatch, name, conv_pass):
     check_plans(device, problem, plans, bias=bias, statistics=statistics)
 
 
+@pytest.mark.needs("wgmma")
+def test_wgmma_takes_a_filter_that_no_registers_hold(device):
+    problem = make_problem("forward", (1, 3, 4, 19, 96), (8, 3, 3, 3, 96), padding=1)
+    plans = [plan for plan in plans_of(problem, device.properties, "rolling") if plan.algorithm.endswith("wgmma")]
+    assert plans
+    check_plans(device, problem, plans[:2])
+
+
 _PADDING = st.tuples(st.integers(0, 2), st.integers(0, 4))
 
 
