@@ -17,7 +17,8 @@ from tests.minidl_cupy.kernels.conv.test_non_finite import check_reach
 on_the_card = pytest.mark.gpu
 LAYERS = {
     "dense": ((5, 7, 37, 32), (32, 3, 3, 32), {"padding": 1}),
-    "odd octets": ((3, 6, 31, 24), (40, 3, 3, 24), {"padding": 1, "dtype": float16}),
+    "odd octets": ((3, 6, 31, 24), (8, 3, 3, 24), {"padding": 1, "dtype": float16}),
+    "five octets": ((3, 6, 31, 24), (40, 3, 3, 24), {"padding": 1, "dtype": float16}),
     "groups of 16": ((6, 5, 14, 64), (64, 3, 3, 16), {"padding": 1, "groups": 4}),
     "groups of 24": ((2, 5, 28, 72), (72, 3, 3, 24), {"padding": 1, "groups": 3}),
     "groups of 4": ((3, 5, 23, 88), (88, 3, 3, 4), {"padding": 1, "groups": 22}),
@@ -44,8 +45,13 @@ def unlike_plans(device, monkeypatch, problem, epilogue):
     return plans
 
 
+def marks_of(name):
+    # Without wgmma, no registers hold five octets' filter beside the statistics.
+    return [on_the_card] * ("large" in name) + [pytest.mark.needs("wgmma")] * (name == "five octets")
+
+
 @pytest.mark.parametrize("conv_pass", PASSES)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[on_the_card] * ("large" in name)) for name in LAYERS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in LAYERS])
 @pytest.mark.needs("cp_async")
 def test_blocks_of_every_shape_are_exact(device, monkeypatch, name, conv_pass):
     input_shape, weight_shape, options = LAYERS[name]
