@@ -28,6 +28,7 @@ class Tiling:
         registers = max((warp_m + _HEADER.MMA_M) * tile_n // WARP + 48, 96)
         if wgmma:
             registers = warp_m * (tile_n + 8 * self.k_steps) // WARP + 48
+        registers += 4 * (layer.itemsize == 4 and warp_m == 64)  # as ptxas reports
         registers += layer.gpu.has.extra_registers * min(tile_n // 16, 2)
         registers += min(layer.epilogue.operations // 2, 8)  # what long arithmetic holds on the way
         self.min_blocks = blocks_by_registers(warps, registers + tile_n * layer.epilogue.gathers_statistics)
