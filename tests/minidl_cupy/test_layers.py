@@ -12,7 +12,8 @@ ROOT = Path(minidl_cupy.__file__).parent
 # Each uses only itself and those before it.
 KERNELS = ("kernels/kit", "kernels/matmul", "kernels/conv", "kernels/attention")
 LAYERS = ("device", "tuning", *KERNELS, "compiler", "executor", "benchmark", "backend")
-FAMILIES = tuple(f"kernels/conv/{path.parent.name}/" for path in ROOT.glob("kernels/conv/*/__init__.py"))
+FOLDERS = {f"kernels/conv/{path.parent.name}/" for path in ROOT.glob("kernels/conv/*/__init__.py")}
+FAMILIES = sorted(FOLDERS - {"kernels/conv/strips/"})  # which has no kernels, but parts that two families share
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in ROOT.rglob("*")
