@@ -84,9 +84,8 @@ class Schedule(NamedTuple):
         instructions, warps = window.instructions(rows), ceil_div(sm_blocks * threads.threads, SCHEDULERS * WARP)
         issue = cost(instruction=warps * tiles * instructions, filter_element=warps * window.width * images.taps)
         latency = cost(tile_latency=1, step_latency=window.steps(rows), lone_instruction=instructions)
-        if (
-            window.epilogue.is_fused
-        ):  # each vector of a result has addresses of its own, and each row's loads their wait
+        # Each vector of a fused result has addresses of its own, and each row's loads their wait.
+        if window.epilogue.is_fused:
             fetches, vectors = window.epilogue.fetches, warps * tiles * rows * window.columns
             issue += cost(fused_vector=vectors, fetched_vector=vectors * fetches)
             latency += cost(fetch_latency=window.steps(rows) * fetches)

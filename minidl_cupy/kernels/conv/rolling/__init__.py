@@ -79,8 +79,8 @@ def _schedules(
 
 def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Plan:
     (block, stages, cut, cost), dtype = schedule, stack.problem.dtype
-    code = _WGRAD if stack.is_wgrad else _FPROP_DGRAD
-    shape = code.Block(code.Layer(stack.window, *block.layer[3:]), *block[1:5])
+    code, layer = _WGRAD if stack.is_wgrad else _FPROP_DGRAD, block.layer
+    shape = code.Block(code.Layer(stack.window, layer.sources, layer.results, layer.group), *block.shape)
     if stack.is_wgrad:
         operation = code.Wgrad(dtype, shape, stages, cut.resident)
     else:
@@ -89,7 +89,7 @@ def _plan(stack: Stack, gpu: DeviceProperties, epilogue: Epilogue, schedule: Sch
         options = stages, min(early, stages - 1), cut.resident, epilogue.type
         operation = code.FpropDgrad(dtype, shape, filter_type, *options)
     kernel = Kernel("conv_rolling" + "_weight_grad" * stack.is_wgrad, operation, waits_itself=True)
-    name = f"rolling:{'x'.join(map(str, block[1:5]))}-{cut.resident}" + "-wgmma" * block.uses_wgmma
+    name = f"rolling:{'x'.join(map(str, block.shape))}-{cut.resident}" + "-wgmma" * block.uses_wgmma
     return stack.plan(gpu, name, kernel, cut, cost, epilogue)
 
 

@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.kernel import WARP, ceil_div
 from minidl_cupy.kernels.conv.strips import Stack
 from minidl_cupy.tuning.problem import Epilogue
 
-OCTET, _OCTET_BYTES = 8, 16
+_HEADER = header("kernels/conv/rolling/block.cuh")
+OCTET, _OCTET_BYTES = _HEADER.OCTET, _HEADER.OCTET_BYTES
 _MOST_CHANNELS, _MOST_WEIGHTS = 192, 96 * 64  # of one group: on either side, and for one tap
 _MOST_SHARERS, _MOST_TAPS = 8, 5
 
@@ -33,6 +35,10 @@ class Block(NamedTuple):
     uses_wgmma: bool
 
     @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.bundles, self.sharers, self.stretches, self.fragments
+
+    @property
     def warps(self) -> int:
         return self.bundles * self.sharers * self.stretches
 
@@ -42,7 +48,7 @@ class Block(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return 16 * self.stretches * self.fragments
+        return _HEADER.MMA_M * self.stretches * self.fragments
 
     def row_bytes(self, octets: int) -> int:
         return self.columns * self.bundles * octets * _OCTET_BYTES

@@ -84,16 +84,19 @@ class Tiling:
         return with_split_k(problem, layer.gpu, Plan(name, (launch,), self.kernel_cost()), self.splits)
 
 
+def _warp_widths(patches: Patches, warp_counts: tuple[int, ...], most: int) -> list[int]:
+    """A warp's entries, if so many warps share them out."""
+    widths = dict.fromkeys(16 * ceil_div(patches.entries, 16 * count) for count in warp_counts)
+    return [width for width in widths if width <= most]
+
+
 def tilings(layer: Layer) -> Iterator[Tiling]:
     heights = dict.fromkeys(even_part(layer.out_channels, most, _HEADER.MMA_M) for most in (64, 32))
     for patches, tile_m, warps in itertools.product(patch_choices(layer), heights, (4, 8)):
-        widths = dict.fromkeys(16 * ceil_div(patches.entries, 16 * warps_n) for warps_n in (1, 2, 4, warps))
-        for warp_n, stages in itertools.product(widths, (2, 4)):
-            if warp_n <= _MAX_WARP_N:
-                yield Tiling(layer, patches, Block(warps, tile_m, warp_n, stages, False))
+        for warp_n, stages in itertools.product(_warp_widths(patches, (1, 2, 4, warps), _MAX_WARP_N), (2, 4)):
+            yield Tiling(layer, patches, Block(warps, tile_m, warp_n, stages, False))
     if layer.gpu.has.wgmma and layer.itemsize == 2 and layer.gradient_alignment == 16:
         tile_m = 64 if layer.out_channels > 32 else 32
         for patches, warps, stages in itertools.product(patch_choices(layer), (4, 8, 12), (2, 3)):
-            for warp_n in dict.fromkeys(16 * ceil_div(patches.entries, 16 * warps_n) for warps_n in (4, warps)):
-                if warp_n <= _MAX_WGMMA_WARP_N:
-                    yield Tiling(layer, patches, Block(warps, tile_m, warp_n, stages, True))
+            for warp_n in _warp_widths(patches, (4, warps), _MAX_WGMMA_WARP_N):
+                yield Tiling(layer, patches, Block(warps, tile_m, warp_n, stages, True))
