@@ -190,3 +190,9 @@ def test_forced_splits_are_honoured(device, kind, splits):
 def test_large_filters_go_to_tensor_cores(conv_pass, side, kind):
     problem = depthwise(conv_pass, (64, 40, 40, 128), (side, side), padding=side // 2)
     assert plan_conv(problem, H200).algorithm.startswith(prefix_of(kind, conv_pass))
+
+
+@every_pass
+def test_a_strided_3x3_filter_stays_on_cuda_cores(conv_pass):
+    problem = depthwise(conv_pass, (64, 40, 40, 128), (3, 3), padding=1, stride=2)
+    assert plan_conv(problem, H200).algorithm.startswith("depthwise:sliding")
