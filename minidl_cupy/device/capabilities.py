@@ -20,6 +20,7 @@ class Capabilities(NamedTuple):
     bfloat16: bool = False  # its conversions, and its MMAs
     tf32: bool = False
     nan_extremes: bool = False  # max.NaN and min.NaN
+    l2_discard: bool = False
     tf32_nearest_even: bool = False
     stmatrix: bool = False
     dependent_launch: bool = False
@@ -47,7 +48,7 @@ def _row(block_kib: int, sm_kib: int, threads: int, blocks: int, extra: int, ins
     return Capabilities(block_kib << 10, sm_kib << 10, threads, blocks, extra, **flags)
 
 
-_FROM_AMPERE = "cp_async mma_k16 bfloat16 tf32 nan_extremes"
+_FROM_AMPERE = "cp_async mma_k16 bfloat16 tf32 nan_extremes l2_discard"
 _FROM_HOPPER = f"{_FROM_AMPERE} tf32_nearest_even stmatrix dependent_launch tma clusters"
 
 CAPABILITIES = {

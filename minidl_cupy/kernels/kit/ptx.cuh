@@ -61,6 +61,13 @@ DEVICE void prefetch_bytes_to_l2(const void* source, u32 bytes) {
   NOT_UNROLLED for (u32 at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) prefetch_to_l2(static_cast<const char*>(source) + at);
 #endif
 }
+// Lets L2 drop an aligned line and never write it back, so that what it held is lost.
+constexpr int L2_LINE_BYTES = 128;
+DEVICE void discard_line(const void* line) {
+#if HAS_L2_DISCARD
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+#endif
+}
 
 // ---- Conversions, to nearest even
 

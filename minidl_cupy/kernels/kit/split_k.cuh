@@ -22,7 +22,8 @@ template <class Order, class T, class Totals> DEVICE void store_total(const Orde
 }
 
 // Adds up the workspace, which has a partial result of `size` elements for each split. It is bound by the latency of
-// L2, where the partials still are, so `sharers` threads share the sum of each WIDTH adjacent elements.
+// L2, where the partials still are, so up to 32 `sharers` threads share the sum of each WIDTH adjacent elements. It leaves
+// the workspace undefined.
 //
 // `Order::source_of(element)` is where an element of the result lies in a partial. Unless Repair is NoRepair, totals
 // that are NaN are computed again by `Repair::Sum`, as in conv/exact_weight_grad.cuh.
@@ -44,14 +45,20 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
     __shared__ Totals shares[THREADS];
     const int vectors = THREADS / p.sharers, sharer = threadIdx.x / vectors;
     const i64 element = (i64(blockIdx.x) * vectors + threadIdx.x % vectors) * WIDTH;
+    const Compute<T>* const first = p.workspace + p.order.source_of(element) + sharer * p.size;
+    const i64 step = p.sharers * p.size;
+    const int count = opaque(element < p.size ? (p.splits - sharer + p.sharers - 1) / p.sharers : 0);
+    grid_dependency_sync();
     Totals total = {};
-    if (element < p.size) {
-      const Compute<T>* source = p.workspace + p.order.source_of(element);
-#pragma unroll 8
-      for (int split = sharer; split < p.splits; split += p.sharers) add(total, load_vector<WIDTH>(source + split * p.size));
-    }
+    add_up(total, count, [&](int i) { return load_vector<WIDTH>(first + i * step); });
     shares[threadIdx.x] = total;
     __syncthreads();
+    if constexpr (sizeof(Totals) == 16) {  // or the partials would take memory's time later, to be written back
+      constexpr int LINE_THREADS = L2_LINE_BYTES / sizeof(Totals);
+      const int own = threadIdx.x % LINE_THREADS;
+      if ((u64(p.workspace) | p.size * sizeof(Compute<T>)) % L2_LINE_BYTES == 0)
+        NOT_UNROLLED for (int i = own; i < count; i += LINE_THREADS) discard_line(first + i * step - own * WIDTH);
+    }
     const bool leads = !sharer && element < p.size;
     if (leads) add_others(p, total, shares, vectors), store_total(p.order, p.result, element, total);
     if constexpr (REPAIRS) {
@@ -60,14 +67,20 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
     }
   }
 
-  static DEVICE void add(Totals& total, const Totals& part) {
-    UNROLLED for (int i = 0; i < WIDTH; ++i) total[i] += part[i];
+  // A batch's loads are in flight together, even the last and short one's.
+  template <class Part> static DEVICE void add_up(Totals& total, int count, Part part_of) {
+    constexpr int BATCH = 8;
+    NOT_UNROLLED for (int done = 0; done < count; done += BATCH) {
+      Totals parts[BATCH] = {};
+      UNROLLED for (int i = 0; i < BATCH; ++i)
+        if (done + i < count) parts[i] = part_of(done + i);
+      UNROLLED for (int i = 0; i < BATCH * WIDTH; ++i) total[i % WIDTH] += parts[i / WIDTH][i % WIDTH];
+    }
   }
 
   // The first sharer leads, and adds the others' totals to its own.
   static DEVICE void add_others(const Params& p, Totals& total, const Totals* shares, int vectors) {
-#pragma unroll 4
-    for (int other = 1; other < p.sharers; ++other) add(total, shares[other * vectors + threadIdx.x]);
+    add_up(total, p.sharers - 1, [&](int other) { return shares[(other + 1) * vectors + threadIdx.x]; });
   }
 
   // By the whole block. A leader has a bit in `suspects` for each of its totals that is NaN.

@@ -27,7 +27,8 @@ def reduction_cost(nbytes: int, gpu: DeviceProperties) -> Cost:
 def with_reduction(plan: Plan, gpu: DeviceProperties, reduce: Scope, params: Fields) -> Plan:
     """Completes a plan whose launches write every element of their partials to the start of the workspace."""
     blocks = ceil_div(params["size"] // reduce.WIDTH, reduce.THREADS // params["sharers"])
-    launch = Launch(Kernel("split_k_reduce", reduce), (blocks,), reduce.THREADS, Fields(params, workspace=WORKSPACE))
+    kernel = Kernel("split_k_reduce", reduce, waits_itself=True)
+    launch = Launch(kernel, (blocks,), reduce.THREADS, Fields(params, workspace=WORKSPACE))
     nbytes = params["splits"] * params["size"] * reduce.evaluate("sizeof(Compute<T>)")
     return plan._replace(
         launches=(*plan.launches, launch),

@@ -72,6 +72,11 @@ inline void prefetch_bytes_to_l2(const void* source, u32 bytes) {
   prefetch_to_l2(source);
   prefetch_to_l2(static_cast<const char*>(source) + bytes - 1);
 }
+constexpr int L2_LINE_BYTES = 128;
+inline void discard_line(const void* line) {
+  if (u64(line) % L2_LINE_BYTES) emulator::fail("a discarded line is not aligned");
+  memset(const_cast<void*>(line), 0xFF, L2_LINE_BYTES);
+}
 
 inline float widen(half value) { return emulator::half_to_float(value.bits); }
 inline float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
