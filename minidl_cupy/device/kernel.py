@@ -26,7 +26,7 @@ class Kernel:
 
     name: str
     operation: Scope
-    waits_itself: bool = False  # it calls `grid_dependency_sync` in every thread, after set-up that reads no buffer
+    waits_itself: bool = False  # it calls `grid_dependency_sync` after its set-up, before a thread uses a buffer
     cluster: int = 1  # adjacent blocks that run together, on a card that has clusters
 
     @cached_property

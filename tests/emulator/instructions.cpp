@@ -62,7 +62,14 @@ bool any_in_block(bool condition) {
 }
 
 // The target is poisoned at once and filled by the wait, so both an early read and a late one show.
+void grid_dependency_sync() { current->sees_previous_kernel = true; }
+// Plain loads and stores pass unseen.
+void note_global_access() {
+  if (!current->sees_previous_kernel) fail("a thread uses global memory before it has waited for the previous kernel");
+}
+
 void cp_async(unsigned target, const void* source, int bytes, int read_bytes) {
+  note_global_access();
   if (read_bytes < 0 || read_bytes > bytes) fail("cp.async reads more than it writes");
   if (read_bytes && uintptr_t(source) % bytes) fail("misaligned cp.async source");
   char* to = static_cast<char*>(memset(shared_at(target, bytes, bytes), 0xFF, bytes));
@@ -138,6 +145,7 @@ struct Map {
 };
 
 void load_tensor(unsigned target, const void* encoded, unsigned barrier, int rank, const int* start, const u16* offset) {
+  note_global_access();
   const Map& map = *static_cast<const Map*>(encoded);
   if (rank != map.rank || target % 128) fail("wrong rank or target for a tensor map");
   if (start[0] * map.element_bytes % 16) fail("a tensor map's row must start at a multiple of 16 bytes");
@@ -182,6 +190,7 @@ void multicast_tensor(unsigned target, const void* map, unsigned barrier, int ra
 
 // Shared memory is read by the wait, so a buffer that is filled again too early shows.
 void store_tensor(unsigned source, const void* encoded, int rank, const int* at) {
+  note_global_access();
   const Map map = *static_cast<const Map*>(encoded);
   const int column = at[0], top = at[1], matrix = at[2], stack = rank > 3 ? at[3] : 0, size = map.element_bytes, pitch = map.box[0] * size;
   if (map.rank != rank || map.box[2] * map.box[3] != 1 || source % 128 || pitch != map.swizzle) fail("wrong box or source for a TMA store");

@@ -13,6 +13,8 @@ const char* run_grid(void (*kernel)(), const int* grid, int cluster, int threads
 [[noreturn]] void fail(const char* message);
 
 char* shared_base();
+void grid_dependency_sync();
+void note_global_access();
 void sync_block();
 void sync_warp();
 void cluster_sync();

@@ -54,7 +54,7 @@ struct Block {
 struct Fiber {
   void* context[5];
   int thread;
-  bool finished;
+  bool finished, sees_previous_kernel;
   const unsigned* awaited;  // blocked while its low bits, under `mask`, equal `blocking`
   unsigned mask, blocking;
   Deferred copies, stores;
@@ -177,7 +177,7 @@ void start_block(int rank, int threads) {
   for (int t = 0; t < threads; ++t) {
     Fiber& fiber = fibers[rank * threads + t];
     fiber.thread = t, fiber.finished = false, fiber.awaited = nullptr;
-    fiber.copies.clear(), fiber.stores.clear();
+    fiber.copies.clear(), fiber.stores.clear(), fiber.sees_previous_kernel = false;
     ++blocks[rank].warps[t / 32].barrier.members;
   }
 }

@@ -89,14 +89,15 @@ template <class Pass, int BLOCKS, bool OVERLAP> struct HopperBlock {
     if (warp < MOST_STAGES && elect_one()) mbarrier_init(laid_out_barrier(resident) + int(sizeof(StageBarriers)) * warp, CONSUMER_WARPS);
     if (warp == CONSUMER_WARPS && elect_one())
       UNROLLED for (int i = 0; i < 2; ++i) prefetch_tensor_map(p.operands.resident[i % Pass::RESIDENT].map), prefetch_tensor_map(p.operands.streamed[i].map);
-    finish_prologue();
+    publish_barriers();
 
     if (warp >= CONSUMER_WARPS) {
       setmaxnreg_dec<PRODUCER_REGISTERS>();
       if (warp == CONSUMER_WARPS) Tile::for_each_tile(p, [&](Place at) { produce(p, resident, streamed, at); });
-      if (warp == CONSUMER_WARPS + 1) Tile::for_each_tile(p, [&](Place at) { store(p, resident, at); });
+      if (warp == CONSUMER_WARPS + 1) grid_dependency_sync(), Tile::for_each_tile(p, [&](Place at) { store(p, resident, at); });
     } else {
       setmaxnreg_inc<CONSUMER_REGISTERS>();
+      grid_dependency_sync();
       Tile::for_each_tile(p, [&](Place at) { consume(p, resident, streamed, at, warp / 4 * WGMMA_M); });
     }
   }

@@ -4,28 +4,28 @@ from functools import lru_cache
 
 from minidl.core.errors import ShapeError
 from minidl_cupy.device.interface import DeviceProperties
-from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, rolling, stem, thin
+from minidl_cupy.kernels.conv import depthwise, hopper, implicit_gemm, narrow, pointwise, rolling, stem, thin, window
 from minidl_cupy.kernels.conv.padded import padded_plans
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.tuning.plan import MAX_COUNT, WORKSPACE_LIMIT, Plan, empty_plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
-SPECIALIZED = (depthwise, hopper, narrow, pointwise, rolling, stem, thin)
+SPECIALIZED = (depthwise, hopper, narrow, pointwise, rolling, stem, thin, window)
 
 
 def _check_limits(problem: Problem) -> None:
-    window = problem.geometry.window
+    sliding = problem.geometry.window
     counts = {
         "pixels in the input": problem.size_of(INPUT) // max(problem.geometry.in_channels, 1),
         "pixels in the output": problem.size_of(OUTPUT) // max(problem.geometry.out_channels, 1),
         "elements in the weight": problem.size_of(WEIGHT),
-        "cells along a padded axis": max(axis.input + axis.before + abs(axis.after) for axis in window.axes),
-        "as a stride or dilation": max(*window.stride, *window.dilation),
+        "cells along a padded axis": max(axis.input + axis.before + abs(axis.after) for axis in sliding.axes),
+        "as a stride or dilation": max(*sliding.stride, *sliding.dilation),
     }
     for label, count in counts.items():
         if count > MAX_COUNT:
-            raise ShapeError(f"conv{window.rank}d: the cupy backend takes at most {MAX_COUNT} {label}, got {count}")
+            raise ShapeError(f"conv{sliding.rank}d: the cupy backend takes at most {MAX_COUNT} {label}, got {count}")
 
 
 @lru_cache(maxsize=1024)

@@ -41,7 +41,7 @@ struct TmaPipeline {
   DEVICE u32 full_barrier() const { return full_barrier(stage); }
   DEVICE u32 empty_barrier() const { return full_barrier() + 8; }
 
-  // The block's WARPS warps share the stages out. `finish_prologue` must follow.
+  // The block's WARPS warps share the stages out. `publish_barriers` must follow.
   template <int WARPS> DEVICE void init(int warp, int consumer_warps) const {
     NOT_UNROLLED for (int index = warp; index < layout.stages; index += WARPS)
       if (elect_one()) mbarrier_init(full_barrier(index), 1), mbarrier_init(full_barrier(index) + 8, consumer_warps);
@@ -50,9 +50,12 @@ struct TmaPipeline {
   // By a whole warp. Once the stage is empty, one lane calls load(stage's address, barrier), which brings `bytes`.
   // If consumers read the stage with ordinary loads, a proxy fence must lie between those and TMA's writes. It is here
   // because a consumer's own would wait for its stores to global memory.
+  //
+  // It waits for the previous kernel itself. A producer's set-up takes half a microsecond, which then overlaps that kernel.
   template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
     producer_wait();
     if constexpr (READ_BY_THREADS) fence_async_proxy();
+    if (!stage) grid_dependency_sync();
     if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
     advance();
   }
@@ -74,6 +77,7 @@ template <int BLOCKS> struct MulticastPipeline : TmaPipeline {
   template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
     static_assert(!READ_BY_THREADS);
     mbarrier_wait_for_cluster(empty_barrier(), phase_bit ^ 1);
+    if (!stage) grid_dependency_sync();
     if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
     advance();
   }
@@ -86,9 +90,10 @@ template <int BLOCKS> struct MulticastPipeline : TmaPipeline {
   }
 };
 
-// Shows the initialized barriers to TMA and to every warp, and then waits for the previous kernel's results.
-DEVICE void finish_prologue() {
+// Shows the initialized barriers to TMA and to every warp.
+DEVICE void publish_barriers() {
   fence_async_proxy();
   __syncthreads();
-  grid_dependency_sync();
 }
+// The same, and then every warp waits for the previous kernel's results.
+DEVICE void finish_prologue() { publish_barriers(), grid_dependency_sync(); }

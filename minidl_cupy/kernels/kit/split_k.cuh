@@ -69,7 +69,7 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
 
   // A batch's loads are in flight together, even the last and short one's.
   template <class Part> static DEVICE void add_up(Totals& total, int count, Part part_of) {
-    constexpr int BATCH = 8;
+    constexpr int BATCH = 10;  // splits follow the count of SMs, which is often a little over a power of two
     NOT_UNROLLED for (int done = 0; done < count; done += BATCH) {
       Totals parts[BATCH] = {};
       UNROLLED for (int i = 0; i < BATCH; ++i)

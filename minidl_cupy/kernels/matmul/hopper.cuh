@@ -8,7 +8,7 @@
 //   EXCHANGED   The planner has made the problem's B this kernel's A, so D is stored transposed.
 //   TF32        wgmma cannot transpose it. So a transposed A, which is always EXCHANGED, goes through registers. If B is
 //               transposed too, spare warps transpose it in each stage.
-//   REALIGNS    A's rows are not aligned, so the producer's whole warpgroup loads it, as in realigner.cuh.
+//   REALIGNS    A's rows are not aligned, so two warpgroups of producers load it, as in realigner.cuh.
 //   Bound by    the tensor cores and the card's power, or by memory where K is short.
 #pragma once
 #include <kernels/matmul/boxes.cuh>
@@ -26,10 +26,10 @@ struct Hopper {
   static constexpr int TILE_M = SHARERS * WARPGROUP_M, TILE_K = ROW_BYTES / sizeof(T), M_FRAGMENTS = WARPGROUP_M / WGMMA_M;
   static constexpr bool A_IN_REGISTERS = sizeof(T) == 4 && TRANSPOSED_A, TRANSPOSES_B = sizeof(T) == 4 && TRANSPOSED_B;
   // A lone consumer needs no more registers than it starts with, and then leaves room for a second block on its SM.
-  static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
-  static constexpr int PREPARERS = REALIGNS ? 4 : !TRANSPOSES_B ? 0 : TILE_N % 96 ? 2 : 3;  // warps that rework each stage
-  static constexpr int PRODUCER_REGISTERS = REALIGNS ? 104 : TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32;
-  static constexpr int CONSUMER_REGISTERS = REALIGNS ? 200 : TRANSPOSES_B ? 216 : CONSUMERS == 2 ? 232 : 160;
+  static constexpr int THREADS = CONSUMERS == 1 ? WARPGROUP + WARP : (CONSUMERS + 1 + REALIGNS) * WARPGROUP, MIN_BLOCKS = CONSUMERS == 1 ? 2 : 1;
+  static constexpr int PREPARERS = REALIGNS ? REALIGNING_WARPS : !TRANSPOSES_B ? 0 : TILE_N % 96 ? 2 : 3;  // warps that rework each stage
+  static constexpr int PRODUCER_REGISTERS = REALIGNS ? 88 : TRANSPOSES_B ? 72 : CONSUMERS == 2 ? 40 : 32;
+  static constexpr int CONSUMER_REGISTERS = REALIGNS ? 168 : TRANSPOSES_B ? 216 : CONSUMERS == 2 ? 232 : 160;
   static constexpr int PING_PONG_BARRIER = 1, CONSUMER_BARRIER = 3;
   // A transposed operand comes in squares.
   static constexpr int LOADED_N = TRANSPOSED_B ? (TILE_N + TILE_K - 1) / TILE_K * TILE_K : TILE_N;
@@ -92,8 +92,8 @@ struct Hopper {
     pipeline.template init<THREADS / WARP>(warp, 4 * SHARERS * (1 + PAIRED));
     if (PREPARERS && warp < p.stages.stages && elect_one())  // fewer stages fit than there are warps
       mbarrier_init(prepared_barrier(pipeline) + int(sizeof(StageBarriers)) * warp, PREPARERS);
-    if constexpr (PAIRED) fence_async_proxy(), cluster_sync(), grid_dependency_sync();
-    else finish_prologue();
+    if constexpr (PAIRED) fence_async_proxy(), cluster_sync();
+    else publish_barriers();
 
     if (warp >= CONSUMER_WARPS) {
       if constexpr (CONSUMERS > 1) setmaxnreg_dec<PRODUCER_REGISTERS>();
@@ -102,6 +102,7 @@ struct Hopper {
       else if (TRANSPOSES_B && warp <= CONSUMER_WARPS + PREPARERS) transpose(p, pipeline, warp - CONSUMER_WARPS - 1);
     } else {
       if constexpr (CONSUMERS > 1) setmaxnreg_inc<CONSUMER_REGISTERS>();
+      grid_dependency_sync();
       consume(p, pipeline, warp);
     }
   }
@@ -131,6 +132,9 @@ struct Hopper {
   static DEVICE void produce_and_realign(const Params& p, Pipeline& pipeline, bool loads_b) {
     const Realigner<T, TILE_M, TRANSPOSED_A, TILES_BYTES> realigner;
     TmaPipeline behind = pipeline;
+#ifdef X_LAG
+    constexpr int REALIGNING_LAG = X_LAG;
+#endif
     u32 on_their_way = 0, shifts = 0;  // four bits for each such stage
     const auto realign_oldest = [&] { realigner.realign(behind.data(), shifts >> 4 * --on_their_way & 15), hand_over(behind), behind.advance(); };
     for_each_tile(p, [&](int, TileGrid::WorkTile tile, KRange k_tiles) {
@@ -141,6 +145,7 @@ struct Hopper {
       NOT_UNROLLED for (int k = k_tiles.begin * TILE_K; k < k_tiles.end * TILE_K; k += TILE_K) {
         if (on_their_way == REALIGNING_LAG) cp_async_wait<REALIGNING_LAG - 1>(), realign_oldest();
         pipeline.producer_wait();
+        if (!pipeline.stage) grid_dependency_sync();
         shifts = shifts << 4 | realigner.load(pipeline.data(), p.a, a, TRANSPOSED_A ? k : tile.first_m, TRANSPOSED_A ? tile.first_m : k);
         cp_async_commit(), ++on_their_way;
         if (loads_b) pipeline.produce(b.bytes(), [&](u32 stage, u32 barrier) { b.load(stage + B_AT, barrier, k); });

@@ -244,7 +244,8 @@ def _schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) 
 def _can_realign(schedule: Schedule) -> bool:
     """Larger tiles would leave too few stages, or too few registers for the producers."""
     tile = schedule.tile
-    return max(tile.m, tile.n) <= 128 and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged
+    is_small = max(tile.m, tile.n) <= 128 and tile.warpgroup_m * tile.n <= 64 * 128
+    return is_small and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged
 
 
 def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.fold import folded
-from minidl_cupy.kernels.conv.hopper import fprop_dgrad, wgrad
+from minidl_cupy.kernels.conv.hopper import fprop_dgrad, wgrad, wgrad_shifted
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
@@ -18,5 +18,6 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
         return
     if problem.conv_pass == "weight_grad":
         yield from wgrad.plans(problem, gpu)
+        yield from wgrad_shifted.plans(problem, gpu)
     else:
         yield from fprop_dgrad.plans(problem, gpu, epilogue)

@@ -93,7 +93,7 @@ struct FpropDgrad {
     constexpr int WARPS = THREADS / WARP, WARPS_ON_A_TILE = COOPERATIVE ? 8 : 4;
     if (warp == WARPS - 1 && elect_one()) prefetch_maps(p);
     block.boxes.template init<WARPS>(warp, WARPS_ON_A_TILE), block.filters.template init<WARPS>(warp, WARPS_ON_A_TILE);
-    finish_prologue();
+    publish_barriers();
 
     if (warp >= BOX_WARP) {
       setmaxnreg_dec<40>();
@@ -101,6 +101,7 @@ struct FpropDgrad {
       if (warp == FILTER_WARP) produce_filters(block);
     } else {
       setmaxnreg_inc<232>();
+      grid_dependency_sync();
       consume(block, warp / 4);
     }
   }

@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    *(Tile(64, n) for n in (32, 64, 128, 192, 256)),
+    *(Tile(64, n) for n in (32, 64, 96, 128, 160, 192, 256)),
     *(Tile(128, n) for n in (128, 160, 192)),
     *(Tile(m, n, cooperative=True) for m in (64, 128) for n in (128, 192)),
     *(Tile(m, n, splits=splits) for m, n in ((64, 32), (64, 64), (64, 128), (128, 128)) for splits in CLUSTERS),

@@ -25,10 +25,10 @@ template <class T, int RANK, int TILE_M, int TILE_N, int TILE_K, int HALO, int C
     const Block block(p);
     const TmaPipeline pipeline = block.pipeline();
     pipeline.template init<THREADS / WARP>(warp_index(), 4 * WARPGROUPS);
-    finish_prologue();
+    publish_barriers();
     const int warpgroup = warp_index() / 4;
     if (warpgroup == WARPGROUPS) block.produce(pipeline);
-    else consume(p, block, pipeline, warpgroup);
+    else grid_dependency_sync(), consume(p, block, pipeline, warpgroup);
   }
 
   static DEVICE void consume(const Params& p, const Block& block, const TmaPipeline& pipeline, int warpgroup) {

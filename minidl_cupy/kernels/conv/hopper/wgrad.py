@@ -25,9 +25,9 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 
 _HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
 _STAGES_AT = _HEADER.WgradStorage.size
-_HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
-_LEAST_STAGES = 3
-_SPARED_BYTES = 39 << 10  # for blocks of the reduction that follows, and of the sweeps that a step runs meanwhile
+HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
+LEAST_STAGES = 3
+SPARED_BYTES = 39 << 10  # for blocks of the reduction that follows, and of the sweeps that a step runs meanwhile
 _SWIZZLE_BYTES = 8 * ROW_BYTES  # after which its pattern repeats
 _LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
 
@@ -104,7 +104,7 @@ def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) 
     too_wide = tile.columns > least.columns and own_boxes > boxes
     too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
     too_fine = chunk * itemsize < ROW_BYTES and chunks % 2 == 0  # whole rows would waste no more
-    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + _LEAST_STAGES * stage_bytes <= gpu.shared_bytes
+    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + LEAST_STAGES * stage_bytes <= gpu.shared_bytes
     if too_wide or too_tall or too_fine or not fits:
         return None
     m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
@@ -127,7 +127,7 @@ def _share_in_long_runs(cover: Cover) -> float:
     points, share = 1, 0.0
     for axis in cover.im2col.axes:
         points, outside = points * axis.points, 1 - axis.inside_share
-        share += outside * (outside * points > _LEAST_STAGES * cover.tile.k)
+        share += outside * (outside * points > LEAST_STAGES * cover.tile.k)
     return min(share, 1)
 
 
@@ -166,7 +166,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     else:
         operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
     useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
-    modest_stages = max((gpu.shared_bytes - _SPARED_BYTES - _STAGES_AT) // cover.stage_bytes, _LEAST_STAGES)
+    modest_stages = max((gpu.shared_bytes - SPARED_BYTES - _STAGES_AT) // cover.stage_bytes, LEAST_STAGES)
     stages = min(modest_stages, useful_stages)
     chunk, itemsize = tile.chunk(problem), problem.dtype.itemsize
     params = Fields(
@@ -181,7 +181,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
     params.update(in_channels=geometry.group_in_channels, out_channels=geometry.group_out_channels)
     params.update(taps=geometry.window.taps, tap_groups=cover.tap_groups, chunks=cover.chunks)
     params.update(input_boxes=len(cover.tap_groups) * cover.chunks, points=im2col.grid, grid=cover.grid)
-    stages_bytes = stages * cover.stage_bytes + _HALO_SLACK_BYTES * bool(tile.halo)
+    stages_bytes = stages * cover.stage_bytes + HALO_SLACK_BYTES * bool(tile.halo)
     shared_bytes = min(_STAGES_AT + max(stages_bytes, operation.STAGING_BYTES), gpu.shared_bytes)
     kernel = Kernel("conv_weight_grad_wgmma", operation, waits_itself=True, cluster=cluster)
     launch = Launch(kernel, (cover.tiles * splits,), operation.THREADS, params, shared_bytes)

@@ -29,13 +29,14 @@ template <int RANK, int TILE_M, int TILE_N, int CLUSTER> struct WgradTf32 {
     pipeline.template init<THREADS / WARP>(warp, 8);
     if (warp < p.stages.stages && elect_one())  // fewer stages fit than there are warps
       mbarrier_init(transposed_barrier(pipeline) + int(sizeof(StageBarriers)) * warp, TRANSPOSERS);
-    finish_prologue();
+    publish_barriers();
     if (warp >= PRODUCER_WARP) {
       setmaxnreg_dec<72>();
       if (warp == PRODUCER_WARP) block.produce(pipeline);
       else if (warp <= PRODUCER_WARP + TRANSPOSERS) transpose(block, pipeline, warp - PRODUCER_WARP - 1);
     } else {
       setmaxnreg_inc<216>();
+      grid_dependency_sync();
       consume(block, pipeline, warp / 4);
     }
   }

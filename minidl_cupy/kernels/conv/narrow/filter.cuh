@@ -47,6 +47,7 @@ template <class T, int WARP_N, int WIDTH> struct StationaryFilter {
   DEVICE void copy_taps(const T* from, int first_tap, int result, int source) const {
     const auto tap = [&](int i) { return min(first_tap + i, taps - 1); };
     Vector<T, WIDTH> values[TAPS_IN_FLIGHT];
+    grid_dependency_sync();
     UNROLLED for (int i = 0; i < TAPS_IN_FLIGHT; ++i) values[i] = rounded(load_vector<WIDTH>(from + tap(i) * group_in_channels));
     char* column = data() + bundle_sources.divmod(source) * int(sizeof(T));
     const auto target = [&](int i, int channel) {

@@ -214,7 +214,6 @@ struct FpropDgrad {
     p.pipeline.init();
     p.filter.init();
     fill_k_table(p);
-    grid_dependency_sync();
     p.pipeline.start();
 
     const Operand<Loader>& source = p.pipeline.operands[0];
@@ -223,6 +222,7 @@ struct FpropDgrad {
     const int warp_n = p.warps_n.divmod(warp_m), first_n = (first_warp_tile + warp_n) * WARP_N;
 
     p.filter.load(source.window() * source.window_channels, first_warp_tile * WARP_N);
+    grid_dependency_sync();
     float bias[N_FRAGMENTS][2] = {};
     if (p.epilogue.has_bias()) {
       UNROLLED for (int i = 0; i < 2 * N_FRAGMENTS; ++i)

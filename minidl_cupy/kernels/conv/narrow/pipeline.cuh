@@ -65,12 +65,14 @@ template <class Loader, int OPERANDS> struct Pipeline {
     }
   }
 
-  // Begins the first loads. The block must synchronize between this and `for_each_stack`.
+  // Begins the first loads, once the previous kernel is done. The block must synchronize between this and `for_each_stack`.
   DEVICE void start() const {
     if constexpr (Loader::USES_TMA) {
       if (!is_first_producer()) return;
+      grid_dependency_sync();
       NOT_UNROLLED for (int stage = 0; stage < stages; ++stage) produce(stage, blockIdx.y + stage * gridDim.y);
     } else {
+      grid_dependency_sync();
       NOT_UNROLLED for (int stage = 0; stage < lead(); ++stage) produce(stage, blockIdx.y + stage * gridDim.y), cp_async_commit();
     }
   }

@@ -2,14 +2,13 @@
 //
 //   GEMM view   M = output pixels, N = output channels, K = the filter's entries (patches.cuh), in K_STEPS steps.
 //   Tile        A persistent block keeps the filters of TILE_N channels in shared memory. A warp takes WARP_M pixels at a
-//               time, and gathers A straight from the raw patch. The channels are put in the order that leaves each lane
-//               with WIDTH adjacent ones, which it stores itself.
+//               time, and gathers A straight from the raw patch.
 //               With WGMMA, four warps multiply together.
 //   Pipeline    cp.async, in two stages of one patch.
 //   Bound by    writing the output; from 7x7 filters on, also by the gathers.
 #pragma once
+#include <kernels/conv/lane_channels.cuh>
 #include <kernels/conv/stem/patches.cuh>
-#include <kernels/kit/epilogue.cuh>
 
 namespace conv::stem {
 
@@ -38,8 +37,8 @@ template <class T, class Layout, int WARPS, int WARP_M, int TILE_N, int K_STEPS,
 struct Fprop {
   using SharedStorage = FpropStorage<TILE_N, K_STEPS>;
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS, WORDS = SharedStorage::WORDS, PER_WORD = 4 / sizeof(T);
-  static constexpr int M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = TILE_N / MMA_N, VECTORS = 2 * N_FRAGMENTS / WIDTH;
-  using Fragment = typename Epilogue::template Fragment<WIDTH>;
+  static constexpr int M_FRAGMENTS = WARP_M / MMA_M, N_FRAGMENTS = TILE_N / MMA_N;
+  using Results = LaneChannels<T, TILE_N, WIDTH, Epilogue>;
   using Accumulators = float[M_FRAGMENTS][N_FRAGMENTS * 4];
 
   struct Params {
@@ -49,10 +48,6 @@ struct Fprop {
     FastDivmod n_tiles;
     Epilogue epilogue;
   };
-
-  // The channel, within the tile, of the `held`th accumulator that lane `owner` of a quad has for each pixel.
-  static DEVICE int channel_of(u32 owner, u32 held) { return (held / WIDTH * 4 + owner) * WIDTH + held % WIDTH; }
-  static DEVICE int channel_at(u32 n) { return channel_of(n % MMA_N / 2, n / MMA_N * 2 + n % 2); }
 
   // A thread brings one word of K for sixteen channels, with all of its loads in flight together. Channels past the
   // last are never stored, so they may repeat it.
@@ -68,7 +63,7 @@ struct Fprop {
       const auto row_of = [&](u32 i) { return WGMMA ? (i + word / 4) % 16 : i; };  // so that a warp's stores meet no bank twice
       u32 values[16];
       UNROLLED for (int i = 0; i < 16; ++i) {
-        const u32 at = min(first_channel + channel_at(16 * batch) + channel_at(row_of(i)), p.out_channels - 1) * p.patches.filter_size();
+        const u32 at = min(first_channel + Results::channel_at(16 * batch) + Results::channel_at(row_of(i)), p.out_channels - 1) * p.patches.filter_size();
         const u32 first = element_bits(lows + at);
         if constexpr (PER_WORD == 2) values[i] = __byte_perm(first, element_bits(highs + at), selector(SECOND_LOW));
         else values[i] = round_to_tf32(__byte_perm(first, 0, selector(FIRST_HIGH)));
@@ -90,10 +85,7 @@ struct Fprop {
       if (Layout::PIXEL_STEP && i % 2) pixels[i] = pixels[i - 1] + 8 * Layout::PIXEL_STEP;
       else pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i, Layout::PIXEL_STEP ? 8 : 0);
     }
-    UNROLLED for (int n = 0; n < N_FRAGMENTS; ++n) {
-      const Vector<float, 2> bias = load_vector<2>(shared.bias + MMA_N * n + accumulator_column(0, lane));
-      UNROLLED for (int i = 0; i < 4 * M_FRAGMENTS; ++i) accumulators[i / 4][4 * n + i % 4] = bias[i % 2];
-    }
+    Results::start(accumulators, shared.bias);
     if constexpr (WGMMA) pin(accumulators);
     const int matrix = lane / 8;
     const u32 filters = shared_address(&shared.filters[lane % 8 + matrix_row<false>(matrix)][matrix_half<false>(matrix) * 16]);
@@ -119,33 +111,6 @@ struct Fprop {
     if constexpr (WGMMA) wgmma_commit(), wgmma_wait<0>(), pin(accumulators);
   }
 
-  // An epilogue fragment for each of a lane's VECTORS of channels. The union spares them a default constructor.
-  struct Fragments {
-    union { Fragment all[VECTORS]; };
-    bool valid[VECTORS];
-
-    DEVICE Fragments(const Params& p, int first_channel) {
-      UNROLLED for (int i = 0; i < VECTORS; ++i) {
-        const int channel = first_channel + channel_of(lane_index() % 4, i * WIDTH);
-        all[i] = Fragment(p.epilogue, min(channel, p.out_channels - WIDTH)), valid[i] = channel < p.out_channels;
-      }
-    }
-  };
-
-  static DEVICE void store(const Accumulators& accumulators, const Params& p, Fragments& fragments, const Tile& tile,
-                           int first_pixel) {
-    UNROLLED for (int index = 0; index < VECTORS; ++index) {
-      const int pixels = fragments.valid[index] ? tile.pixels : 0;
-      const auto pixel_of = [&](int i) { return first_pixel + 8 * i < pixels ? tile.first_pixel + first_pixel + 8 * i : -1; };
-      store_rows<2 * M_FRAGMENTS>(p.epilogue, fragments.all[index], pixel_of, [&](int i) {
-        Vector<float, WIDTH> values;
-        UNROLLED for (int j = 0, held = index * WIDTH; j < WIDTH; ++j, ++held)
-          values[j] = accumulators[i / 2][accumulator_in_row(i % 2, held)];
-        return convert<T>(values);
-      });
-    }
-  }
-
   static DEVICE void run(const Params& p) {
     const Patches<T>& patches = p.patches;
     SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_memory());
@@ -153,7 +118,7 @@ struct Fprop {
     int block = blockIdx.x;
     const int first_channel = p.n_tiles.divmod(block) * TILE_N, blocks = p.n_tiles.divide(gridDim.x);
     const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
-    Fragments fragments(p, first_channel);
+    Results results(p.epilogue, first_channel, p.out_channels);
 
     // The first trip only starts a copy, and loads the filters behind it.
     for (int index = block - blocks, stage = 1; index < patches.tiles; index += blocks, stage ^= 1) {
@@ -161,27 +126,22 @@ struct Fprop {
         patches.template copy<Layout::ALIGNMENT, THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + blocks));
       cp_async_commit();
       if (index < 0) {
-        const int n = THREADS - 1 - threadIdx.x, channel = first_channel + channel_at(n);
-        if (n < TILE_N) shared.bias[n] = p.epilogue.has_bias() && channel < p.out_channels ? p.epilogue.bias(channel) : 0.0f;
+        results.template load_bias<THREADS>(shared.bias, first_channel, p.out_channels);
         load_filters(p, shared, first_channel);
         if constexpr (WGMMA) fence_async_proxy();
       } else {
         const Tile tile = patches.tile(index);
         for (int pixel = WARP_M * warp; pixel - WGMMA * (warp % 4) * WARP_M < tile.pixels; pixel += WARP_M * WARPS) {
           Accumulators accumulators;
-          main_loop(accumulators, p, shared, stages + stage * patch_bytes, pixel + accumulator_row(0, lane_index()));
-          store(accumulators, p, fragments, tile, pixel + accumulator_row(0, lane_index()));
+          const int own = pixel + accumulator_row(0, lane_index());
+          main_loop(accumulators, p, shared, stages + stage * patch_bytes, own);
+          results.store(accumulators, [&](int i) { return own + 8 * i < tile.pixels ? tile.first_pixel + own + 8 * i : -1; });
         }
       }
       cp_async_wait<0>();
       __syncthreads();
     }
-    if constexpr (Epilogue::GATHERS_STATISTICS) {
-      UNROLLED for (int i = 0; i < VECTORS; ++i) {
-        publish_statistics<4, THREADS>(p.epilogue, fragments.all[i], fragments.valid[i], block, threadIdx.x, shared_memory(), 0);
-        __syncthreads();
-      }
-    }
+    results.template publish<THREADS>(block);
   }
 };
 }  // namespace conv::stem

@@ -56,7 +56,7 @@ inline void __syncwarp() { emulator::sync_warp(); }
 
 template <class T> constexpr emulator::Element ELEMENT = same_type<T, half> ? emulator::HALF : same_type<T, bfloat16> ? emulator::BFLOAT16 : emulator::TF32;
 
-inline void grid_dependency_sync() {}
+using emulator::grid_dependency_sync;
 inline char* shared_memory() { return emulator::shared_base(); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base() | emulator::cluster_rank() << 24; }
 template <class T> T* shared_pointer(u32 address) { return reinterpret_cast<T*>(shared_memory() + (address - shared_address(shared_memory()))); }
@@ -65,7 +65,10 @@ inline void named_barrier_sync(int barrier, int threads) { emulator::named_barri
 inline void named_barrier_arrive(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
 using emulator::any_in_block, emulator::any_in_warp;
-template <class Words> void store_words_if(bool exist, void* target, const Words& words) { if (exist) *static_cast<Words*>(target) = words; }
+template <class Words> void store_words_if(bool exist, void* target, const Words& words) {
+  emulator::note_global_access();
+  if (exist) *static_cast<Words*>(target) = words;
+}
 inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile char*>(source); }
 inline void prefetch_bytes_to_l2(const void* source, u32 bytes) {
   if (!bytes || (u64(source) | bytes) % 16) emulator::fail("a bulk prefetch is empty or not aligned to 16 bytes");

@@ -116,3 +116,20 @@ def test_problems_past_tmas_limits_go_to_other_families(options):
     problem = make_problem("forward", (1, 300, 300, 64), (64, 3, 3, 64), **options)
     families = {plan.family for plan in plans_of(problem, HOPPER)}
     assert "mma" in families and "wgmma" not in families
+
+
+SHIFTED = {
+    "16 channels": ((3, 21, 35, 16), (16, 3, 3, 16), bfloat16, {"padding": 1}),
+    "short chunks": ((4, 9, 17, 24), (56, 3, 3, 24), float16, {"padding": (2, 0)}),
+    "several chunks": ((2, 7, 12, 72), (104, 2, 3, 72), bfloat16, {"padding": (0, 4)}),
+    "5x4 in groups": ((3, 11, 19, 24), (72, 5, 4, 8), bfloat16, {"padding": 2, "groups": 3}),
+    "3-D in groups": ((2, 4, 6, 18, 64), (48, 3, 3, 2, 32), float16, {"padding": 1, "groups": 2}),
+    "one pixel": ((1, 1, 1, 8), (8, 3, 3, 8), bfloat16, {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+def test_weight_gradient_with_both_operands_shifted(device, name):
+    input_shape, weight_shape, dtype, options = SHIFTED[name]
+    problem = make_problem("weight_grad", input_shape, weight_shape, dtype, **options)
+    check_family(device, problem, "wgmma:shifted", limit=2)
