@@ -111,7 +111,7 @@ def test_the_cases_reach_every_family_that_a_card_has(gpu):
         "split_k",
         "sort",
     ]
-    wanted += ["wgmma:", "matmul_wgmma", "attention"] if gpu.has.wgmma else ["mma"]
+    wanted += ["wgmma:", "shifted", "window:", "matmul_wgmma", "attention"] if gpu.has.wgmma else ["mma"]
     assert [name for name in wanted if name not in text] == []
 
 

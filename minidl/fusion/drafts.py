@@ -118,6 +118,16 @@ class Draft:
         arrays = sum(access.rank > 1 for access in loads)
         return arrays <= MAX_EPILOGUE_ARRAYS and all(isinstance(node.primitive, Pointwise) for node in nodes)
 
+    def is_by_sample(self, axes: tuple[int, ...]) -> bool:
+        """Whether these are the pixels of each of a convolution's several samples."""
+        pixels = tuple(axis for axis, size in enumerate(self.shape) if axis > 1 and size != 1)
+        return self.is_product and self.channel_axis == 1 and self.shape[0] > 1 and axes == pixels != ()
+
+    def extended(self, choice: Choice) -> Group:
+        """Its anchor and its body, as they would be with this much more."""
+        body = Expression((*self.body.loads, *loads_of(choice)), (*self.body.nodes, *nodes_of(choice)))
+        return Group(self.shape, body, self.anchor)
+
     def can_reduce(self, primitive: Reduce, axes: tuple[int, ...]) -> bool:
         if self.reductions and (axes != self.reduced_axes or len(self.reductions) >= MAX_REDUCTIONS):
             return False
@@ -127,7 +137,7 @@ class Draft:
         all_but_channels = tuple(axis for axis, size in enumerate(self.shape) if axis != channels and size != 1)
         ops = [primitive.op, *(reduction.primitive.op for reduction in self.reductions)]
         return (
-            axes == all_but_channels
+            (axes == all_but_channels or self.is_by_sample(axes))
             and dtypes.compute_dtype(primitive.dtype) is dtypes.float32
             and all(op in EPILOGUE_SUMS for op in ops)
             and sum(EPILOGUE_SUMS[op] for op in ops) <= MAX_EPILOGUE_SUMS

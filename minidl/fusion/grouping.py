@@ -6,7 +6,7 @@ stored only once a later group decides to load it.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from minidl.core.dtypes import compute_dtype
@@ -16,13 +16,16 @@ from minidl.core.spec import Shape, Spec
 from minidl.fusion.chains import RowsAhead
 from minidl.fusion.cut import Choice, Knowledge, choose_cut, is_slow, loads_of, nodes_of, total_cost
 from minidl.fusion.drafts import PRODUCTS, Dependencies, Draft, Part
-from minidl.fusion.ir import Access, Axes, Computed, Operand, Reduction, Step, Unit, own_axes, rank_of
+from minidl.fusion.ir import Access, Axes, Computed, Group, Operand, Reduction, Step, Unit, own_axes, rank_of
 from minidl.fusion.nesting import can_nest, with_inner_sums_first
 from minidl.fusion.normalize import NormalProgram
 
 MAX_LAZY_VALUES = 64  # behind one value; this bounds a kernel's length, and the depth of every recursion here
 HOSTS_PER_VALUE = 2
 LARGE_IMAGE, FEWEST_PIXELS = 1 << 21, 16  # from which slow work at every pixel takes longer than a launch
+
+# Whether a convolution's group, the first, may grow into the second and sum each sample's channels, as for group norm.
+SumsBySample = Callable[[Group, Group], bool]
 
 
 class Host(NamedTuple):
@@ -48,7 +51,8 @@ def _reads(choice: Choice) -> Iterator[Value]:
 
 
 class _Grouper:
-    def __init__(self, program: NormalProgram) -> None:
+    def __init__(self, program: NormalProgram, sums_by_sample: SumsBySample) -> None:
+        self.sums_by_sample = sums_by_sample
         self.recipes: dict[Value, Computed] = {}
         self.makers: dict[Value, int | None] = dict.fromkeys(program.inputs)  # which unit has each value first
         self.stored: set[Value] = set(program.inputs)
@@ -127,7 +131,7 @@ class _Grouper:
             self.hoist(root, rank_of(shape) + 1, set())  # as sums for each sample, which the input's gradient needs too
         alone = self.cut_alone(root, shape)
         bodies = [host for host in self.hosts(root, shape, alone) if host.part is host.part.draft.body]
-        hosts = (host for host in bodies if host.part.draft.can_reduce(primitive, reduced(host.axes)))
+        hosts = (host for host in bodies if self.can_reduce(host, primitive, reduced(host.axes)))
         if primitive.op == "sum":
             hosts = (host for host in hosts if not self.rows_ahead.will_take(results[0], host.part.draft))
         best = _best(hosts)
@@ -146,6 +150,13 @@ class _Grouper:
         draft.reductions.append(Reduction(primitive, root.through(axes), accesses))
         for access in accesses:
             self.hold(draft.finale, access)
+
+    def can_reduce(self, host: Host, primitive: Reduce, axes: tuple[int, ...]) -> bool:
+        draft = host.part.draft
+        if not draft.can_reduce(primitive, axes):
+            return False
+        is_first_by_sample = draft.is_by_sample(axes) and not draft.reductions
+        return not is_first_by_sample or self.sums_by_sample(draft.extended({}), draft.extended(host.choice))
 
     def inner_axes(self, primitive: Reduce, shape: Shape, bodies: list[Host], direct: Choice) -> tuple[int, ...]:
         """Those of a group that reduces fewer axes than this sum, and could start it for less than `direct` costs."""
@@ -298,9 +309,9 @@ class _Grouper:
                 self.recipes.pop(value, None)
 
 
-def form_groups(program: NormalProgram) -> list[Unit]:
+def form_groups(program: NormalProgram, sums_by_sample: SumsBySample) -> list[Unit]:
     """The program's groups, and its steps that join none. They are not in an order that can run yet."""
-    grouper = _Grouper(program)
+    grouper = _Grouper(program, sums_by_sample)
     for step in with_inner_sums_first(program.steps):
         grouper.visit(step)
     drafts = [unit for unit in grouper.units if isinstance(unit, Draft)]

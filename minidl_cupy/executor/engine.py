@@ -13,6 +13,7 @@ from minidl.core.program import Program
 from minidl.fusion import fuse
 from minidl_cupy.compiler.attention import with_attention_prepared
 from minidl_cupy.compiler.layout import Layout, Order
+from minidl_cupy.compiler.lowering.products import sums_by_sample
 from minidl_cupy.compiler.lowering.program import Lowered, lower
 from minidl_cupy.compiler.lowering.tasks import Call, Task
 from minidl_cupy.device.interface import Addresses, Device, Launcher, Prepare
@@ -80,8 +81,9 @@ class Engine:
             prepare(launch.kernel for launch in found.launches)  # the slowest kernels start first
             return found
 
-        fused = fuse(with_attention_prepared(program, self.device.properties), in_place)
-        lowered = lower(fused, layouts, self.device.properties, plan, numbers, output_orders)
+        gpu = self.device.properties
+        fused = fuse(with_attention_prepared(program, gpu), in_place, partial(sums_by_sample, gpu))
+        lowered = lower(fused, layouts, gpu, plan, numbers, output_orders)
         for work in (task.work for task in lowered.tasks):
             if isinstance(work, Call) and type(work.primitive) not in self.handlers:
                 raise NotImplementedError(f"the cupy backend has no kernel or handler for {work.primitive.name}")

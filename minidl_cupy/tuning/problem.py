@@ -90,6 +90,7 @@ class Epilogue(NamedTuple):
     gathers_statistics: bool = False
     operations: int = 0  # about how many instructions it spends on an element
     fetches: bool = False  # whether it loads anything for each pixel
+    samples: int = 1  # equal runs of the pixels, whose statistics are kept apart: slot s has those of run s % samples
 
     def cost(self, cost: CostModel) -> Cost:
         """Of some unit of its work, beyond a plain store, by a model that has these three features."""
@@ -98,4 +99,4 @@ class Epilogue(NamedTuple):
     @property
     def is_fused(self) -> bool:
         """Whether it does more than add a bias, and so needs registers of its own."""
-        return not self.type.name.startswith("StoreEpilogue<")
+        return self.operations > 0 or not self.type.name.startswith("StoreEpilogue<")

@@ -43,6 +43,8 @@ LAYERS = {
         Layer(("wgmma:128x128-turns-halo", "wgmma:64x288x128-halo"), (6, 13, 12, 96), (80, 3, 3, 96)),
         Layer(("wgmma:",), (6, 13, 12, 72), (72, 3, 3, 72), "float32"),
         Layer(("-halo-split2", "wgmma:64x64-split4"), (5, 7, 9, 256), (256, 1, 3, 256), sm_count=132),
+        Layer(("wgmma:shifted",), (5, 21, 35, 24), (56, 3, 3, 24)),
+        Layer(("wgmma:shifted",), (2, 4, 9, 18, 16), (16, 3, 3, 3, 16), "float16"),
     ),
     "narrow": (
         Layer(("narrow:",), (40, 16, 19, 16), (16, 3, 3, 16)),
@@ -64,6 +66,8 @@ LAYERS = {
     "general": (
         Layer(("stem:",), (6, 40, 38, 3), (32, 7, 7, 3), stride=2),
         Layer(("-wgmma",), (6, 40, 56, 3), (64, 7, 7, 3), stride=2),
+        Layer(("window:",), (6, 40, 56, 3), (64, 7, 7, 3), stride=2),
+        Layer(("window:",), (9, 13, 22, 24), (40, 3, 3, 24), "float16", stride=2),
         Layer(("mma:",), (3, 11, 12, 40), (72, 3, 3, 20), stride=2),
         Layer(("mma:256x128",), (2, 13, 11, 136), (136, 3, 3, 136), architecture=80),
         Layer(("mma:256x128-halo",), (2, 13, 11, 96), (160, 3, 3, 96), architecture=80),
@@ -75,7 +79,7 @@ LAYERS = {
         Layer(("thin:",), (7, 19, 13, 24), (144, 1, 1, 24), "float16"),
     ),
 }
-GROUPS = (*LAYERS, "matmul", "attention", "step", "sweeps")
+GROUPS = (*LAYERS, "by_sample", "matmul", "attention", "step", "sweeps")
 
 
 def run_layers(device, layers):
@@ -109,6 +113,15 @@ def run_layers(device, layers):
         print(problem.conv_pass, problem.dtype.name, plan.algorithm, flush=True)
         check_plan(device, problem, plan, bias=bias)
         check_reach(device, problem, plan, bias=bias)
+
+
+def run_sums_by_sample(device):
+    from tests.minidl_cupy.kernels.conv.test_by_sample import LAYERS, check_by_sample
+
+    for name, (kind, *_) in LAYERS.items():
+        if kind != "wgmma" or device.properties.has.wgmma:
+            print(name, flush=True)
+            check_by_sample(device, name, "forward", sm_count=12, limit=1)
 
 
 def run_products(device):
@@ -201,6 +214,8 @@ def run_on(device, group):
         return run_layers(device, LAYERS[group])
     if group == "matmul":
         return run_products(device)
+    if group == "by_sample":
+        return run_sums_by_sample(device)
     device.properties = replace(device.properties, sm_count=2)
     with use_backend(CupyBackend(device)):
         {"attention": run_attention, "step": run_step, "sweeps": run_sweeps}[group]()

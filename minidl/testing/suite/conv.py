@@ -39,6 +39,7 @@ EDGES = {
     "output_padding_crops": ConvGeometry(2, 8, 8, 2, Window((9, 12), (3, 3), (1, 2), ((0, -2), (1, -1)), (3, 3))),
     "one_channel": _geometry((2, 1, 9, 9), (1, 1, 3, 3), padding=1),
     "three_channel_stem": _geometry((2, 3, 20, 20), (64, 3, 7, 7), stride=2, padding=3),
+    "narrow_and_several_patches": _geometry((3, 24, 21, 35), (40, 24, 3, 3), padding=1),
     "channels_19_and_20": _geometry((2, 19, 7, 7), (20, 19, 3, 3), padding=1),
     "pointwise_filter": _geometry((3, 72, 7, 7), (136, 72, 1, 1)),
     "strided_pointwise_filter": _geometry((3, 64, 7, 7), (128, 64, 1, 1), stride=2),

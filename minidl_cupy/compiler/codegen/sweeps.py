@@ -239,4 +239,5 @@ def fused_epilogue(group: Group, arrays: Arrays, order: Order, bias: Pointer | N
     functor = code.FusedEpilogue(result.spec.dtype, code.EpilogueBody, HAS_BIAS=bias is not None, REDUCES=reduces)
     params = Fields(body=body.params, bias_values=bias or Pointer(None))
     params.update(partials=_partials(partials if reduces else Pointer(None), channels))
-    return Epilogue(functor, params, reduces, operation_count(group), fetches=bool(writer.fetched))
+    samples = group.reductions[0].results[0].value.spec.size // channels if reduces else 1
+    return Epilogue(functor, params, reduces, operation_count(group), bool(writer.fetched), samples)

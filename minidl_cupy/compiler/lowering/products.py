@@ -21,10 +21,11 @@ from minidl_cupy.compiler.lowering.matmul import fusing_pays, place_matmul
 from minidl_cupy.compiler.lowering.tasks import Builder
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Pointer, rebind
-from minidl_cupy.kernels.conv.dispatch import plan_conv
+from minidl_cupy.kernels.conv.dispatch import candidate_plans, plan_conv
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.kernels.matmul.dispatch import matmul_plans
 from minidl_cupy.kernels.matmul.problem import MatmulProblem
+from minidl_cupy.tuning.cost import CostModel
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import BIAS, WORKSPACE, Epilogue, Pass, Problem
 
@@ -42,10 +43,36 @@ class Product(NamedTuple):
     is_weight_grad: bool
 
 
+def conv_problem(step: Step) -> Problem:
+    primitive, dtype = step.primitive, step.operands[0].value.spec.dtype
+    assert isinstance(primitive, ConvPass)
+    return Problem(_PASSES[type(primitive)], primitive.geometry, dtype, primitive.precision)
+
+
 def estimated_plan(gpu: DeviceProperties, problem: Problem | MatmulProblem, epilogue: Epilogue) -> Plan:
     if isinstance(problem, MatmulProblem):
         return matmul_plans(problem, gpu, epilogue, 1)[0]
     return plan_conv(problem, gpu, epilogue)
+
+
+def _stand_in(problem: Problem, group: Group) -> Epilogue:
+    """Costs what the group's epilogue would."""
+    fetches = any(access.rank > 1 for access in group.body.loads)
+    return store_epilogue(problem)._replace(operations=bool(group.body.nodes) * operation_count(group), fetches=fetches)
+
+
+def sums_by_sample(gpu: DeviceProperties, group: Group, summing: Group) -> bool:
+    """Whether a convolution's group had better grow to `summing` than leave each sample's sums to another pass."""
+    assert group.anchor is not None
+    problem = conv_problem(group.anchor)
+    if problem.is_empty or costly_ops(summing) > _MOST_COSTLY_OPS:
+        return False
+    by_sample = _stand_in(problem, summing)._replace(gathers_statistics=True, samples=problem.geometry.batch)
+    plans, cost = candidate_plans(problem, gpu, by_sample), CostModel("matmul_pass", gpu)
+    read = [group.anchor.results[0], *(load.value for load in summing.body.loads if load not in group.body.loads)]
+    reading = cost(memory=cost.streaming(sum(value.spec.nbytes for value in read)))
+    apart = plan_conv(problem, gpu, _stand_in(problem, group)).cost + reading  # merging the slots takes a launch too
+    return bool(plans) and plans[0].cost.cycles < apart.cycles
 
 
 def repack_filters(builder: Builder, program: FusedProgram) -> None:
@@ -69,25 +96,24 @@ def prepare_product(builder: Builder, step: Step) -> Product:
         matmul, places = place_matmul(builder, primitive, *operands)
         is_weight_grad = matmul.a.transposed and matmul.b.transposed and not matmul.batch
         return Product(matmul, places, row_major(len(operands[0].shape)), is_weight_grad)
-    assert isinstance(primitive, ConvPass)
-    problem = Problem(_PASSES[type(primitive)], primitive.geometry, operands[0].dtype, primitive.precision)
-    order = channels_last(len(operands[0].shape))
+    problem, order = conv_problem(step), channels_last(len(operands[0].shape))
     named = zip((*problem.operands, BIAS), operands, (order, order, (0,)), strict=False)
     places = {name.buffer: builder.dense(array, own_order).pointer for name, array, own_order in named}
     return Product(problem, places, order, problem.conv_pass == "weight_grad")
 
 
 def _launch(builder: Builder, unit: Unit, product: Product, epilogue: Epilogue, places: dict[Any, Pointer]) -> int:
-    """Returns how many slots of statistics are published."""
+    """Returns how many slots each sum is published in."""
     plan = builder.planner(product.problem, epilogue)
+    slots = plan.statistics_slots // epilogue.samples
     places.update(product.places)
     places[WORKSPACE.buffer] = builder.scratch(plan.workspace_bytes)
     if isinstance(unit, Group) and epilogue.gathers_statistics:
-        places[_PARTIALS.buffer] = builder.scratch(partials_bytes(unit, plan.statistics_slots))
+        places[_PARTIALS.buffer] = builder.scratch(partials_bytes(unit, slots))
     builder.add(
         [rebind(launch, places) for launch in plan.launches], unit, plan.algorithm, aside=product.is_weight_grad
     )
-    return plan.statistics_slots
+    return slots
 
 
 def lower_plain(builder: Builder, step: Step, product: Product) -> None:

@@ -12,6 +12,7 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
 SPECIALIZED = (depthwise, hopper, narrow, pointwise, rolling, stem, thin, window)
+_BY_SAMPLE = (depthwise, hopper)  # these can keep each sample's statistics apart
 
 
 def _check_limits(problem: Problem) -> None:
@@ -30,15 +31,18 @@ def _check_limits(problem: Problem) -> None:
 
 @lru_cache(maxsize=1024)
 def candidate_plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue | None = None) -> tuple[Plan, ...]:
-    """Every plan that serves the problem, the fastest by estimate first."""
+    """Every plan that serves the problem, the fastest by estimate first. Only statistics by sample may have none."""
     _check_limits(problem)
     if not problem.size_of(problem.result):
         return (empty_plan(gpu),)
     epilogue = epilogue or store_epilogue(problem)
-    plans = list(implicit_gemm.plans(problem, gpu, epilogue))  # these serve every problem
-    if not problem.is_empty and problem.partial_order == "channels_last":
-        plans += [plan for family in SPECIALIZED for plan in family.plans(problem, gpu, epilogue)]
-        plans += padded_plans(problem, gpu, epilogue, candidate_plans)
+    if epilogue.samples > 1:
+        plans = [plan for family in _BY_SAMPLE for plan in family.plans(problem, gpu, epilogue)]
+    else:
+        plans = list(implicit_gemm.plans(problem, gpu, epilogue))  # these serve every problem
+        if not problem.is_empty and problem.partial_order == "channels_last":
+            plans += [plan for family in SPECIALIZED for plan in family.plans(problem, gpu, epilogue)]
+            plans += padded_plans(problem, gpu, epilogue, candidate_plans)
     allowed = [plan for plan in plans if problem.splits or plan.workspace_bytes <= WORKSPACE_LIMIT]
     return tuple(sorted(allowed, key=lambda plan: plan.estimate_us))
 

@@ -215,7 +215,7 @@ def _fits(problem: MatmulProblem, is_plain: bool, tile: Tile) -> bool:
 
 def _schedules(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     problem = _as_multiplied(given)
-    is_plain = not epilogue.operations and not epilogue.is_fused
+    is_plain = not epilogue.is_fused
     may_exchange = given.dtype.itemsize == 2 and given.b.transposed and not given.a.transposed
     for tile in TILES:
         buffers = 128 // tile.warpgroup_m if given.n * given.dtype.itemsize % 16 == 0 else 0

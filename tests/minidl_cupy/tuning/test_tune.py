@@ -72,7 +72,7 @@ def test_a_run_that_times_nothing_keeps_the_last_timings(run, tmp_path):
 
 def test_the_problems_reach_every_family():
     families = {plan.family for text in problems(80) for plan in planned(text, GPU).plans[:3]}
-    assert families >= {"wgmma", "mma", "narrow", "rolling", "stem", "depthwise", "padded", "thin"}
+    assert families >= {"wgmma", "mma", "narrow", "rolling", "stem", "depthwise", "padded", "thin", "window"}
 
 
 def test_every_buffer_that_a_plan_names_is_given_a_size():

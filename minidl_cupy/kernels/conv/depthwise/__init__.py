@@ -12,8 +12,9 @@ from minidl_cupy.tuning.problem import Epilogue, Problem
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     if problem.geometry.group_in_channels != 1:
         return
-    yield from direct.plans(problem, gpu, epilogue)
-    yield from banded.plans(problem, gpu, epilogue)
-    if images := image_pass(problem):
-        yield from sliding.plans(images, gpu, epilogue)
-        yield from toeplitz.plans(images, gpu, epilogue)
+    images = image_pass(problem)
+    if epilogue.samples == 1:
+        yield from direct.plans(problem, gpu, epilogue)
+        yield from banded.plans(problem, gpu, epilogue)
+        yield from toeplitz.plans(images, gpu, epilogue) if images else ()
+    yield from sliding.plans(images, gpu, epilogue) if images else ()

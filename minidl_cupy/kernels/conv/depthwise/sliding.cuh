@@ -142,7 +142,8 @@ template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, cl
     const T* weight;
     int flip, height, width;
     ThreadMap threads;
-    Tiling tiling;
+    Tiling tiling;       // whose `tiles` are those of one of the
+    FastDivmod samples;  // that a block keeps to, for their statistics; or 1, which stands for the whole batch
     Epilogue epilogue;
   };
 
@@ -205,8 +206,10 @@ template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, cl
     Floats filter[TAPS];
     load_filter(filter, p, me);
     Fragment fragment(p.epilogue, me.active ? me.channel : 0);
-    for (u32 index = me.first_tile(); me.active && index < p.tiling.tiles; index += me.tile_step())
-      slide(p, me, p.tiling[index], filter, bias, fragment);
+    int block = blockIdx.y;
+    const u32 first = p.samples.divmod(block) * p.tiling.tiles, step = p.samples.divide(gridDim.y) * p.threads.rows;
+    for (u32 index = block * p.threads.rows + me.row; me.active && index < p.tiling.tiles; index += step)
+      slide(p, me, p.tiling[first + index], filter, bias, fragment);
     me.publish(p.epilogue, fragment);
   }
 };

@@ -96,6 +96,8 @@ class Schedule(NamedTuple):
 def plans(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     if max(images.y.taps, images.x.taps) > _MAX_FILTER_SIDE or (images.problem.splits or 1) > MAX_GRID_Y:
         return
+    if images.batch % epilogue.samples or epilogue.samples > MAX_GRID_Y:
+        return
     split_bytes = partial_bytes(images.problem)
 
     def cycles(schedule: Schedule) -> float:
@@ -110,7 +112,7 @@ def plans(images: ImagePass, gpu: DeviceProperties, epilogue: Epilogue) -> Itera
 
 
 def _schedules(window: Window, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
-    images, width, height = window.images, window.width, window.images.y.result
+    images, width, height, samples = window.images, window.width, window.images.y.result, epilogue.samples
     heights = {ceil_div(height, parts) for parts in (1, 2, 3)} | {even_part(height, 1 << i) for i in range(6)}
     # The filters pass through shared memory, and at the end each thread's accumulators or statistics.
     ending_bytes = width * images.taps * 4 if images.is_wgrad else statistics_bytes(epilogue, width)
@@ -123,8 +125,9 @@ def _schedules(window: Window, gpu: DeviceProperties, epilogue: Epilogue) -> Ite
         most = wave if images.is_wgrad else 3 * wave if epilogue.gathers_statistics else MAX_GRID_Y
         for rows in sorted(heights) if resident else ():
             tiling = images.tiling(height, rows, window.columns)
-            for wanted in sorted({even_part(ceil_div(tiling.tiles, threads.rows), limit) for limit in (wave, most)}):
-                blocks = split_count(images.problem, wanted) if images.is_wgrad else wanted
+            needed = ceil_div(tiling.tiles // samples, threads.rows)
+            for wanted in sorted({even_part(needed, max(limit // samples, 1)) for limit in (wave, most)}):
+                blocks = split_count(images.problem, wanted) if images.is_wgrad else wanted * samples
                 yield Schedule(window, threads, tiling, blocks, resident, shared_bytes)
 
 
@@ -144,6 +147,7 @@ def _plan(schedule: Schedule, gpu: DeviceProperties, epilogue: Epilogue) -> Plan
         operation = _HEADER.SlidingFpropDgrad(images.problem.dtype, **shape, Epilogue=epilogue.type)
         kernel = Kernel("conv_depthwise_sliding", operation)
         params.update(weight=WEIGHT, flip=images.is_dgrad, height=y.result, width=x.result, epilogue=epilogue.params)
+        params.update(samples=epilogue.samples, tiling=tiling._replace(tiles=tiling.tiles // epilogue.samples))
     launch = Launch(kernel, (threads.channel_tiles, blocks), threads.threads, params, shared_bytes)
     plan = Plan(f"depthwise:sliding-{window.width}x{window.columns}", (launch,), cost)
     if images.is_wgrad:

@@ -55,12 +55,14 @@ struct FpropDgrad {
     TensorMap short_source;
     FilterMaps filter, short_filter;
     PointGrid<RANK> points;
-    int result_size[RANK], result_step[RANK], batch;
+    int result_size[RANK], result_step[RANK];
     int source_channels, result_channels, chunks, filter_taps, stationary;
     StageLayout box_stages, filter_stages;
     FastDivmod m_tiles, groups;
+    FastDivmod samples;  // that a block keeps to, for their statistics; or 1, which stands for the whole batch
+    int sample_images, sample_points;
     RotatingPhases rotation;
-    PersistentScheduler scheduler;  // of the (N tile, phase) pairs, among the blocks that have the same channels
+    PersistentScheduler scheduler;  // of the (N tile, phase) pairs, among the blocks that have the same channels and sample
     Tap taps[IM2COL_TAPS];
     Phase phases[IM2COL_PHASES];
     Epilogue epilogue;
@@ -69,7 +71,7 @@ struct FpropDgrad {
   struct Block {
     const Params& p;
     TmaPipeline boxes, filters;
-    int first_m, group, index;
+    int first_m, group, sample, index;
     int first_chunk = p.chunks * Cluster::rank() / SPLITS, end_chunk = p.chunks * (Cluster::rank() + 1) / SPLITS;
 
     // Calls work(work tile, first point, phase).
@@ -77,7 +79,7 @@ struct FpropDgrad {
       p.scheduler.for_each(index, [&](int work_tile) {
         int n_tile = work_tile;
         const Phase& phase = p.phases[p.rotation.divmod(n_tile)];
-        work(work_tile, n_tile * TILE_N, phase);
+        work(work_tile, sample * p.sample_points + n_tile * TILE_N, phase);
       });
     }
   };
@@ -87,9 +89,9 @@ struct FpropDgrad {
   static DEVICE void run(const Params& p) {
     const u32 base = shared_base();
     int index = blockIdx.x / SPLITS;
-    const int first_m = p.m_tiles.divmod(index) * TILE_M, group = p.groups.divmod(index), warp = warp_index();
+    const int first_m = p.m_tiles.divmod(index) * TILE_M, group = p.groups.divmod(index), sample = p.samples.divmod(index), warp = warp_index();
     const u32 boxes = base + OFFSET_OF(FpropDgradStorage, boxes), filters = base + OFFSET_OF(FpropDgradStorage, filters);
-    Block block{p, {p.box_stages, base, boxes}, {p.filter_stages, base, filters}, first_m, group, index};
+    Block block{p, {p.box_stages, base, boxes}, {p.filter_stages, base, filters}, first_m, group, sample, index};
     constexpr int WARPS = THREADS / WARP, WARPS_ON_A_TILE = COOPERATIVE ? 8 : 4;
     if (warp == WARPS - 1 && elect_one()) prefetch_maps(p);
     block.boxes.template init<WARPS>(warp, WARPS_ON_A_TILE), block.filters.template init<WARPS>(warp, WARPS_ON_A_TILE);
@@ -192,7 +194,7 @@ struct FpropDgrad {
       multiply(block, accumulators, phase, member, [&] {
         if (!COOPERATIVE && !p.scheduler.is_last(work_tile)) PingPong<PING_PONG_BARRIER>::hand_over(warpgroup);
         named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);  // the last tile's pixels have been read
-        for (int n = thread; n < TILE_N; n += WARPGROUP) pixels[n] = result_pixel(p, phase, first_point + n);
+        for (int n = thread; n < TILE_N; n += WARPGROUP) pixels[n] = result_pixel(block, phase, first_point + n);
       });
       if constexpr (SPLITS == 1) store(p, accumulators, fragment, stores, pixels, warpgroup);
       else lay_out_split(p, accumulators);
@@ -201,7 +203,7 @@ struct FpropDgrad {
 
     if constexpr (Epilogue::GATHERS_STATISTICS) {
       named_barrier_sync(CONSUMER_BARRIER, 2 * WARPGROUP);  // both staging tiles are free, and serve as scratch
-      const int slot = block.index * SPLITS + Cluster::rank();
+      const int slot = (block.index * SPLITS + Cluster::rank()) * p.samples.value + block.sample;
       if constexpr (COOPERATIVE) {
         char* const scratch = shared().staging + warpgroup * Staged::BYTES;
         const int barrier = WARPGROUP_BARRIER + warpgroup;
@@ -269,7 +271,8 @@ struct FpropDgrad {
   }
 
   // Or -1, for a point in the padding or past the end.
-  static DEVICE int result_pixel(const Params& p, const Phase& phase, int point) {
+  static DEVICE int result_pixel(const Block& block, const Phase& phase, int point) {
+    const Params& p = block.p;
     u32 pixel = 0, pitch = 1;
     bool inside = true;
     UNROLLED for (int a = 0; a < RANK; ++a) {
@@ -277,7 +280,7 @@ struct FpropDgrad {
       inside &= position < p.result_size[a];
       pixel += position * pitch, pitch *= p.result_size[a];
     }
-    return inside && point < p.batch ? int(pixel + point * pitch) : -1;
+    return inside && point < (block.sample + 1) * p.sample_images ? int(pixel + point * pitch) : -1;
   }
 
   // Transposes the tile in shared memory, a few points at a time, so that each pixel's channels leave together.

@@ -57,21 +57,24 @@ class Schedule(NamedTuple):
     tile: Tile
     chunks: int
     m_tiles: int
-    work_tiles: int  # (N tile, phase) pairs
-    blocks: int  # that share the work tiles of one M tile
+    work_tiles: int  # (N tile, phase) pairs, of one of the epilogue's samples
+    blocks: int  # that share those work tiles of one M tile
     box_points: int
     box_stages: int
     filter_stages: int
     stationary: bool
 
 
-def _schedule(problem: Problem, gpu: DeviceProperties, walk: Walk, table: TapTable, tile: Tile) -> Schedule | None:
+def _schedule(
+    problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk, table: TapTable, tile: Tile
+) -> Schedule | None:
     taps, phases = len(table.taps), len(table.phases)
     chunks = ceil_div(walk.source_channels * problem.dtype.itemsize, ROW_BYTES)
-    m_tiles, work_tiles = ceil_div(walk.result_channels, tile.m), ceil_div(table.im2col.points, tile.n) * phases
-    blocks = persistent_blocks(work_tiles, max(1, gpu.sm_count // (m_tiles * problem.geometry.groups)), phases)
-    split_blocks = work_tiles * m_tiles * problem.geometry.groups * tile.splits
-    if tile.splits > 1 and (tile.splits > chunks or split_blocks > usable_sms(gpu, tile.splits)):
+    m_tiles = ceil_div(walk.result_channels, tile.m)
+    teams = m_tiles * problem.geometry.groups * epilogue.samples
+    work_tiles = ceil_div(table.im2col.points // epilogue.samples, tile.n) * phases
+    blocks = persistent_blocks(work_tiles, max(1, gpu.sm_count // teams), phases)
+    if tile.splits > 1 and (tile.splits > chunks or work_tiles * teams * tile.splits > usable_sms(gpu, tile.splits)):
         return None
     if tile.n == 32 and work_tiles > blocks:  # so small a tile only serves to reach more SMs
         return None
@@ -106,8 +109,9 @@ def _cost(
     """A tap takes the longest of its MMAs, its loads and its loop's latency. L2 and memory bound the whole."""
     cost, tile, chunks = CostModel("hopper_fprop_dgrad", gpu), plan.tile, plan.chunks
     pixel_bytes, taps = walk.source_channels * problem.dtype.itemsize, len(table.taps) / len(table.phases)
-    m_tiles, boxes = plan.m_tiles * problem.geometry.groups, chunks * table.boxes / len(table.taps)
-    rounds = ceil_div(plan.work_tiles, plan.blocks) * ceil_div(m_tiles * plan.blocks, gpu.sm_count)
+    teams, boxes = plan.m_tiles * problem.geometry.groups * epilogue.samples, chunks * table.boxes / len(table.taps)
+    waves = ceil_div(teams * plan.blocks, gpu.sm_count)
+    rounds = ceil_div(plan.work_tiles, plan.blocks) * waves
     mmas = cost(mma=ceil_div(pixel_bytes, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4))
     if _is_tf32_dgrad(problem):
         mmas = longest(mmas, chunks * cost(tf32_dgrad_tap=1, tf32_dgrad_fragment=tile.warpgroup_m // 32 * tile.n))
@@ -127,14 +131,14 @@ def _cost(
         each_round = longest(main_loop, each_round / 2, sharpness=math.inf)
     busy = (rounds - 1) * each_round + tap * walk.most_taps
     # L2 serves a filter's rows faster, since all blocks ask for them at once.
-    l2 = cost(l2_box_row=box_rows, l2_filter_row=filter_rows) * (taps * plan.work_tiles * m_tiles / gpu.sm_count)
+    l2 = cost(l2_box_row=box_rows, l2_filter_row=filter_rows) * (taps * plan.work_tiles * teams / gpu.sm_count)
     streaming = cost.streaming(problem.moved_bytes)
     memory = cost(memory=streaming, short_pipeline=streaming / plan.box_stages)
     ending = cost(last_stores=stores / tile.splits) if tile.cooperative else cost(lone_stores=stores / tile.splits)
     ending += cost(first_row=tile.m + plan.box_points)
     if tile.splits > 1:
         ending += cost(cluster_block=tile.splits, cluster_accumulator=tile.m * tile.n)
-    return cost(launch=1) + longest(busy, l2, memory, sharpness=3) + ending
+    return cost(launch=1, later_wave=waves - 1) + longest(busy, l2, memory, sharpness=3) + ending
 
 
 def _filter_maps(problem: Problem, walk: Walk, box_m: int, k: int) -> Fields:
@@ -168,12 +172,14 @@ def _plan(
         rotation=rotating_phases(schedule.work_tiles, schedule.blocks, phases),
         scheduler=schedule,
     )
-    params.update(batch=geometry.batch, source_channels=walk.source_channels, result_channels=walk.result_channels)
+    params.update(source_channels=walk.source_channels, result_channels=walk.result_channels)
     params.update(chunks=schedule.chunks, stationary=schedule.stationary, m_tiles=schedule.m_tiles)
     params.update(taps=table.taps, filter_taps=len(table.taps), phases=table.phases)
-    params.update(groups=geometry.groups, epilogue=epilogue.params)
+    params.update(groups=geometry.groups, epilogue=epilogue.params, samples=epilogue.samples)
+    params.update(sample_images=geometry.batch // epilogue.samples, sample_points=im2col.points // epilogue.samples)
     kernel = Kernel(f"conv_{problem.conv_pass}_wgmma", operation, waits_itself=True, cluster=tile.splits)
-    slots, shared_bytes = schedule.blocks * tile.splits, filters_at + schedule.filter_stages * filter_bytes
+    slots = schedule.blocks * tile.splits * epilogue.samples
+    shared_bytes = filters_at + schedule.filter_stages * filter_bytes
     launch = Launch(kernel, (schedule.m_tiles * geometry.groups * slots,), operation.THREADS, params, shared_bytes)
     name = f"wgmma:{tile.name}" + (f"-halo{im2col.halo}" if im2col.halo else "")
     return Plan(name, (launch,), _cost(problem, gpu, epilogue, walk, table, schedule), statistics_slots=slots)
@@ -198,5 +204,5 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
         im2col = im2col_of(problem, halo)
         if im2col and (table := tap_table(im2col)) and table.boxes < fewest_boxes:
             fewest_boxes = table.boxes
-            for schedule in filter(None, [_schedule(problem, gpu, walk, table, tile) for tile in tiles]):
+            for schedule in filter(None, [_schedule(problem, gpu, epilogue, walk, table, tile) for tile in tiles]):
                 yield _plan(problem, gpu, epilogue, walk, table, schedule)

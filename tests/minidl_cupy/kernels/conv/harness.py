@@ -148,14 +148,14 @@ def run_plan(device, problem, plan, operands):
     return written[problem.result.buffer], written["statistics"]
 
 
-def check_statistics(problem, plan, result, published):
-    pixels = result.astype(np.float64).reshape(-1, result.shape[-1])
-    counts, sums = published.astype(np.float64).sum(0).T
-    assert (counts == len(pixels)).all(), f"{plan.algorithm} stored {counts} of {len(pixels)} pixels: {problem}"
-    assert (np.abs(sums - pixels.sum(0)) <= len(pixels) * 2.0**-24 * np.abs(pixels).sum(0)).all(), plan.algorithm
+def check_statistics(problem, plan, result, published, samples=1):
+    pixels = result.astype(np.float64).reshape(samples, -1, result.shape[-1])
+    totals, count = published.astype(np.float64).reshape(-1, samples, *published.shape[1:]).sum(0), pixels.shape[1]
+    assert (totals[..., 0] == count).all(), f"{plan.algorithm} stored {totals[..., 0]} of {count} pixels: {problem}"
+    assert (np.abs(totals[..., 1] - pixels.sum(1)) <= count * 2.0**-24 * np.abs(pixels).sum(1)).all(), plan.algorithm
 
 
-def check_plans(device, problem, plans, seed=0, bias=False, integers=True, statistics=False):
+def check_plans(device, problem, plans, seed=0, bias=False, integers=True, statistics=False, samples=1):
     operands = make_operands(problem, seed, bias, integers)
     expected = reference(problem, operands)
     bound = None if integers else error_bound(problem, operands, expected)
@@ -168,15 +168,15 @@ def check_plans(device, problem, plans, seed=0, bias=False, integers=True, stati
             f"{result[wrong][0]} for {expected[wrong][0]}; bias={bias}; {problem}"
         )
         if statistics and result.size:
-            check_statistics(problem, plan, result, published)
+            check_statistics(problem, plan, result, published, samples)
 
 
 def check_plan(device, problem, plan, *arguments, **options):
     check_plans(device, problem, [plan], *arguments, **options)
 
 
-def plans_of(problem, gpu, prefix="", bias=False, statistics=False):
-    epilogue = (summing_epilogue if statistics else store_epilogue)(problem, bias)
+def plans_of(problem, gpu, prefix="", bias=False, statistics=False, samples=1):
+    epilogue = (summing_epilogue if statistics else store_epilogue)(problem, bias)._replace(samples=samples)
     return [plan for plan in candidate_plans(problem, gpu, epilogue) if plan.algorithm.startswith(prefix)]
 
 

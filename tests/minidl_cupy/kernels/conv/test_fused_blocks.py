@@ -14,7 +14,13 @@ import minidl.nn.functional as F
 from minidl.core.dtypes import DType, bfloat16, float16, float32
 from minidl.core.registry import use_backend
 from minidl.testing.tolerances import TF32_EPSILON, epsilon, sum_error
+from minidl_cupy.compiler.lowering import products
+from minidl_cupy.executor import engine
+from minidl_cupy.executor.backend import CupyBackend
+from minidl_cupy.kernels.conv.dispatch import candidate_plans
 from minidl_cupy.kernels.conv.hopper.fprop_dgrad import TILES, Tile
+from minidl_cupy.kernels.kit.epilogue import store_epilogue
+from tests.emulator import HOPPER, EmulatedDevice
 from tests.minidl_cupy.kernels.conv.fused import choosing_fused_plans, fused_plans, on_host, replayed
 
 ELEMENTS = 1 << 23  # in a result: several tiles for each persistent block
@@ -27,6 +33,7 @@ LAYERS = {
     "depthwise:sliding": ((96, 96, 3, 1, 96), (144, 144, 5, 2, 144)),
     "depthwise:toeplitz": ((96, 96, 7, 1, 96),),
     "depthwise:direct": ((40, 80, 3, 1, 40),),
+    "window": ((3, 64, 7, 2, 1), (24, 96, 3, 2, 1)),
     "mma": ((72, 72, 3, 1, 1), (60, 60, 3, 2, 3)),
     "fma": ((24, 24, 3, 1, 1),),
     "padded": ((19, 64, 3, 1, 1),),
@@ -40,7 +47,11 @@ TAILS = {
     "gate": (lambda y, other: y * other.sigmoid(), False),
     "norm": (lambda y, other: F.batch_norm(y, None, None, training=True) + other, True),
     "silu": (lambda y, other: F.silu(y) - other / 8, False),
+    "scaled silu": (lambda y, other: F.silu(y) * other.mean((0, 2, 3), keepdim=True).exp(), False),
+    "group norm": (lambda y, other: F.silu(F.group_norm(y + other, 8)), False),
+    "excite": (lambda y, other: y * y.mean((2, 3), keepdim=True).sigmoid() + other, True),
 }
+ONLY_16_BIT = ("depthwise:toeplitz", "depthwise:banded", "thin", "rolling", "window")
 
 
 class Block(NamedTuple):
@@ -80,13 +91,23 @@ def draw_blocks():
 
     for kind, layers in LAYERS.items():
         narrow_types = (bfloat16, float16) * (kind != "fma")
-        dtypes = narrow_types + (float32,) * (kind not in ("depthwise:toeplitz", "depthwise:banded", "thin", "rolling"))
-        columns = (layers, (14, 28, 32, 56), (*dtypes, dtypes[0]), list(TAILS), (True, True, False), (False, True))
+        dtypes = narrow_types + (float32,) * (kind not in ONLY_16_BIT)
+        tails = (
+            ["norm", "scaled silu"] if kind == "window" else ["residual", "gate", "norm", "silu"]
+        )  # it loads nothing
+        columns = (layers, (14, 28, 32, 56), (*dtypes, dtypes[0]), tails, (True, True, False), (False, True))
         count = {"wgmma": 12, "narrow": 6, "rolling": 8}.get(kind, 4)
         yield from (Block(kind, *row) for row in zip(*(dealt(column, count) for column in columns), strict=True))
 
 
 BLOCKS = list(draw_blocks())
+BY_SAMPLE = [
+    Block("wgmma", (128, 128, 3, 1, 1), 32, bfloat16, "group norm", True, True),
+    Block("wgmma", (192, 384, 3, 2, 1), 14, float32, "group norm", False, False),
+    Block("wgmma", (256, 256, 1, 1, 1), 28, float16, "excite", True, True),
+    Block("depthwise:sliding", (96, 96, 3, 1, 96), 28, bfloat16, "excite", True, True),
+    Block("depthwise:sliding", (144, 144, 5, 2, 144), 14, float16, "group norm", True, False),
+]
 
 
 @pytest.fixture
@@ -119,7 +140,7 @@ def assert_close(result, expected, unit, label):
     assert overall <= 2 * unit and worst <= 4 * unit, f"{label} is off by {overall:.3g}, and at worst by {worst:.3g}"
 
 
-def check_block(block, elements):
+def check_block(block, elements, replays=20):
     minidl.manual_seed(0)
     x, weight, bias, other = (minidl.randn(shape) for shape in block.shapes(elements))
     weight = weight / weight[0].numel() ** 0.5
@@ -139,7 +160,7 @@ def check_block(block, elements):
 
     expected = run(*operands)
     with choosing_fused_plans(lambda plans: [plan for plan in plans if plan.algorithm.startswith(block.kind)] or plans):
-        results = replayed(run, *operands)
+        results = replayed(run, *operands, times=replays)
     # In full float32 the error is that of the longest sum, over all pixels, whose roundings add like a random walk.
     pixels = other.numel() // other.shape[1]
     float_unit = TF32_EPSILON if precision_of(block.kind) == "high" else sum_error(float32, pixels)
@@ -158,6 +179,33 @@ def test_a_compiled_block_gives_the_eager_values_and_the_same_bits_twenty_times(
 def test_each_drawn_block_is_served_by_its_kind_of_kernel(block):
     plans = fused_plans(block.before_relu, block.shapes(ELEMENTS), block.dtype)
     assert any(plan.algorithm.startswith(block.kind) for plan in plans)
+
+
+def sum_by_sample_wherever_a_kernel_can(monkeypatch):
+    def has_a_plan(gpu, group, _):
+        problem = products.conv_problem(group.anchor)
+        granted.append(bool(candidate_plans(problem, gpu, store_epilogue(problem)._replace(samples=group.shape[0]))))
+        return granted[-1]
+
+    granted = []
+    monkeypatch.setattr(engine, "sums_by_sample", has_a_plan)
+    return granted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", BY_SAMPLE, ids=str, indirect=True)
+def test_sums_by_sample_in_an_epilogue_give_the_eager_values(card, device, monkeypatch, block):
+    granted = sum_by_sample_wherever_a_kernel_can(monkeypatch)
+    check_block(block, ELEMENTS)
+    assert any(granted) or (block.kind == "wgmma" and not device.properties.has.wgmma)
+
+
+@pytest.mark.parametrize("block", [BY_SAMPLE[0], BY_SAMPLE[3]], ids=str, indirect=True)
+def test_sums_by_sample_on_the_emulator(monkeypatch, block):
+    granted = sum_by_sample_wherever_a_kernel_can(monkeypatch)
+    with use_backend(CupyBackend(EmulatedDevice(HOPPER))):
+        check_block(block._replace(side=5), elements=1, replays=1)
+    assert any(granted)
 
 
 def check_tile(tile, dtype, transposed, batch):

@@ -1,5 +1,6 @@
 """A NaN or infinity in an activation reaches the results that depend on it and no others, in every family."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +90,13 @@ def test_a_halo_keeps_an_edge_from_the_taps_that_never_read_it(device, batch, co
     (plan,) = (plan for plan in plans if plan.algorithm == f"wgmma:64x{columns}x128{ending}")
     assert len(plan.launches) == 1 + (batch == 12 and ending == "-halo")
     check_reach(device, problem, plan)
+
+
+@pytest.mark.needs("wgmma")
+def test_shifted_operands_keep_an_edge_from_the_taps_that_never_read_it(device):
+    problem = make_problem("weight_grad", (3, 13, 19, 24), (40, 3, 3, 24), padding=1)
+    for plan, seed in itertools.product(tried(device, plans_of(problem, device.properties, "wgmma:shifted")), range(2)):
+        check_reach(device, problem, plan, seed)
 
 
 @pytest.mark.needs("cp_async")
