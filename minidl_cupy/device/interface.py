@@ -48,6 +48,10 @@ class DeviceProperties:
         reserved = self.has.sm_shared_bytes - self.has.block_shared_bytes
         return (self.shared_bytes + reserved) // blocks - reserved
 
+    def room_for_only(self, blocks: int, shared_bytes: int) -> int:
+        """So much or more, such that an SM holds no further block. Blocks that start early are spread unevenly."""
+        return max(shared_bytes, self.room_of(blocks + 1) + 1)
+
 
 class Allocation(Protocol):
     """Device memory, aligned to 16 bytes or more, that is freed with this object."""

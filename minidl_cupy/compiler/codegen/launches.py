@@ -46,7 +46,7 @@ def one_to_an_sm(launch: Launch, gpu: DeviceProperties) -> Launch:
     """
     if not gpu.has.dependent_launch or launch.grid[0] > gpu.sm_count:
         return launch
-    return replace(launch, shared_bytes=max(launch.shared_bytes, gpu.room_of(2) + 1))
+    return replace(launch, shared_bytes=gpu.room_for_only(1, launch.shared_bytes))
 
 
 def _launch_batch(sweeps: Sequence[Sweep], alone: Sequence[Launch]) -> Launch:

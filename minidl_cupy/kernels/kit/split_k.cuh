@@ -16,6 +16,9 @@ template <class T, int WIDTH> DEVICE void store_where(u32 bits, T* target, const
 
 struct NoRepair {};
 
+// Loads in flight. Splits follow the count of SMs, which is often a little over a power of two.
+constexpr int REDUCE_BATCH = 10;
+
 // An Order may overload this, to do more with a total than store it.
 template <class Order, class T, class Totals> DEVICE void store_total(const Order&, T* result, i64 element, const Totals& total) {
   store_vector(result + element, convert<T>(total));
@@ -69,12 +72,11 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
 
   // A batch's loads are in flight together, even the last and short one's.
   template <class Part> static DEVICE void add_up(Totals& total, int count, Part part_of) {
-    constexpr int BATCH = 10;  // splits follow the count of SMs, which is often a little over a power of two
-    NOT_UNROLLED for (int done = 0; done < count; done += BATCH) {
-      Totals parts[BATCH] = {};
-      UNROLLED for (int i = 0; i < BATCH; ++i)
+    NOT_UNROLLED for (int done = 0; done < count; done += REDUCE_BATCH) {
+      Totals parts[REDUCE_BATCH] = {};
+      UNROLLED for (int i = 0; i < REDUCE_BATCH; ++i)
         if (done + i < count) parts[i] = part_of(done + i);
-      UNROLLED for (int i = 0; i < BATCH * WIDTH; ++i) total[i % WIDTH] += parts[i / WIDTH][i % WIDTH];
+      UNROLLED for (int i = 0; i < REDUCE_BATCH * WIDTH; ++i) total[i % WIDTH] += parts[i / WIDTH][i % WIDTH];
     }
   }
 

@@ -11,9 +11,14 @@ SPLIT_K = header("kernels/kit/split_k.cuh")
 
 
 def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
-    """A small result with many splits would leave the card idle, so several threads share the sum of each vector."""
+    """A small result with many splits would leave the card idle, so several threads share the sum of each vector.
+
+    Few blocks can wait beside the kernel before them, so more than two for an SM pay only if they save a batch of loads.
+    """
     sharers = 1
-    while sharers < 32 and 4 * sharers <= splits and vectors * sharers < 512 * gpu.sm_count:
+    while sharers < 32 and 4 * sharers <= splits:
+        if vectors * sharers >= (256 if splits <= sharers * SPLIT_K.REDUCE_BATCH else 512) * gpu.sm_count:
+            break
         sharers *= 2
     return sharers
 

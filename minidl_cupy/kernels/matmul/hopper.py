@@ -51,13 +51,17 @@ class Schedule(NamedTuple):
     exchanged: bool = False  # whether a 16-bit kernel computes the result's transpose
     realigns: bool = False  # whether A's rows are not aligned
 
+    spared_rows: int = 0  # that each tile leaves to the next, so that the last round of them is as full as the others
+
     @property
     def cluster(self) -> int:
         return 2 if self.multicast else self.cluster_splits
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
-        return self.tile.m * (1 + (self.multicast == "b")), self.tile.n * (1 + (self.multicast == "a"))
+        return self.tile.m * (1 + (self.multicast == "b")) - self.spared_rows, self.tile.n * (
+            1 + (self.multicast == "a")
+        )
 
     @property
     def name(self) -> str:
@@ -122,7 +126,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
     a_rows, b_rows = _rows(cost, problem, problem.a, tile.m), _rows(cost, problem, problem.b, tile.n)
-    a_rows = cost(realigned_row=tile.m) if schedule.realigns else a_rows
+    a_rows = cost(realigned_row=tile.m - schedule.spared_rows, realigned_k_tile=1) if schedule.realigns else a_rows
     stages = min(gpu.shared_bytes / (1 + is_lone) / ROW_BYTES / (tile.m + tile.n) - 1.5, _HEADER.MAX_STAGES - 1)
     k_tile = longest(mmas, cost(loaded_row=a_rows + b_rows), cost(k_tile=1), cost(load_latency=1 / stages))
     main_loop = k_tile * k_tiles + cost(tile=1)
@@ -157,7 +161,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
 
 
 def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
-    tile, multicast, cluster_splits, partials, buffers, exchanged, realigns = schedule
+    tile, multicast, cluster_splits, partials, buffers, exchanged, realigns, spared_rows = schedule
     problem = _as_multiplied(given, exchanged)
     stored, result = (float32, WORKSPACE) if partials > 1 else (given.dtype, given.result)
     if partials > 1:
@@ -193,7 +197,8 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
         scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
         stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
     )
-    params.update(partner_m=cluster_m - tile.m, partner_n=cluster_n - tile.n)
+    tile_rows = tile.m - spared_rows
+    params.update(tile_rows=tile_rows, partner_m=cluster_m - tile_rows, partner_n=cluster_n - tile.n)
     params.update(panels=panels, columns=given.n, epilogue=epilogue.params)
     shared_bytes = offset + max(stages * operation.STAGE_BYTES, 4 * tile.m * tile.n * (cluster_splits > 1))
     kernel = Kernel("matmul_wgmma", operation, waits_itself=True, cluster=schedule.cluster)
@@ -248,6 +253,14 @@ def _can_realign(schedule: Schedule) -> bool:
     return is_small and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged
 
 
+def _evened(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Schedule:
+    """Memory bounds a realigned product, except in a last round that has few tiles. Shorter tiles fill that round."""
+    if problem.a.transposed or schedule.tile.warpgroup_m > _HEADER.WGMMA_M or epilogue.gathers_statistics:
+        return schedule
+    shorter = [schedule._replace(spared_rows=rows) for rows in range(0, schedule.tile.m // 2, _HEADER.MMA_M)]
+    return min(reversed(shorter), key=lambda each: ceil_div(_work_tiles(problem, each), gpu.sm_count))
+
+
 def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     a, b, dtype = problem.a, problem.b, problem.dtype
     if not (gpu.has.wgmma and problem.allows_tensor_cores and problem.k and b.suits_tma(dtype)):
@@ -255,7 +268,8 @@ def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue)
     if a.suits_tma(dtype) and not (dtype is float32 and a.transposed and not b.transposed):
         yield from _schedules(problem, gpu, epilogue)
     elif dtype.itemsize == 2 and abs(a.pitch) * dtype.itemsize <= MAX_PITCH_BYTES:
-        yield from (each._replace(realigns=True) for each in _schedules(problem, gpu, epilogue) if _can_realign(each))
+        for each in filter(_can_realign, _schedules(problem, gpu, epilogue)):
+            yield _evened(problem, gpu, epilogue, each._replace(realigns=True))
 
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:

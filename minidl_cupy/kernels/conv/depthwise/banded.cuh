@@ -127,11 +127,7 @@ template <class T, class Window, int PIECE, int STAGES> struct BandedWgrad {
   using Sums = float[R][WARP_CHANNELS][4];
 
   static constexpr int SHARED_BYTES = STAGES * 2 * Row::BYTES;
-  struct Params {
-    const T *input, *gradient;
-    float* workspace;
-    strips::Stack stack;
-  };
+  using Params = strips::WgradParams<T>;
 
   // The order within K is free. A lane has one column of four adjacent segments from this one, and for A of a fifth.
   static DEVICE int lane_column() { return lane_index() % 4 * 4 * SEGMENT + lane_index() / 4; }
@@ -157,7 +153,7 @@ template <class T, class Window, int PIECE, int STAGES> struct BandedWgrad {
 
   static DEVICE void run(const Params& p) {
     const char* const stages = shared_memory();
-    strips::RowPairs<T, Row, Row, PIECE, THREADS, Window, STAGES> rows(p.input, p.gradient, p.stack, stages);
+    strips::RowPairs<T, Row, Row, PIECE, THREADS, Window, STAGES> rows(p, stages);
     const u32 addresses[2] = {Row::warp_address(stages, lane_column()), Row::warp_address(stages, lane_column() + 4 * SEGMENT)};
     WarpPixel inputs[5], gradients[4];  // read a row ahead of their MMAs
     const auto read = [&] {

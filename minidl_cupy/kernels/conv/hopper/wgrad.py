@@ -26,8 +26,8 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
 _HEADER, _TF32_HEADER = header("kernels/conv/hopper/wgrad.cuh"), header("kernels/conv/hopper/wgrad_tf32.cuh")
 _STAGES_AT = _HEADER.WgradStorage.size
 HALO_SLACK_BYTES = 4096  # compute-sanitizer takes three overlapping panels for three that follow each other
-LEAST_STAGES = 3
-SPARED_BYTES = 39 << 10  # for blocks of the reduction that follows, and of the sweeps that a step runs meanwhile
+_LEAST_STAGES = 3
+_SPARED_BYTES = 39 << 10  # for blocks of the reduction that follows, and of the sweeps that a step runs meanwhile
 _SWIZZLE_BYTES = 8 * ROW_BYTES  # after which its pattern repeats
 _LEAST_SPLIT_POINTS = 256  # fewer would cost more to add than they save
 
@@ -104,12 +104,16 @@ def _cover(problem: Problem, gpu: DeviceProperties, im2col: Im2col, tile: Tile) 
     too_wide = tile.columns > least.columns and own_boxes > boxes
     too_tall = tile.rows > least.rows and tile.rows >= 2 * geometry.group_out_channels
     too_fine = chunk * itemsize < ROW_BYTES and chunks % 2 == 0  # whole rows would waste no more
-    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + LEAST_STAGES * stage_bytes <= gpu.shared_bytes
+    fits = box_points <= MAX_BOX_POINTS and _STAGES_AT + _LEAST_STAGES * stage_bytes <= gpu.shared_bytes
     if too_wide or too_tall or too_fine or not fits:
         return None
     m_tiles = ceil_div(geometry.group_out_channels, tile.rows)
     grid = Fields(n_tiles=ceil_div(boxes, own_boxes), m_tiles=m_tiles, batches=geometry.groups)
     return Cover(tile, im2col, tap_groups, chunks, grid, box_points, stage_bytes)
+
+
+def modest_stages(gpu: DeviceProperties, stage_bytes: int) -> int:
+    return min(max((gpu.shared_bytes - _SPARED_BYTES - _STAGES_AT) // stage_bytes, _LEAST_STAGES), _HEADER.MAX_STAGES)
 
 
 def _loads(problem: Problem, cost: CostModel, cover: Cover) -> tuple[Cost, Cost | float]:
@@ -127,7 +131,7 @@ def _share_in_long_runs(cover: Cover) -> float:
     points, share = 1, 0.0
     for axis in cover.im2col.axes:
         points, outside = points * axis.points, 1 - axis.inside_share
-        share += outside * (outside * points > LEAST_STAGES * cover.tile.k)
+        share += outside * (outside * points > _LEAST_STAGES * cover.tile.k)
     return min(share, 1)
 
 
@@ -151,7 +155,8 @@ def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cl
     ending += cost(stored_square=squares / cluster, cluster_square=squares * (cluster > 1))
     waves = ceil_div(cover.tiles * splits, gpu.sm_count)
     l2 = cost(l2_byte=loaded_bytes) * (cover.tiles * cover.k_tiles / gpu.sm_count)
-    memory = cost(memory=cost.streaming(problem.moved_bytes))
+    moving = cost.streaming(problem.moved_bytes)
+    memory = cost(memory=moving, short_pipeline=moving / modest_stages(gpu, cover.stage_bytes))
     streaming = longest(waves * ceil_div(cover.k_tiles, splits) * k_tile, l2, memory, sharpness=3)
     return cost(launch=1) + streaming + waves * ending
 
@@ -165,9 +170,8 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, pa
         operation = _TF32_HEADER.WgradTf32(len(im2col.axes), TILE_M=tile.columns, TILE_N=tile.rows, CLUSTER=cluster)
     else:
         operation = _HEADER.Wgrad(problem.dtype, len(im2col.axes), *tile, CLUSTER=cluster, Repair=repair_type)
-    useful_stages = min(max(2, ceil_div(cover.k_tiles, splits)), _HEADER.MAX_STAGES)
-    modest_stages = max((gpu.shared_bytes - SPARED_BYTES - _STAGES_AT) // cover.stage_bytes, LEAST_STAGES)
-    stages = min(modest_stages, useful_stages)
+    useful_stages = max(2, ceil_div(cover.k_tiles, splits))
+    stages = min(modest_stages(gpu, cover.stage_bytes), useful_stages)
     chunk, itemsize = tile.chunk(problem), problem.dtype.itemsize
     params = Fields(
         k_splits=k_splits_of(cover.k_tiles, splits),

@@ -10,7 +10,7 @@ from minidl.core.spec import Shape
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
-from minidl_cupy.kernels.conv.hopper.wgrad import HALO_SLACK_BYTES, LEAST_STAGES, SPARED_BYTES
+from minidl_cupy.kernels.conv.hopper.wgrad import HALO_SLACK_BYTES, modest_stages
 from minidl_cupy.kernels.conv.im2col import Map, dense_map, loaded
 from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS
@@ -105,8 +105,7 @@ def _map(problem: Problem, buffer: Pointer, box: Shape, chunk: int) -> Map:
 def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, cost: Cost) -> Plan:
     geometry, tile, (z, y, x), (across, down, _) = problem.geometry, cover.tile, _axes(problem), cover.patches
     operation = _operation(problem, tile)
-    modest_stages = max((gpu.shared_bytes - SPARED_BYTES - _STAGES_AT) // operation.STAGE_BYTES, LEAST_STAGES)
-    stages = min(modest_stages, max(cover.block_patches, 2), _HEADER.MAX_STAGES)
+    stages = min(modest_stages(gpu, operation.STAGE_BYTES), max(cover.block_patches, 2))
     params = Fields(
         gradient=_map(problem, OUTPUT, cover.boxes[0], tile.out_chunk),
         input=_map(problem, INPUT, cover.boxes[1], tile.in_chunk),
@@ -117,7 +116,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, cost: Cost) -> 
     params.update(in_channels=geometry.group_in_channels, out_channels=geometry.group_out_channels)
     params.update(left=x.before, top=y.before, front=z.before, across=across, down=down, depth=z.output)
     params.update(workspace=WORKSPACE, planes=z.kernel, grid=cover.grid)
-    shared_bytes = _STAGES_AT + stages * operation.STAGE_BYTES + HALO_SLACK_BYTES
+    shared_bytes = gpu.room_for_only(1, _STAGES_AT + stages * operation.STAGE_BYTES + HALO_SLACK_BYTES)
     kernel = Kernel("conv_weight_grad_shifted", operation, waits_itself=True)
     launch = Launch(kernel, (cover.blocks,), operation.THREADS, params, shared_bytes)
     name = f"wgmma:shifted-{tile.out_chunk}x{tile.in_chunk}x{tile.rows}"

@@ -94,8 +94,7 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
         wave = gpu.sm_count * min(gpu.shared_bytes // shared_bytes, 2)
         splits = split_count(problem, min(wave // tiles, pixels // (4 * tile_k)))
         cost = plain_cost(problem, gpu, name, mma, walk, tiles * splits, ceil_div(pixels, splits))
-        # Asking for more shared memory keeps a third block off an SM while another has only one.
-        shared_bytes = max(shared_bytes, gpu.shared_bytes // 3 + 1024)
+        shared_bytes = gpu.room_for_only(2, shared_bytes)
     split_k, whole = round_up(ceil_div(pixels, splits), tile_k), splits == 1 and problem.splits is None
 
     params = Fields(

@@ -22,11 +22,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
   using GradientLoader = FragmentLoader<GradientRow, OWN, FRAGMENTS>;
   using Sums = Vector<float, 4>[SUMS];
 
-  struct Params {
-    const T *input, *gradient;
-    float* workspace;
-    strips::Stack stack;
-  };
+  using Params = strips::WgradParams<T>;
 
   // Each stretch hands its total on to the one before it.
   static DEVICE void add_stretches(Sums& sums) {
@@ -60,7 +56,7 @@ template <class T, class Block, int STAGES, int BLOCKS> struct Wgrad {
 
   static DEVICE void run(const Params& p) {
     const char* const stages = shared_memory();
-    strips::RowPairs<T, InputRow, GradientRow, OCTET, THREADS, typename Layer::Window, STAGES> rows(p.input, p.gradient, p.stack, stages);
+    strips::RowPairs<T, InputRow, GradientRow, OCTET, THREADS, typename Layer::Window, STAGES> rows(p, stages);
     const InputLoader input_loader(stages, Block::stretch(), Block::bundle() * INS);
     const GradientLoader gradient_loader(stages + InputRow::BYTES, Block::stretch(), Block::first_result());
     Sums sums = {};

@@ -3,7 +3,6 @@
 //   GEMM view   M = output pixels, N = output channels, K = the filter's entries (patches.cuh), in K_STEPS steps.
 //   Tile        A persistent block keeps the filters of TILE_N channels in shared memory. A warp takes WARP_M pixels at a
 //               time, and gathers A straight from the raw patch.
-//               With WGMMA, four warps multiply together.
 //   Pipeline    cp.async, in two stages of one patch.
 //   Bound by    writing the output; from 7x7 filters on, also by the gathers.
 #pragma once
@@ -28,12 +27,12 @@ struct alignas(16) Gather {
 // The stages follow it.
 template <int TILE_N, int K_STEPS> struct FpropStorage {
   static constexpr int STEP_WORDS = K_STEP_BYTES / 4, WORDS = K_STEPS * STEP_WORDS, PITCH = PADDED_ROW_BYTES<K_STEPS>;
-  char filters[TILE_N][PITCH];  // for wgmma they are 8 x 8 matrices instead, by K and then by N
-  float bias[TILE_N];           // in the order of N
+  char filters[TILE_N][PITCH];
+  float bias[TILE_N];  // in the order of N
   Gather gathers[WORDS];
 };
 
-template <class T, class Layout, int WARPS, int WARP_M, int TILE_N, int K_STEPS, int WIDTH, int BLOCKS, bool WGMMA, class Epilogue>
+template <class T, class Layout, int WARPS, int WARP_M, int TILE_N, int K_STEPS, int WIDTH, int BLOCKS, class Epilogue>
 struct Fprop {
   using SharedStorage = FpropStorage<TILE_N, K_STEPS>;
   static constexpr int THREADS = WARPS * WARP, MIN_BLOCKS = BLOCKS, WORDS = SharedStorage::WORDS, PER_WORD = 4 / sizeof(T);
@@ -60,18 +59,14 @@ struct Fprop {
         return (low.element < 0 ? ZERO : FIRST_LOW) | (high.element < 0 ? ZERO : upper) << 8;
       };
       const T *lows = p.weight + max(low.element, 0), *highs = p.weight + max(high.element, 0);
-      const auto row_of = [&](u32 i) { return WGMMA ? (i + word / 4) % 16 : i; };  // so that a warp's stores meet no bank twice
       u32 values[16];
       UNROLLED for (int i = 0; i < 16; ++i) {
-        const u32 at = min(first_channel + Results::channel_at(16 * batch) + Results::channel_at(row_of(i)), p.out_channels - 1) * p.patches.filter_size();
+        const u32 at = min(first_channel + Results::channel_at(16 * batch) + Results::channel_at(i), p.out_channels - 1) * p.patches.filter_size();
         const u32 first = element_bits(lows + at);
         if constexpr (PER_WORD == 2) values[i] = __byte_perm(first, element_bits(highs + at), selector(SECOND_LOW));
         else values[i] = round_to_tf32(__byte_perm(first, 0, selector(FIRST_HIGH)));
       }
-      UNROLLED for (int i = 0; i < 16; ++i) {
-        const int n = 16 * batch + row_of(i), at = WGMMA ? (word / 4 * TILE_N + n) * 16 + word % 4 * 4 : n * SharedStorage::PITCH + 4 * word;
-        *reinterpret_cast<u32*>(reinterpret_cast<char*>(shared.filters) + at) = values[i];
-      }
+      UNROLLED for (int i = 0; i < 16; ++i) *reinterpret_cast<u32*>(shared.filters[16 * batch + i] + 4 * word) = values[i];
       if (batch == 0) shared.gathers[word] = {low.offset, selector(Layout::WHOLE_WORDS ? FIRST_HIGH : SECOND_LOW), high.offset};
     }
   }
@@ -86,7 +81,6 @@ struct Fprop {
       else pixels[i] = patch + p.patches.pixel_offset(first_pixel + 8 * i, Layout::PIXEL_STEP ? 8 : 0);
     }
     Results::start(accumulators, shared.bias);
-    if constexpr (WGMMA) pin(accumulators);
     const int matrix = lane / 8;
     const u32 filters = shared_address(&shared.filters[lane % 8 + matrix_row<false>(matrix)][matrix_half<false>(matrix) * 16]);
 #pragma unroll 12
@@ -95,20 +89,13 @@ struct Fprop {
       u32 a[M_FRAGMENTS][4];
       UNROLLED for (int i = 0; i < 4 * M_FRAGMENTS; ++i)
         a[i / 4][i % 4] = halves[matrix_half<true>(i % 4)].template from<T, Layout::WHOLE_WORDS>(pixels[i / 4 * 2 + i % 2]);
-      if constexpr (WGMMA) {
-        const u64 b = make_plain_descriptor(shared_address(shared.filters) + word / 4 * TILE_N * 16, TILE_N * 16);
-        wgmma_fence();
-        UNROLLED for (int m = 0; m < M_FRAGMENTS; ++m) wgmma_from_registers<T, false>(accumulators[m], a[m], b);
-      } else {
-        UNROLLED for (int n = 0; n < N_FRAGMENTS; n += 2) {
-          u32 b[4];
-          ldmatrix<false>(b, filters + MMA_N * n * SharedStorage::PITCH + 4 * word);
-          UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i)
-            mma<T>(reinterpret_cast<float(&)[4]>(accumulators[i / 2][4 * (n + i % 2)]), a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
-        }
+      UNROLLED for (int n = 0; n < N_FRAGMENTS; n += 2) {
+        u32 b[4];
+        ldmatrix<false>(b, filters + MMA_N * n * SharedStorage::PITCH + 4 * word);
+        UNROLLED for (int i = 0; i < 2 * M_FRAGMENTS; ++i)
+          mma<T>(reinterpret_cast<float(&)[4]>(accumulators[i / 2][4 * (n + i % 2)]), a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
       }
     }
-    if constexpr (WGMMA) wgmma_commit(), wgmma_wait<0>(), pin(accumulators);
   }
 
   static DEVICE void run(const Params& p) {
@@ -128,10 +115,9 @@ struct Fprop {
       if (index < 0) {
         results.template load_bias<THREADS>(shared.bias, first_channel, p.out_channels);
         load_filters(p, shared, first_channel);
-        if constexpr (WGMMA) fence_async_proxy();
       } else {
         const Tile tile = patches.tile(index);
-        for (int pixel = WARP_M * warp; pixel - WGMMA * (warp % 4) * WARP_M < tile.pixels; pixel += WARP_M * WARPS) {
+        for (int pixel = WARP_M * warp; pixel < tile.pixels; pixel += WARP_M * WARPS) {
           Accumulators accumulators;
           const int own = pixel + accumulator_row(0, lane_index());
           main_loop(accumulators, p, shared, stages + stage * patch_bytes, own);

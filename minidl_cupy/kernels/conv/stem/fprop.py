@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from minidl_cupy.device.headers import header
-from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, ceil_div, round_up
+from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.stem.layer import Layer, blocks_by_registers
 from minidl_cupy.kernels.conv.stem.patches import Patches, patch_choices
 from minidl_cupy.tuning.cost import Cost, CostModel
@@ -14,20 +14,15 @@ from minidl_cupy.tuning.problem import WEIGHT
 
 _HEADER = header("kernels/conv/stem/fprop.cuh")
 _WARP_TILES = ((32, 16), (32, 32), (64, 32), (32, 64), (64, 64))
-_WGMMA_TILES = ((16, 32), (32, 32), (16, 64), (32, 64))
-_WGMMA_K_STEPS = range(6, 13)  # fewer are bound by memory in any case, and more by the registers that hold A
 _STATISTICS_BYTES = 4096  # enough for publish_statistics
 
 
 class Tiling:
-    def __init__(self, layer: Layer, patches: Patches, warps: int, warp_m: int, tile_n: int, wgmma: bool) -> None:
-        self.wgmma = wgmma
+    def __init__(self, layer: Layer, patches: Patches, warps: int, warp_m: int, tile_n: int) -> None:
         self.layer, self.patches, self.warps, self.warp_m, self.tile_n = layer, patches, warps, warp_m, tile_n
         self.k_steps = ceil_div(patches.entries * layer.itemsize, _HEADER.K_STEP_BYTES)
         self.n_tiles = ceil_div(layer.out_channels, tile_n)
         registers = max((warp_m + _HEADER.MMA_M) * tile_n // WARP + 48, 96)
-        if wgmma:
-            registers = warp_m * (tile_n + 8 * self.k_steps) // WARP + 48
         registers += 4 * (layer.itemsize == 4 and warp_m == 64)  # as ptxas reports
         registers += layer.gpu.has.extra_registers * min(tile_n // 16, 2)
         registers += min(layer.epilogue.operations // 2, 8)  # what long arithmetic holds on the way
@@ -47,8 +42,6 @@ class Tiling:
         warp_tiles, block_tiles = ceil_div(patches.pixels, self.warp_m), ceil_div(patches.tiles, self.blocks)
         sm_blocks = ceil_div(self.blocks * self.n_tiles, sm_count)
         k_step = cost(gather=m * patches.fragment_reads, b_fragment=n, mma=m * n)
-        if self.wgmma:
-            k_step, warp_tiles = cost(gather=m * patches.fragment_reads, wgmma=m * n), round_up(warp_tiles, 4)
         warp_tile = cost(warp_tile=1, stored_fragment_byte=m * n * layer.itemsize) + k_steps * k_step
         warp_tile += m * n * layer.epilogue.cost(cost)
         copies = cost(patch_copy=patches.warp_copies, warp=self.warps)
@@ -64,23 +57,20 @@ class Tiling:
         layer, patches, epilogue = self.layer, self.patches, self.layer.epilogue
         tile = {"WARPS": self.warps, "WARP_M": self.warp_m, "TILE_N": self.tile_n}
         width = min(layer.gradient_alignment // layer.itemsize, self.tile_n // 4)
-        options = {"K_STEPS": self.k_steps, "WIDTH": width, "BLOCKS": self.min_blocks, "WGMMA": self.wgmma}
+        options = {"K_STEPS": self.k_steps, "WIDTH": width, "BLOCKS": self.min_blocks}
         operation = _HEADER.Fprop(layer.problem.dtype, patches.layout, **tile, **options, Epilogue=epilogue.type)
         params = Fields(patches=patches.params(), weight=WEIGHT, epilogue=epilogue.params)
         params.update(out_channels=layer.out_channels, n_tiles=self.n_tiles)
         kernel, grid = Kernel("conv_stem_forward", operation), (self.blocks * self.n_tiles,)
         launch = Launch(kernel, grid, operation.THREADS, params, self.shared_bytes)
-        name = f"stem:{patches.name}-{self.warps}x{self.warp_m}x{self.tile_n}" + "-wgmma" * self.wgmma
+        name = f"stem:{patches.name}-{self.warps}x{self.warp_m}x{self.tile_n}"
         return Plan(name, (launch,), self.cost(), statistics_slots=self.blocks * epilogue.gathers_statistics)
 
 
 def tilings(layer: Layer) -> Iterator[Tiling]:
     # Unaligned channels are stored through many small epilogue fragments, each with registers of its own.
     widest = 16 * math.gcd(layer.out_channels, 4)
-    tiles = [(*tile, False) for tile in _WARP_TILES] + [(*tile, True) for tile in _WGMMA_TILES if layer.gpu.has.wgmma]
-    for patches, (warp_m, tile_n, wgmma), warps in itertools.product(patch_choices(layer), tiles, (4, 8)):
+    for patches, (warp_m, tile_n), warps in itertools.product(patch_choices(layer), _WARP_TILES, (4, 8)):
         fits = warp_m * tile_n <= 2048 or not layer.epilogue.gathers_statistics
         if fits and (tile_n == 16 or (tile_n <= widest and tile_n < 2 * layer.out_channels)):
-            tiling = Tiling(layer, patches, warps, warp_m, tile_n, wgmma)
-            if not wgmma or tiling.k_steps in _WGMMA_K_STEPS:
-                yield tiling
+            yield Tiling(layer, patches, warps, warp_m, tile_n)

@@ -104,10 +104,9 @@ class Stack(NamedTuple):
         return float(cost.cycles + reduction)
 
     def plan(self, gpu: DeviceProperties, name: str, kernel: Kernel, cut: Cut, cost: Cost, epilogue: Epilogue) -> Plan:
-        # Blocks that start beside the last kernel's are spread unevenly, unless no more of them fit an SM.
         operation = kernel.operation
         scratch_bytes = operation.THREADS * statistics_bytes(epilogue, 8)
-        shared_bytes = max(operation.SHARED_BYTES, scratch_bytes, gpu.room_of(cut.resident + 1) + 1)
+        shared_bytes = gpu.room_for_only(cut.resident, max(operation.SHARED_BYTES, scratch_bytes))
         launch = Launch(kernel, cut.grid, operation.THREADS, self._params(cut, epilogue), shared_bytes)
         if self.is_wgrad:
             return with_split_k(self.problem, gpu, Plan(name, (launch,), cost), cut.grid[1], overhangs=True)

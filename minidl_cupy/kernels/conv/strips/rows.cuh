@@ -24,6 +24,12 @@ struct Stack {
   DEVICE int own_rows() const { return min(block_rows, rows - first_row()); }
 };
 
+template <class T> struct WgradParams {
+  const T *input, *gradient;
+  float* workspace;
+  Stack stack;
+};
+
 // A thread's pixels in one row after another. It has PIECE channels of each, in each of PLANES adjacent planes.
 //
 // A Row is a row's layout in shared memory. It has COLUMNS, CHANNELS, BYTES and `offset(column, channel)`, whose swizzle
@@ -119,21 +125,20 @@ template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> 
 // block's own are zero.
 template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, class Window, int STAGES> struct RowPairs {
   static constexpr int STAGE_BYTES = InputRow::BYTES + GradientRow::BYTES;
-  const T *input_data, *gradient_data;
+  const WgradParams<T>& p;
   RowCursor<InputRow, PIECE, THREADS, Window::DEPTH> input;
   RowCursor<GradientRow, PIECE, THREADS, Window::DEPTH> gradient;
   int rows_left;
   CpAsyncPipeline<STAGES> pipeline{STAGE_BYTES};
 
-  DEVICE RowPairs(const T* input_data, const T* gradient_data, const Stack& stack, const char* stages)
-      : input_data(input_data), gradient_data(gradient_data), input(stack, stack.source, stages, blockIdx.z),
-        gradient(stack, stack.result, stages + InputRow::BYTES), rows_left(stack.own_rows()) {
+  DEVICE RowPairs(const WgradParams<T>& p, const char* stages)
+      : p(p), input(p.stack, p.stack.source, stages, blockIdx.z), gradient(p.stack, p.stack.result, stages + InputRow::BYTES), rows_left(p.stack.own_rows()) {
     grid_dependency_sync();
     NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load(), advance();
   }
   DEVICE void load() {
-    input.load(pipeline.writing, input_data, rows_left + Window::R - 1 > 0);
-    gradient.load(pipeline.writing, gradient_data, rows_left-- > 0);
+    input.load(pipeline.writing, p.input, rows_left + Window::R - 1 > 0);
+    gradient.load(pipeline.writing, p.gradient, rows_left-- > 0);
     pipeline.producer_commit();
   }
   DEVICE void advance() { input.advance(), gradient.advance(); }

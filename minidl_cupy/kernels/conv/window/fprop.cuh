@@ -137,7 +137,7 @@ template <class T, class Window, int TILE_N, int WIDTH, int WARPGROUPS, class Ep
       const u64 b = advance_descriptor(filters, step / K_TILE_STEPS * K_TILE_BYTES + step % K_TILE_STEPS * K_STEP_BYTES);
       wgmma_from_registers<T, false>(accumulators, {low[0], low[1], high[0], high[1]}, b);
     }
-    wgmma_commit();
+    wgmma_commit(), wgmma_wait<0>();  // with a branch between them, ptxas may copy accumulators in flight
   }
 
   // `loaded` has the first window's rows, and then in its last ones those of the next step.
@@ -153,9 +153,8 @@ template <class T, class Window, int TILE_N, int WIDTH, int WARPGROUPS, class Ep
       float accumulators[1][TILE_N / 2];
       Results::start(accumulators, shared().bias), pin(accumulators);
       UNROLLED for (int r = KEPT; r < R; ++r) cursor.load(p, loaded[r], left > 1);
-      multiply(accumulators[0], window);
+      multiply(accumulators[0], window), pin(accumulators);
       if (left > PREFETCH_STEPS + 1) cursor.prefetch(p, PREFETCH_STEPS - 1);
-      wgmma_wait<0>(), pin(accumulators);
       results.store(accumulators, [&](int half) { return cursor.pixels[half]; });
       UNROLLED for (int& pixel : cursor.pixels) pixel += pixel < 0 ? 0 : p.out_width.value;
     }

@@ -14,7 +14,6 @@ from tests.minidl_cupy.kernels.conv.harness import (
     plans_of,
     reference,
     run_plan,
-    summing_epilogue,
 )
 
 LAYERS = {
@@ -58,7 +57,6 @@ def test_statistics_count_every_pixel_once(device, name, conv_pass):
     check_family(device, problem_of(conv_pass, name), "stem", limit=1, bias=conv_pass == "forward", statistics=True)
 
 
-@pytest.mark.parametrize("conv_pass", ["forward", "weight_grad"])
 @pytest.mark.parametrize(
     ("input_shape", "weight_shape", "options"),
     [
@@ -70,14 +68,14 @@ def test_statistics_count_every_pixel_once(device, name, conv_pass):
     ids=["whole fragments", "odd entries", "several tiles of channels", "large"],
 )
 @pytest.mark.needs("wgmma")
-def test_wgmma_tilings_are_exact(device, monkeypatch, conv_pass, input_shape, weight_shape, options):
-    problem, is_forward = make_problem(conv_pass, input_shape, weight_shape, **options), conv_pass == "forward"
+def test_weight_gradients_by_wgmma_are_exact(device, monkeypatch, input_shape, weight_shape, options):
+    problem = make_problem("weight_grad", input_shape, weight_shape, **options)
     monkeypatch.setattr(stem, "_OFFERED", None)
-    epilogue = summing_epilogue(problem, bias=True) if is_forward else store_epilogue(problem)
+    epilogue = store_epilogue(problem)
     offered = [plan for plan in stem.plans(problem, device.properties, epilogue) if plan.algorithm.endswith("wgmma")]
     plans = list({plan.algorithm.split("-", 1)[1]: plan for plan in reversed(offered)}.values())[-3:]
     assert len(plans) == 3
-    check_plans(device, problem, plans, bias=is_forward, statistics=is_forward)
+    check_plans(device, problem, plans)
 
 
 @pytest.mark.parametrize("splits", [1, 500])
