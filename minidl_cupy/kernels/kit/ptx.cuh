@@ -15,6 +15,13 @@ DEVICE void grid_dependency_sync() {
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+// The same, once these words of the set-up have been worked out. ptxas would put a plain wait before all that.
+template <class... Words> DEVICE void grid_dependency_sync_after(Words... words) {
+#if HAS_DEPENDENT_LAUNCH
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x5EED; @p griddepcontrol.wait; }" ::"r"((u32(words) ^ ...)) : "memory");
+#endif
+  grid_dependency_sync();
+}
 // The block's dynamic shared memory, aligned to 1024 bytes if the kernel declares no other.
 DEVICE char* shared_memory() {
   extern __shared__ __align__(1024) char dynamic_shared[];

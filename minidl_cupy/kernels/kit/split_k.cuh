@@ -48,22 +48,22 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
     __shared__ Totals shares[THREADS];
     const int vectors = THREADS / p.sharers, sharer = threadIdx.x / vectors;
     const i64 element = (i64(blockIdx.x) * vectors + threadIdx.x % vectors) * WIDTH;
-    const Compute<T>* const first = p.workspace + p.order.source_of(element) + sharer * p.size;
-    const i64 step = p.sharers * p.size;
-    const int count = opaque(element < p.size ? (p.splits - sharer + p.sharers - 1) / p.sharers : 0);
-    grid_dependency_sync();
+    const auto* const first = reinterpret_cast<const Totals*>(p.workspace + p.order.source_of(element) + sharer * p.size);
+    const i64 step = p.sharers * (u64(p.size) / WIDTH);
+    const int count = element < p.size ? (p.splits - sharer + p.sharers - 1) / p.sharers : 0;
+    grid_dependency_sync_after(count, u64(first), step);
     Totals total = {};
-    add_up(total, count, [&](int i) { return load_vector<WIDTH>(first + i * step); });
+    add_up<REDUCE_BATCH>(total, first, count, step);
     shares[threadIdx.x] = total;
     __syncthreads();
     if constexpr (sizeof(Totals) == 16) {  // or the partials would take memory's time later, to be written back
       constexpr int LINE_THREADS = L2_LINE_BYTES / sizeof(Totals);
       const int own = threadIdx.x % LINE_THREADS;
       if ((u64(p.workspace) | p.size * sizeof(Compute<T>)) % L2_LINE_BYTES == 0)
-        NOT_UNROLLED for (int i = own; i < count; i += LINE_THREADS) discard_line(first + i * step - own * WIDTH);
+        NOT_UNROLLED for (int i = own; i < count; i += LINE_THREADS) discard_line(first + i * step - own);
     }
     const bool leads = !sharer && element < p.size;
-    if (leads) add_others(p, total, shares, vectors), store_total(p.order, p.result, element, total);
+    if (leads) add_others<8>(p, total, shares, vectors), store_total(p.order, p.result, element, total);
     if constexpr (REPAIRS) {
       const u32 suspects = leads ? nan_bits(total) : 0;
       if (any_in_block(suspects)) repair(p, shares, vectors, element < p.size ? element : 0, suspects);
@@ -71,18 +71,18 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
   }
 
   // A batch's loads are in flight together, even the last and short one's.
-  template <class Part> static DEVICE void add_up(Totals& total, int count, Part part_of) {
-    NOT_UNROLLED for (int done = 0; done < count; done += REDUCE_BATCH) {
-      Totals parts[REDUCE_BATCH] = {};
-      UNROLLED for (int i = 0; i < REDUCE_BATCH; ++i)
-        if (done + i < count) parts[i] = part_of(done + i);
-      UNROLLED for (int i = 0; i < REDUCE_BATCH * WIDTH; ++i) total[i % WIDTH] += parts[i / WIDTH][i % WIDTH];
+  template <int BATCH, class Step> static DEVICE void add_up(Totals& total, const Totals* part, int count, Step step) {
+    NOT_UNROLLED for (; count > 0; count -= BATCH) {
+      Totals parts[BATCH] = {};
+      UNROLLED for (int i = 0; i < BATCH; ++i, part += step)
+        if (i < count) parts[i] = *part;
+      UNROLLED for (int i = 0; i < BATCH * WIDTH; ++i) total[i % WIDTH] += parts[i / WIDTH][i % WIDTH];
     }
   }
 
   // The first sharer leads, and adds the others' totals to its own.
-  static DEVICE void add_others(const Params& p, Totals& total, const Totals* shares, int vectors) {
-    add_up(total, p.sharers - 1, [&](int other) { return shares[(other + 1) * vectors + threadIdx.x]; });
+  template <int BATCH> static DEVICE void add_others(const Params& p, Totals& total, const Totals* shares, int vectors) {
+    add_up<BATCH>(total, shares + vectors + threadIdx.x, p.sharers - 1, vectors);
   }
 
   // By the whole block. A leader has a bit in `suspects` for each of its totals that is NaN.
@@ -93,7 +93,7 @@ template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
       sum.advance();
       shares[threadIdx.x] = exact = sum.totals;
       __syncthreads();
-      if (suspects) add_others(p, exact, shares, vectors);
+      if (suspects) add_others<1>(p, exact, shares, vectors);
     } while (sum.steps_left && any_in_block(suspects & ~nan_bits(exact)));
     store_where(suspects, p.result + element, exact);
   }

@@ -62,7 +62,8 @@ struct Hopper {
     Work work;                      // whose tiles are a cluster's
     PersistentScheduler scheduler;  // among the clusters
     int partner_m, partner_n;       // from the first tile of a pair to the second
-    int tile_rows, columns;         // a tile that REALIGNS may leave its last rows to the next
+    int columns;
+    int keeps_b;                    // if REALIGNS: K tile k of B stays in stage k, where the block's first tile loads it
     StageLayout stages;
     Epilogue epilogue;
   };
@@ -74,7 +75,7 @@ struct Hopper {
   template <class Visit> static DEVICE void for_each_tile(const Params& p, Visit visit) {
     const int partner_m = PAIRED ? p.partner_m : 0, partner_n = PAIRED ? p.partner_n : 0;
     p.scheduler.for_each(blockIdx.x / CLUSTER, [&](int index) {
-      TileGrid::WorkTile tile = p.work.grid.locate(index, REALIGNS ? p.tile_rows : TILE_M + partner_m, TILE_N + partner_n);
+      TileGrid::WorkTile tile = p.work.grid.locate(index, TILE_M + partner_m, TILE_N + partner_n);
       tile.first_m += rank() * partner_m, tile.first_n += rank() * partner_n;
       visit(index, tile, p.work.k_splits.range(tile.split * SPLITS + rank() % SPLITS));
     });
@@ -130,28 +131,24 @@ struct Hopper {
   }
 
   static DEVICE void produce_and_realign(const Params& p, Pipeline& pipeline, bool loads_b) {
-    const Realigner<T, TILE_M, TRANSPOSED_A, TILES_BYTES> realigner;
-    const bool has_rows = realigner.first_row < p.tile_rows;
+    Realigner<T, TILE_M, TRANSPOSED_A, TILES_BYTES> realigner;
     TmaPipeline behind = pipeline;
     u32 on_their_way = 0, shifts = 0;  // four bits for each such stage
-    const auto realign_oldest = [&] {
-      --on_their_way;
-      if (has_rows) realigner.realign(behind.data(), shifts >> 4 * on_their_way & 15);
-      hand_over(behind), behind.advance();
-    };
-    for_each_tile(p, [&](int, TileGrid::WorkTile tile, KRange k_tiles) {
-      const T* const a = p.work.matrix_of(p.a.matrices, tile.batch);
+    const auto realign_oldest = [&] { realigner.realign(behind.data(), shifts >> 4 * --on_their_way & 15), hand_over(behind), behind.advance(); };
+    for_each_tile(p, [&](int index, TileGrid::WorkTile tile, KRange k_tiles) {
+      const bool needs_b = !p.keeps_b || index == blockIdx.x;
+      const int first_k = k_tiles.begin * TILE_K;
+      realigner.aim(p.a, p.work.matrix_of(p.a.matrices, tile.batch), TRANSPOSED_A ? first_k : tile.first_m, TRANSPOSED_A ? tile.first_m : first_k);
+      grid_dependency_sync();
       int matrix[BATCH_AXES];
       p.work.locate_matrix(matrix, tile.batch);
       const BoxesB b(p.b, tile.first_n, matrix);
-      NOT_UNROLLED for (int k = k_tiles.begin * TILE_K; k < k_tiles.end * TILE_K; k += TILE_K) {
+      NOT_UNROLLED for (int k = first_k; k < k_tiles.end * TILE_K; k += TILE_K) {
         if (on_their_way == REALIGNING_LAG) cp_async_wait<REALIGNING_LAG - 1>(), realign_oldest();
         pipeline.producer_wait();
-        if (!pipeline.stage) grid_dependency_sync();
-        shifts <<= 4;
-        if (has_rows) shifts |= realigner.load(pipeline.data(), p.a, a, TRANSPOSED_A ? k : tile.first_m, TRANSPOSED_A ? tile.first_m : k);
-        cp_async_commit(), ++on_their_way;
-        if (loads_b) pipeline.produce(b.bytes(), [&](u32 stage, u32 barrier) { b.load(stage + B_AT, barrier, k); });
+        realigner.load(pipeline.data(), p.a), cp_async_commit();
+        shifts = shifts << 4 | realigner.shift, ++on_their_way;
+        if (loads_b) pipeline.produce(needs_b * b.bytes(), [&](u32 stage, u32 barrier) { if (needs_b) b.load(stage + B_AT, barrier, k); });
         else pipeline.advance();
       }
     });
@@ -183,7 +180,8 @@ struct Hopper {
 #pragma unroll 1
       do {
         const u32 a = pipeline.data() + own_m * ROW_BYTES;
-        const u64 b = make_descriptor(pipeline.data() + B_AT, TRANSPOSED_B && !TRANSPOSES_B ? TILE_K * ROW_BYTES : 16);
+        const u32 b_stage = REALIGNS && p.keeps_b ? pipeline.base + p.stages.offset + (k_tiles.end - left) * STAGE_BYTES : pipeline.data();
+        const u64 b = make_descriptor(b_stage + B_AT, TRANSPOSED_B && !TRANSPOSES_B ? TILE_K * ROW_BYTES : 16);
         pipeline.consumer_wait();
         if constexpr (PREPARERS > 0) mbarrier_wait(prepared_barrier(pipeline), pipeline.phase_bit);
         if constexpr (REALIGNS) fence_async_proxy();  // the realigners' own would wait for their later copies
@@ -198,7 +196,6 @@ struct Hopper {
       pin(accumulators);
 
       tile.first_m += own_m;
-      if (REALIGNS && own_m + warp % 4 * MMA_M >= p.tile_rows) return;
       if (SPLITS == 1 || gather_splits(p, accumulators, warp)) store(p, accumulators, tile, warp, panels_stored);
       if constexpr (SPLITS > 1) cluster_sync_relaxed();  // a block's shared memory must outlive the others' reads
     });

@@ -19,6 +19,7 @@ from minidl_cupy.tuning.problem import WORKSPACE, Epilogue
 
 _HEADER = header("kernels/matmul/hopper.cuh")
 _SHORT_K_TILES = 24  # about 5 us, against the 1 us that an early start saves
+_KEPT_K_TILES = 5  # so many stages of any realigned tile fit
 
 
 class Tile(NamedTuple):
@@ -51,17 +52,13 @@ class Schedule(NamedTuple):
     exchanged: bool = False  # whether a 16-bit kernel computes the result's transpose
     realigns: bool = False  # whether A's rows are not aligned
 
-    spared_rows: int = 0  # that each tile leaves to the next, so that the last round of them is as full as the others
-
     @property
     def cluster(self) -> int:
         return 2 if self.multicast else self.cluster_splits
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
-        return self.tile.m * (1 + (self.multicast == "b")) - self.spared_rows, self.tile.n * (
-            1 + (self.multicast == "a")
-        )
+        return self.tile.m * (1 + (self.multicast == "b")), self.tile.n * (1 + (self.multicast == "a"))
 
     @property
     def name(self) -> str:
@@ -108,6 +105,12 @@ def _blocks_on_an_sm(problem: MatmulProblem, gpu: DeviceProperties, schedule: Sc
     return 1 if schedule.tile.consumers > 1 or (are_few and _block_k_tiles(problem, schedule) > _SHORT_K_TILES) else 2
 
 
+def _keeps_b(problem: MatmulProblem, schedule: Schedule) -> bool:
+    """L2 bounds a realigned product, so a small B that all tiles share is loaded once."""
+    is_shared = problem.n <= schedule.tile.n and problem.matrices == schedule.partials == 1
+    return schedule.realigns and is_shared and k_tile_count(problem) <= _KEPT_K_TILES
+
+
 def _rows(cost: CostModel, problem: MatmulProblem, matrix: Matrix, extent: int) -> Cost:
     """The rows of an operand's K tile. They count for more where they straddle sectors or lines."""
     itemsize = problem.dtype.itemsize
@@ -126,7 +129,8 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
     a_rows, b_rows = _rows(cost, problem, problem.a, tile.m), _rows(cost, problem, problem.b, tile.n)
-    a_rows = cost(realigned_row=tile.m - schedule.spared_rows, realigned_k_tile=1) if schedule.realigns else a_rows
+    a_rows = cost(realigned_row=tile.m, realigned_k_tile=1) if schedule.realigns else a_rows
+    b_rows = b_rows / ceil_div(block_tiles, gpu.sm_count) if _keeps_b(problem, schedule) else b_rows
     stages = min(gpu.shared_bytes / (1 + is_lone) / ROW_BYTES / (tile.m + tile.n) - 1.5, _HEADER.MAX_STAGES - 1)
     k_tile = longest(mmas, cost(loaded_row=a_rows + b_rows), cost(k_tile=1), cost(load_latency=1 / stages))
     main_loop = k_tile * k_tiles + cost(tile=1)
@@ -161,7 +165,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
 
 
 def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
-    tile, multicast, cluster_splits, partials, buffers, exchanged, realigns, spared_rows = schedule
+    tile, multicast, cluster_splits, partials, buffers, exchanged, realigns = schedule
     problem = _as_multiplied(given, exchanged)
     stored, result = (float32, WORKSPACE) if partials > 1 else (given.dtype, given.result)
     if partials > 1:
@@ -197,9 +201,8 @@ def plan(given: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedu
         scheduler=Fields(work_tiles=work_tiles, blocks=clusters),
         stages=Fields(offset=offset, stage_bytes=operation.STAGE_BYTES, stages=stages),
     )
-    tile_rows = tile.m - spared_rows
-    params.update(tile_rows=tile_rows, partner_m=cluster_m - tile_rows, partner_n=cluster_n - tile.n)
-    params.update(panels=panels, columns=given.n, epilogue=epilogue.params)
+    params.update(partner_m=cluster_m - tile.m, partner_n=cluster_n - tile.n)
+    params.update(panels=panels, columns=given.n, epilogue=epilogue.params, keeps_b=_keeps_b(problem, schedule))
     shared_bytes = offset + max(stages * operation.STAGE_BYTES, 4 * tile.m * tile.n * (cluster_splits > 1))
     kernel = Kernel("matmul_wgmma", operation, waits_itself=True, cluster=schedule.cluster)
     launch = Launch(kernel, (clusters * schedule.cluster,), operation.THREADS, params, shared_bytes)
@@ -253,14 +256,6 @@ def _can_realign(schedule: Schedule) -> bool:
     return is_small and tile.consumers == 2 and schedule.cluster == 1 and not schedule.exchanged
 
 
-def _evened(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Schedule:
-    """Memory bounds a realigned product, except in a last round that has few tiles. Shorter tiles fill that round."""
-    if problem.a.transposed or schedule.tile.warpgroup_m > _HEADER.WGMMA_M or epilogue.gathers_statistics:
-        return schedule
-    shorter = [schedule._replace(spared_rows=rows) for rows in range(0, schedule.tile.m // 2, _HEADER.MMA_M)]
-    return min(reversed(shorter), key=lambda each: ceil_div(_work_tiles(problem, each), gpu.sm_count))
-
-
 def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     a, b, dtype = problem.a, problem.b, problem.dtype
     if not (gpu.has.wgmma and problem.allows_tensor_cores and problem.k and b.suits_tma(dtype)):
@@ -268,8 +263,7 @@ def schedules(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue)
     if a.suits_tma(dtype) and not (dtype is float32 and a.transposed and not b.transposed):
         yield from _schedules(problem, gpu, epilogue)
     elif dtype.itemsize == 2 and abs(a.pitch) * dtype.itemsize <= MAX_PITCH_BYTES:
-        for each in filter(_can_realign, _schedules(problem, gpu, epilogue)):
-            yield _evened(problem, gpu, epilogue, each._replace(realigns=True))
+        yield from (each._replace(realigns=True) for each in _schedules(problem, gpu, epilogue) if _can_realign(each))
 
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:

@@ -142,8 +142,8 @@ template <class T, int WIDTH, int COLUMNS, class Y, class X, int MAX_THREADS, cl
     const T* weight;
     int flip, height, width;
     ThreadMap threads;
-    Tiling tiling;       // whose `tiles` are those of one of the
-    FastDivmod samples;  // that a block keeps to, for their statistics; or 1, which stands for the whole batch
+    FastDivmod samples;  // whose statistics are kept apart, so that a block keeps to one; or 1 for the whole batch
+    Tiling tiling;       // its `tiles` are one such sample's
     Epilogue epilogue;
   };
 

@@ -59,7 +59,7 @@ struct FpropDgrad {
     int source_channels, result_channels, chunks, filter_taps, stationary;
     StageLayout box_stages, filter_stages;
     FastDivmod m_tiles, groups;
-    FastDivmod samples;  // that a block keeps to, for their statistics; or 1, which stands for the whole batch
+    FastDivmod samples;  // whose statistics are kept apart, so that a block keeps to one; or 1 for the whole batch
     int sample_images, sample_points;
     RotatingPhases rotation;
     PersistentScheduler scheduler;  // of the (N tile, phase) pairs, among the blocks that have the same channels and sample

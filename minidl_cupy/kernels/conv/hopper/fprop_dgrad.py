@@ -134,8 +134,6 @@ def _cost(
     l2 = cost(l2_box_row=box_rows, l2_filter_row=filter_rows) * (taps * plan.work_tiles * teams / gpu.sm_count)
     streaming = cost.streaming(problem.moved_bytes)
     memory = cost(memory=streaming, short_pipeline=streaming / plan.box_stages)
-    if not tile.cooperative:  # a phase with no tap leaves one warpgroup to store alone, while no loads are under way
-        memory += cost(dead_phase=streaming * sum(not phase["boxes"] for phase in table.phases) / len(table.phases))
     ending = cost(last_stores=stores / tile.splits) if tile.cooperative else cost(lone_stores=stores / tile.splits)
     ending += cost(first_row=tile.m + plan.box_points)
     if tile.splits > 1:

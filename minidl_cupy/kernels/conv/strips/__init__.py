@@ -96,6 +96,7 @@ class Stack(NamedTuple):
         alignment = math.gcd(pixel_bytes, round_up(ceil_div(pixel_bytes, cut.grid[0]), 16))
         overlap = (self.y.taps - 1) / cut.block_rows * problem.size_of(problem.operands[0]) * problem.dtype.itemsize
         amounts = {"memory": problem.nbytes, "written": written, "overlap": overlap}
+        amounts["strip_edge"] = problem.nbytes * (self.x.taps - 1) / cut.columns
         amounts |= {f"shared_{unit}": written * share * (alignment % unit > 0) for unit in (32, 64, 128)}
         return cost(**{name: cost.streaming(nbytes) for name, nbytes in amounts.items()})
 

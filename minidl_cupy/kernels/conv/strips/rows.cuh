@@ -79,6 +79,13 @@ template <class Row, int PIECE_, int THREADS, bool DEPTH, int PLANES = 1> struct
     if (++row + tensor.top == stack.height.value) ++strip, row = -tensor.top, locate();
   }
 
+  // A word that depends on all of its set-up.
+  DEVICE u32 digest() const {
+    u32 all = present ^ addresses[0];
+    UNROLLED for (const u32 pixel : pixels) all ^= pixel;
+    return all;
+  }
+
   DEVICE bool exists(int i) const { return (u32(row) < u32(tensor.height) ? present : 0) & 1u << i * PLANES; }
   DEVICE int pixel(int i, int plane = 0) const { return pixels[i] + u32(plane * tensor.height + row) * tensor.width; }
 
@@ -109,7 +116,7 @@ template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> 
   CpAsyncPipeline<STAGES> pipeline{Row::BYTES};
 
   DEVICE SourceRows(const T* data, const Stack& stack, const char* stages)
-      : data(data), cursor(stack, stack.source, stages), rows_left(stack.own_rows() + Window::R - 1) { grid_dependency_sync(); }
+      : data(data), cursor(stack, stack.source, stages), rows_left(stack.own_rows() + Window::R - 1) { grid_dependency_sync_after(cursor.digest()); }
 
   // `count` says how many stages came before it, or that modulo PLANES. `advance` must follow. It may branch, so MMAs that
   // are to overlap the load's instructions come between the two.
@@ -133,7 +140,7 @@ template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, cl
 
   DEVICE RowPairs(const WgradParams<T>& p, const char* stages)
       : p(p), input(p.stack, p.stack.source, stages, blockIdx.z), gradient(p.stack, p.stack.result, stages + InputRow::BYTES), rows_left(p.stack.own_rows()) {
-    grid_dependency_sync();
+    grid_dependency_sync_after(input.digest(), gradient.digest());
     NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load(), advance();
   }
   DEVICE void load() {

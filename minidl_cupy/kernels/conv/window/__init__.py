@@ -35,7 +35,6 @@ class Layer(NamedTuple):
 
 class Schedule(NamedTuple):
     tile_n: int
-    width: int  # the channels that a lane stores at once
     warpgroups: int
     warpgroup_steps: int
     grid: tuple[int, int]
@@ -43,7 +42,12 @@ class Schedule(NamedTuple):
 
 def _layer_of(problem: Problem) -> Layer | None:
     geometry, (batch, axes) = problem.geometry, as_images(problem.geometry)
-    if geometry.groups > 1 or len(axes) > 2 or any(axis.span != axis.kernel for axis in axes):
+    if (
+        geometry.groups > 1
+        or geometry.out_channels % 8
+        or len(axes) > 2
+        or any(axis.span != axis.kernel for axis in axes)
+    ):
         return None
     (y, x), channels, itemsize = axes, geometry.in_channels, problem.dtype.itemsize
     leading, elements = x.before * channels % 2, x.kernel * channels
@@ -56,21 +60,20 @@ def _layer_of(problem: Problem) -> Layer | None:
     return Layer(problem, batch, y, x, _HEADER.Window(y.kernel, y.stride, elements, leading, words), origin)
 
 
-def _registers(layer: Layer, epilogue: Epilogue, tile_n: int, width: int) -> int:
+def _registers(layer: Layer, epilogue: Epilogue, tile_n: int) -> int:
     held = 2 * layer.window.OCTETS * (layer.y.kernel + layer.y.stride) + tile_n // 2
     fused = tile_n * 3 // 4 * epilogue.gathers_statistics + (16 + tile_n // 2) * (epilogue.operations > 2)
-    return held + fused + tile_n // width + 32
+    return held + fused + tile_n // 8 + 32
 
 
 def _schedules(layer: Layer, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Schedule]:
     channels = layer.problem.geometry.out_channels
     for tile_n, warpgroups in itertools.product(_TILES_N, _WARPGROUPS):
-        width, n_tiles = math.gcd(channels, tile_n // 4, 8), ceil_div(channels, tile_n)
-        registers = _registers(layer, epilogue, tile_n, width)
-        is_needed = tile_n == _TILES_N[0] or (tile_n < 2 * channels and tile_n <= 8 * width)
+        n_tiles, registers = ceil_div(channels, tile_n), _registers(layer, epilogue, tile_n)
+        is_needed = tile_n == _TILES_N[0] or tile_n < 2 * channels
         if is_needed and registers <= _MOST_REGISTERS and 4 * warpgroups <= warps_that_fit(registers):
             steps = ceil_div(layer.steps, max(gpu.sm_count // n_tiles, 1) * warpgroups)
-            yield Schedule(tile_n, width, warpgroups, steps, (ceil_div(layer.steps, steps * warpgroups), n_tiles))
+            yield Schedule(tile_n, warpgroups, steps, (ceil_div(layer.steps, steps * warpgroups), n_tiles))
 
 
 def _cost(layer: Layer, gpu: DeviceProperties, epilogue: Epilogue, schedule: Schedule) -> Cost:
@@ -78,7 +81,7 @@ def _cost(layer: Layer, gpu: DeviceProperties, epilogue: Epilogue, schedule: Sch
     cost, window, n = CostModel("window", gpu), layer.window, schedule.tile_n // _HEADER.MMA_N
     octets, steps, warpgroups = window.R * window.OCTETS, schedule.warpgroup_steps, schedule.warpgroups
     loads = window.WIDE_OCTETS // window.WIDE + window.OCTETS - window.WIDE_OCTETS
-    work = cost(step=1, wgmma=octets * n, moved_octet=octets, load=window.STRIDE * loads, store=2 * n / schedule.width)
+    work = cost(step=1, wgmma=octets * n, moved_octet=octets, load=window.STRIDE * loads)
     work += cost(loaded_octet=window.STRIDE * window.OCTETS, stored_fragment=n) + n * epilogue.cost(cost)
     chain = cost(step_latency=1, lone_work=work)
     restarts = steps // layer.y.output + (layer.y.output % steps > 0)
@@ -90,14 +93,14 @@ def _cost(layer: Layer, gpu: DeviceProperties, epilogue: Epilogue, schedule: Sch
 
 
 def _plan(layer: Layer, epilogue: Epilogue, schedule: Schedule, cost: Cost) -> Plan:
-    (problem, batch, y, x, window, origin), (tile_n, width, warpgroups, steps, grid) = layer, schedule
-    operation = _HEADER.Fprop(problem.dtype, window, tile_n, width, warpgroups, epilogue.type)
+    (problem, batch, y, x, window, origin), (tile_n, warpgroups, steps, grid) = layer, schedule
+    operation = _HEADER.Fprop(problem.dtype, window, tile_n, warpgroups, epilogue.type)
     pixel_bytes = problem.geometry.in_channels * problem.dtype.itemsize
     params = Fields(input=INPUT, weight=WEIGHT, epilogue=epilogue.params, out_channels=problem.geometry.out_channels)
     params.update(height=y.input, row_bytes=x.input * pixel_bytes, out_height=y.output, out_width=x.output)
     params.update(columns=batch * x.output, top=y.before, column_bytes=x.stride * pixel_bytes)
     params.update(origin=origin, warpgroup_steps=steps)
-    shared_bytes = max(operation.SharedStorage.size, operation.THREADS // 8 * statistics_bytes(epilogue, width))
+    shared_bytes = max(operation.SharedStorage.size, operation.THREADS // 8 * statistics_bytes(epilogue, 8))
     launch = Launch(Kernel("conv_window", operation, waits_itself=True), grid, operation.THREADS, params, shared_bytes)
     return Plan(f"window:{warpgroups}x{tile_n}", (launch,), cost, statistics_slots=grid[0])
 

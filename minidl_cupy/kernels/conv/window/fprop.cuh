@@ -30,12 +30,11 @@ template <int R_, int STRIDE_, int ELEMENTS_, int LEADING, int WIDE_> struct Win
   }
 };
 
-// A lane stores WIDTH channels at once.
-template <class T, class Window, int TILE_N, int WIDTH, int WARPGROUPS, class Epilogue> struct Fprop {
+template <class T, class Window, int TILE_N, int WARPGROUPS, class Epilogue> struct Fprop {
   static constexpr int THREADS = WARPGROUPS * WARPGROUP, MIN_BLOCKS = 1, R = Window::R, STRIDE = Window::STRIDE, OCTETS = Window::OCTETS;
   static constexpr int K_STEPS = (R * OCTETS + 1) / 2, KEPT = R - STRIDE, PREFETCH_STEPS = 4;
   static constexpr int K_TILE_BYTES = TILE_N * ROW_BYTES, FILTER_BYTES = (K_STEPS + K_TILE_STEPS - 1) / K_TILE_STEPS * K_TILE_BYTES;
-  using Results = LaneChannels<T, TILE_N, WIDTH, Epilogue>;
+  using Results = LaneChannels<T, TILE_N, TILE_N < 32 ? 4 : 8, Epilogue>;
   using Row = u32[OCTETS][2];  // a lane's word of each octet, for its two columns
 
   struct SharedStorage {
@@ -165,7 +164,7 @@ template <class T, class Window, int TILE_N, int WIDTH, int WARPGROUPS, class Ep
     const int end = step + p.warpgroup_steps;
     Cursor cursor(p, step, end);
     Row loaded[R];
-    grid_dependency_sync();
+    grid_dependency_sync_after(cursor.present, u64(cursor.windows[0]), u64(cursor.windows[1]));
     cursor.start(p, loaded);
     Results results(p.epilogue, blockIdx.y * TILE_N, p.out_channels);
     results.template load_bias<THREADS>(shared().bias, blockIdx.y * TILE_N, p.out_channels);

@@ -57,6 +57,7 @@ inline void __syncwarp() { emulator::sync_warp(); }
 template <class T> constexpr emulator::Element ELEMENT = same_type<T, half> ? emulator::HALF : same_type<T, bfloat16> ? emulator::BFLOAT16 : emulator::TF32;
 
 using emulator::grid_dependency_sync;
+void grid_dependency_sync_after(auto...) { grid_dependency_sync(); }
 inline char* shared_memory() { return emulator::shared_base(); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base() | emulator::cluster_rank() << 24; }
 template <class T> T* shared_pointer(u32 address) { return reinterpret_cast<T*>(shared_memory() + (address - shared_address(shared_memory()))); }

@@ -64,8 +64,8 @@ CASES = [
     Case(r"192x96-exchanged$", (203, 264, 72), "kt", float16, "sums"),
     Case(r"128x64-realigned-pingpong$", (270, 136, 331), "kt", kind="sums", options=ODD_A),
     Case(r"128x128-realigned-tma\d-split", (255, 72, 1100), "tt", float16, sm_count=8, options=ODD_A[:1]),
-    Case(r"128x128-realigned-tma\d$", (270, 136, 131), "kt", options=ODD_A[:1], sm_count=4),  # of 80 rows
-    Case(r"64x128-realigned-pingpong$", (150, 70, 75), "kk", float16, "bias", options=ODD_A[:1]),  # of 48
+    Case(r"128x128-realigned-tma\d$", (700, 120, 301), "kt", options=ODD_A[:1]),  # it keeps all that it can of B
+    Case(r"64x128-realigned-pingpong$", (330, 70, 75), "kk", float16, "bias", options=ODD_A[:1]),
     Case(r"64x64-realigned", (67, 70, 9), "tk", kind="bias", options=ODD_A),
     Case(r"fma:64x64$", (67, 9, 35), "tk", float64, "bias", options=BATCHED),
 ]
