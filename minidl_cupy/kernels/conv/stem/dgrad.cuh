@@ -56,6 +56,18 @@ struct Dgrad {
     Epilogue epilogue;
   };
 
+  // Where a tile lies. Its gradient begins `start_row` rows down, and `first_pixel` pixels across.
+  struct Place {
+    int sample, first_column, first_row, first_pixel, start_row;
+    const T* gradient;
+
+    DEVICE Place(const Params& p, int tile) : sample(tile) {
+      first_column = p.tiles_across.divmod(sample) * p.tile_width, first_row = p.first_row + p.tiles_down.divmod(sample) * p.tile_rows;
+      first_pixel = max((first_column + p.pad_left) / COLUMN_STRIDE - (TAPS - 1), 0), start_row = max(first_row - (DEPTH - 1), 0);
+      gradient = p.gradient + ((i64(sample) * p.out_height + start_row) * p.out_width + first_pixel) * p.out_channels;
+    }
+  };
+
   struct Target {
     int column;     // or -1
     int first_tap;  // where it lies in a finished row
@@ -137,21 +149,19 @@ struct Dgrad {
     const int own_n = first_n + accumulator_column(0, lane);
     const int last_layer_size = Filter::SIZE - (DEPTH - 1) * Filter::LAYER_SIZE - own_n;
     float* own_finished = shared.finished + own_n * FINISHED_PITCH + MMA_M * warp_m + lane / 4;
+    Place place(p, blockIdx.x);
+    grid_dependency_sync_after(u64(place.gradient));
     Fragment fragment(p.epilogue, threadIdx.x % IN_CHANNELS);
     const float bias = p.epilogue.has_bias() ? p.epilogue.bias(threadIdx.x % IN_CHANNELS) : 0.0f;
     const int pixel_bytes = p.out_channels * sizeof(T);
     Weights weights;
 
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-      int sample = tile;
-      const int first_column = p.tiles_across.divmod(sample) * p.tile_width;
-      const int first_row = p.first_row + p.tiles_down.divmod(sample) * p.tile_rows;
-      const int end_row = min(first_row + p.tile_rows, p.end_row);
-      const int first_pixel = max((first_column + p.pad_left) / COLUMN_STRIDE - (TAPS - 1), 0);
-      const int start_row = max(first_row - (DEPTH - 1), 0), end_of_gradient = min(end_row, p.out_height);
-
+      if (tile != blockIdx.x) place = Place(p, tile);
+      const int sample = place.sample, first_column = place.first_column, first_row = place.first_row, first_pixel = place.first_pixel;
+      const int start_row = place.start_row, end_row = min(first_row + p.tile_rows, p.end_row), end_of_gradient = min(end_row, p.out_height);
       const i64 row_elements = i64(p.out_width) * p.out_channels;
-      const T* next_row = p.gradient + (i64(sample) * p.out_height + start_row) * row_elements + i64(first_pixel) * p.out_channels;
+      const T* next_row = place.gradient;
       const auto produce = [&](int row, int stage) {
         if (row < end_row) {
           UNROLLED for (int i = 0; i < ROWS; ++i, next_row += row_elements) {

@@ -84,7 +84,7 @@ class Tiling:
         params.update(pad_top=y.before, pad_left=x.before, first_row=self.first_row, end_row=self.end_row)
         params.update(tiles=self.tiles, tiles_down=self.tiles_down, tiles_across=self.tiles_across)
         params.update(tile_rows=self.tile_rows, tile_width=self.tile_width)
-        kernel = Kernel("conv_stem_input_grad", operation)
+        kernel = Kernel("conv_stem_input_grad", operation, waits_itself=True)
         launch = Launch(kernel, (self.blocks,), operation.THREADS, params, self.shared_bytes)
         name = f"stem:{self.tile_rows}x{self.tile_m}-{block.warps_n}x{block.warp_n}-{block.stages}x{block.rows}"
         return Plan(name, (launch,), self.cost(), statistics_slots=self.blocks * epilogue.gathers_statistics)

@@ -105,27 +105,26 @@ struct Fprop {
     int block = blockIdx.x;
     const int first_channel = p.n_tiles.divmod(block) * TILE_N, blocks = p.n_tiles.divide(gridDim.x);
     const int patch_bytes = patches.rows * patches.pitch, warp = warp_index();
-    Results results(p.epilogue, first_channel, p.out_channels);
-
-    // The first trip only starts a copy, and loads the filters behind it.
-    for (int index = block - blocks, stage = 1; index < patches.tiles; index += blocks, stage ^= 1) {
-      if (index + blocks < patches.tiles)
-        patches.template copy<Layout::ALIGNMENT, THREADS>(stages + (stage ^ 1) * patch_bytes, patches.tile(index + blocks));
+    const auto produce = [&](int index, int stage) {
+      patches.template copy<Layout::ALIGNMENT, THREADS>(stages + stage * patch_bytes, patches.tile(index));
       cp_async_commit();
-      if (index < 0) {
-        results.template load_bias<THREADS>(shared.bias, first_channel, p.out_channels);
-        load_filters(p, shared, first_channel);
-      } else {
-        const Tile tile = patches.tile(index);
-        for (int pixel = WARP_M * warp; pixel < tile.pixels; pixel += WARP_M * WARPS) {
-          Accumulators accumulators;
-          const int own = pixel + accumulator_row(0, lane_index());
-          main_loop(accumulators, p, shared, stages + stage * patch_bytes, own);
-          results.store(accumulators, [&](int i) { return own + 8 * i < tile.pixels ? tile.first_pixel + own + 8 * i : -1; });
-        }
-      }
+    };
+    produce(block, 0);
+    Results results(p.epilogue, first_channel, p.out_channels);
+    results.template load_bias<THREADS>(shared.bias, first_channel, p.out_channels);
+    load_filters(p, shared, first_channel);
+
+    for (int index = block, stage = 0; index < patches.tiles; index += blocks, stage ^= 1) {
       cp_async_wait<0>();
       __syncthreads();
+      if (index + blocks < patches.tiles) produce(index + blocks, stage ^ 1);
+      const Tile tile = patches.tile(index);
+      for (int pixel = WARP_M * warp; pixel < tile.pixels; pixel += WARP_M * WARPS) {
+        Accumulators accumulators;
+        const int own = pixel + accumulator_row(0, lane_index());
+        main_loop(accumulators, p, shared, stages + stage * patch_bytes, own);
+        results.store(accumulators, [&](int i) { return own + 8 * i < tile.pixels ? tile.first_pixel + own + 8 * i : -1; });
+      }
     }
     results.template publish<THREADS>(block);
   }

@@ -61,7 +61,7 @@ class Tiling:
         operation = _HEADER.Fprop(layer.problem.dtype, patches.layout, **tile, **options, Epilogue=epilogue.type)
         params = Fields(patches=patches.params(), weight=WEIGHT, epilogue=epilogue.params)
         params.update(out_channels=layer.out_channels, n_tiles=self.n_tiles)
-        kernel, grid = Kernel("conv_stem_forward", operation), (self.blocks * self.n_tiles,)
+        kernel, grid = Kernel("conv_stem_forward", operation, waits_itself=True), (self.blocks * self.n_tiles,)
         launch = Launch(kernel, grid, operation.THREADS, params, self.shared_bytes)
         name = f"stem:{patches.name}-{self.warps}x{self.warp_m}x{self.tile_n}"
         return Plan(name, (launch,), self.cost(), statistics_slots=self.blocks * epilogue.gathers_statistics)

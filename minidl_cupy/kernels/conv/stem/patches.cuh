@@ -64,11 +64,13 @@ template <class T> struct Patches {
     return {row * filter_row_bytes + tap * tap_bytes + channel * int(sizeof(T)), element};
   }
 
-  // Starts to copy a tile's patch, BYTES at a time, and the caller commits. Each copy is wholly inside the image, or wholly padding.
+  // Starts to copy a tile's patch, BYTES at a time, once the previous kernel is done, and the caller commits.
+  // Each copy is wholly inside the image, or wholly padding.
   template <int BYTES, int THREADS> DEVICE void copy(char* patch, const Tile& tile) const {
     constexpr int BATCH = BYTES == 2 ? 8 : 1;  // two bytes cannot move asynchronously, so several loads share one wait
     const int first_row = tile.row * row_stride - pad_top, first_byte = tile.column * column_stride_bytes - left_bytes;
     const char* corner = reinterpret_cast<const char*>(input) + (i64(tile.sample) * height + first_row) * row_bytes + first_byte;
+    grid_dependency_sync_after(u64(corner));
     NOT_UNROLLED for (int first = threadIdx.x; first < rows * row_copies.value; first += BATCH * THREADS) {
       int targets[BATCH];
       u16 held[BATCH];

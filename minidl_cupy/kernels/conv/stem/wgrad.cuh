@@ -175,6 +175,7 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
         const Tile tile = patches.tile(index);
         const T* first = p.gradient + i64(tile.first_pixel) * p.out_channels + first_channel;
         const PixelRange pixels{first, tile.pixels, p.out_channels * SIZE, (p.out_channels - first_channel) * SIZE};
+        grid_dependency_sync_after(u64(first));
         copy_pixels<ALIGNMENT, TILE_M * SIZE, PITCH, THREADS>(stages + stage * stage_bytes, pixels, p.tile_pixels);
         patches.template copy<Layout::ALIGNMENT, THREADS>(stages + stage * stage_bytes + gradient_bytes, tile);
       }
@@ -204,6 +205,7 @@ template <class T, class Layout, int ALIGNMENT, int WARPS, int TILE_M, int WARP_
       if (pixel < pixels)
         multiply<true>(accumulators, gradient + pixel * PITCH, patch, pixel_offsets + pixel, entries, pixels - pixel);
     }
+    grid_dependency_sync();  // a block may have had no tile
     __syncthreads();
     write_split(accumulators, p, warp_n, warp_k, first_channel);
   }

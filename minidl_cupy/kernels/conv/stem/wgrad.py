@@ -78,7 +78,7 @@ class Tiling:
         params.update(
             warps_n=self.warps_n, warps_k=self.warps_k, tile_pixels=self.tile_pixels, stage_bytes=self.stage_bytes
         )
-        kernel = Kernel("conv_stem_weight_grad", operation)
+        kernel = Kernel("conv_stem_weight_grad", operation, waits_itself=True)
         launch = Launch(kernel, (self.splits, self.m_tiles), operation.THREADS, params, self.shared_bytes)
         name = f"stem:{patches.name}-{self.warps}x{self.tile_m}x{self.warp_n}-{self.stages}" + "-wgmma" * self.wgmma
         return with_split_k(problem, layer.gpu, Plan(name, (launch,), self.kernel_cost()), self.splits)

@@ -132,20 +132,21 @@ template <class T, class Row, int PIECE, int THREADS, class Window, int STAGES> 
 // block's own are zero.
 template <class T, class InputRow, class GradientRow, int PIECE, int THREADS, class Window, int STAGES> struct RowPairs {
   static constexpr int STAGE_BYTES = InputRow::BYTES + GradientRow::BYTES;
-  const WgradParams<T>& p;
+  const T *input_data, *gradient_data;
   RowCursor<InputRow, PIECE, THREADS, Window::DEPTH> input;
   RowCursor<GradientRow, PIECE, THREADS, Window::DEPTH> gradient;
   int rows_left;
   CpAsyncPipeline<STAGES> pipeline{STAGE_BYTES};
 
   DEVICE RowPairs(const WgradParams<T>& p, const char* stages)
-      : p(p), input(p.stack, p.stack.source, stages, blockIdx.z), gradient(p.stack, p.stack.result, stages + InputRow::BYTES), rows_left(p.stack.own_rows()) {
+      : input_data(p.input), gradient_data(p.gradient), input(p.stack, p.stack.source, stages, blockIdx.z),
+        gradient(p.stack, p.stack.result, stages + InputRow::BYTES), rows_left(p.stack.own_rows()) {
     grid_dependency_sync_after(input.digest(), gradient.digest());
     NOT_UNROLLED for (int stage = 0; stage < STAGES - 1; ++stage) load(), advance();
   }
   DEVICE void load() {
-    input.load(pipeline.writing, p.input, rows_left + Window::R - 1 > 0);
-    gradient.load(pipeline.writing, p.gradient, rows_left-- > 0);
+    input.load(pipeline.writing, input_data, rows_left + Window::R - 1 > 0);
+    gradient.load(pipeline.writing, gradient_data, rows_left-- > 0);
     pipeline.producer_commit();
   }
   DEVICE void advance() { input.advance(), gradient.advance(); }
