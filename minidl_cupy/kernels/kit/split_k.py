@@ -13,7 +13,7 @@ SPLIT_K = header("kernels/kit/split_k.cuh")
 def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
     """A small result with many splits would leave the card idle, so several threads share the sum of each vector.
 
-    Few blocks can wait beside the kernel before them, so more than two for an SM pay only if they save a batch of loads.
+    Few blocks can wait beside the kernel before them, so more than two an SM pay only if they save a batch of loads.
     """
     sharers = 1
     while sharers < 32 and 4 * sharers <= splits:
