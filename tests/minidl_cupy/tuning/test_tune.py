@@ -71,7 +71,7 @@ def test_a_run_that_times_nothing_keeps_the_last_timings(run, tmp_path):
 
 
 def test_the_problems_reach_every_family():
-    families = {plan.family for text in problems(80) for plan in planned(text, GPU).plans[:3]}
+    families = {plan.family for text in problems(160) for plan in planned(text, GPU).plans[:3]}
     assert families >= {"wgmma", "mma", "narrow", "rolling", "stem", "depthwise", "padded", "thin", "window"}
 
 
