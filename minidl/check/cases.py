@@ -75,6 +75,7 @@ CASES = (
     _conv("narrow groups", float16, (3, 64, 28, 27), (64, 4, 3, 3), stride=2),
     _conv("narrow groups at stride 1", bfloat16, (3, 64, 28, 27), (64, 4, 3, 3)),
     _conv("stem", bfloat16, (3, 3, 64, 64), (64, 3, 7, 7), stride=2),
+    _conv("stem on large images", float16, (3, 3, 224, 224), (64, 3, 7, 7), stride=2),
     _conv("depthwise", bfloat16, (3, 96, 28, 27), (96, 1, 3, 3), stride=2),
     _conv("depthwise 7x7", bfloat16, (3, 64, 42, 41), (64, 1, 7, 7)),
     _conv("depthwise and large", float16, (3, 32, 28, 28), (32, 1, 13, 13)),
