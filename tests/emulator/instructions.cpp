@@ -61,13 +61,13 @@ bool any_in_block(bool condition) {
   return any;
 }
 
-// The target is poisoned at once and filled by the wait, so both an early read and a late one show.
 void grid_dependency_sync() { current->sees_previous_kernel = true; }
 // Plain loads and stores pass unseen.
 void note_global_access() {
   if (!current->sees_previous_kernel) fail("a thread uses global memory before it has waited for the previous kernel");
 }
 
+// The target is poisoned at once and filled by the wait, so both an early read and a late one show.
 void cp_async(unsigned target, const void* source, int bytes, int read_bytes) {
   note_global_access();
   if (read_bytes < 0 || read_bytes > bytes) fail("cp.async reads more than it writes");

@@ -10,6 +10,11 @@ from minidl_cupy.tuning.problem import Problem
 UNIT_AXIS = Axis(1, 1, 1, 0, 0, 1)
 
 
+def three_axes(problem: Problem) -> tuple[Axis, ...]:
+    """Depth, height and width, whatever the rank."""
+    return (UNIT_AXIS, UNIT_AXIS, *problem.geometry.window.axes)[-3:]
+
+
 class AxisPhase(NamedTuple):
     """The result positions of one axis that share their taps. With no taps the phase is dead, and they are zero."""
 

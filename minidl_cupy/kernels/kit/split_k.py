@@ -26,10 +26,8 @@ def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
 def reduction_cost(nbytes: int, gpu: DeviceProperties) -> Cost:
     """Of writing a workspace of `nbytes`, and adding it up."""
     cost = CostModel("split_k", gpu)
-    evicted = (nbytes - gpu.rates.l2_bytes // 3) * (
-        nbytes > gpu.rates.l2_bytes // 3
-    )  # L2 keeps two copies of much, beside the operands
-    return cost(launch=1, memory=cost.streaming(nbytes), evicted=cost.streaming(evicted))
+    excess = nbytes - gpu.rates.l2_bytes // 3  # L2 keeps two copies of much, beside the operands
+    return cost(launch=1, memory=cost.streaming(nbytes), evicted=cost.streaming(excess * (excess > 0)))
 
 
 def with_reduction(plan: Plan, gpu: DeviceProperties, reduce: Scope, params: Fields) -> Plan:

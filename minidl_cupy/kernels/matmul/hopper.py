@@ -9,6 +9,7 @@ from minidl.core.dtypes import float32
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, TensorMap, ceil_div, round_up
+from minidl_cupy.kernels.kit.wgmma import wgmma_cycles
 from minidl_cupy.kernels.matmul.block_mma import MAX_PITCH_BYTES
 from minidl_cupy.kernels.matmul.boxes import boxed_operand, unaligned_operand
 from minidl_cupy.kernels.matmul.problem import MatmulProblem, Matrix, vector_length
@@ -125,7 +126,7 @@ def _cost(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue, sch
     area, k_tiles = tile.m * tile.n, _block_k_tiles(problem, schedule)
     block_tiles = _work_tiles(problem, schedule) * schedule.cluster
     is_lone = _blocks_on_an_sm(problem, gpu, schedule) > 1
-    mmas = cost(mma=tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4))
+    mmas = cost(mma=tile.m / 16 * wgmma_cycles(tile.n))
     if itemsize == 4 and problem.a.transposed:
         mmas += cost(register_row=tile.m, transposed_row=tile.n * problem.b.transposed)
     a_rows, b_rows = _rows(cost, problem, problem.a, tile.m), _rows(cost, problem, problem.b, tile.n)

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from minidl.core.dtypes import compute_dtype
-from minidl.core.geometry import Axis
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import WARP, Fields, Kernel, Launch, ceil_div
 from minidl_cupy.kernels.conv.depthwise.thread_map import ThreadMap, map_threads
 from minidl_cupy.kernels.conv.sizing import MAX_GRID_Y, even_part, statistics_bytes
 from minidl_cupy.kernels.conv.split_k import split_count, with_split_k
-from minidl_cupy.kernels.conv.walk import UNIT_AXIS
+from minidl_cupy.kernels.conv.walk import three_axes
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Epilogue, Problem
@@ -61,10 +60,6 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
         yield from (_wgrad(problem, gpu, tile) for tile in _tiles(problem, epilogue))
 
 
-def _axes(problem: Problem) -> tuple[Axis, ...]:
-    return (UNIT_AXIS, UNIT_AXIS, *problem.geometry.window.axes)[-3:]
-
-
 def _number_bytes(problem: Problem) -> int:
     return compute_dtype(problem.dtype).itemsize
 
@@ -90,7 +85,7 @@ def _vector(problem: Problem) -> tuple[int, int]:
 
 
 def _tiles(problem: Problem, epilogue: Epilogue) -> Iterator[Tile]:
-    axis, (width, share), is_dgrad = _axes(problem)[-1], _vector(problem), problem.conv_pass == "input_grad"
+    axis, (width, share), is_dgrad = three_axes(problem)[-1], _vector(problem), problem.conv_pass == "input_grad"
     common = math.gcd(axis.stride, axis.dilation)
     down, spacing, extent, reach = axis.stride // common, axis.dilation // common, axis.output, axis.kernel
     if is_dgrad:  # one phase is a convolution of stride 1, with some of the taps
@@ -112,7 +107,7 @@ def _tiles(problem: Problem, epilogue: Epilogue) -> Iterator[Tile]:
 def _params(problem: Problem, threads: ThreadMap, tile: Tile, rows: int) -> Fields:
     """Those that both kernels have."""
     axes = []
-    for axis in _axes(problem):
+    for axis in three_axes(problem):
         common = math.gcd(axis.stride, axis.dilation)
         axes.append(Fields(input=axis.input, output=axis.output, stride=axis.stride, dilation=axis.dilation))
         axes[-1].update(taps=axis.kernel, before=axis.before)
@@ -145,7 +140,7 @@ def _fprop_dgrad(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, ti
     statistics = threads.threads * statistics_bytes(epilogue, stored, _number_bytes(problem))
     kernel, shared_bytes = Kernel("conv_depthwise_direct", operation), max(staged * filter_bytes, statistics)
     launch = Launch(kernel, (threads.channel_tiles, blocks), threads.threads, params, shared_bytes)
-    z, y, x = (axis.kernel / (axis.stride if is_dgrad else 1) for axis in _axes(problem))
+    z, y, x = (axis.kernel / (axis.stride if is_dgrad else 1) for axis in three_axes(problem))
     tile_rows = rounds * z * y * math.ceil(x / tile.taps)
     ending = tile.columns * (10 + stored * (2 + epilogue.operations))
     instructions = rows * tile.across * channels / stored * (150 + ending + tile_rows * tile.row_instructions)
@@ -156,7 +151,7 @@ def _fprop_dgrad(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, ti
 
 
 def _wgrad(problem: Problem, gpu: DeviceProperties, tile: Tile) -> Plan:
-    (*outer, _, channels), (z, y, x) = problem.shape_of(OUTPUT), _axes(problem)
+    (*outer, _, channels), (z, y, x) = problem.shape_of(OUTPUT), three_axes(problem)
     rows, row_bytes = math.prod(outer), tile.taps * tile.width * _number_bytes(problem)
     patch_rows = even_part(y.kernel, min(4 * _PATCH_REGISTERS // row_bytes, _MAX_TAPS))
     down, across = ceil_div(y.kernel, patch_rows), ceil_div(x.kernel, tile.taps)

@@ -19,6 +19,7 @@ from minidl_cupy.kernels.conv.im2col import (
 )
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.scheduler import persistent_blocks, rotating_phases
+from minidl_cupy.kernels.kit.wgmma import wgmma_cycles
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
@@ -112,7 +113,7 @@ def _cost(
     teams, boxes = plan.m_tiles * problem.geometry.groups * epilogue.samples, chunks * table.boxes / len(table.taps)
     waves = ceil_div(teams * plan.blocks, gpu.sm_count)
     rounds = ceil_div(plan.work_tiles, plan.blocks) * waves
-    mmas = cost(mma=ceil_div(pixel_bytes, _K_STEP_BYTES) * tile.m / 64 * max(tile.n / 2, 16 + tile.n / 4))
+    mmas = cost(mma=ceil_div(pixel_bytes, _K_STEP_BYTES) * tile.m / 64 * wgmma_cycles(tile.n))
     if _is_tf32_dgrad(problem):
         mmas = longest(mmas, chunks * cost(tf32_dgrad_tap=1, tf32_dgrad_fragment=tile.warpgroup_m // 32 * tile.n))
     rows, short = boxes * plan.box_points, (-pixel_bytes % ROW_BYTES) / (chunks * ROW_BYTES)

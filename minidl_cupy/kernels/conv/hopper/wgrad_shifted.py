@@ -5,17 +5,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl.core.geometry import Axis
 from minidl.core.spec import Shape
-from minidl_cupy.device.headers import Scope, header
+from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 from minidl_cupy.kernels.conv.hopper.wgrad import HALO_SLACK_BYTES, modest_stages
 from minidl_cupy.kernels.conv.im2col import Map, dense_map, loaded
 from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
-from minidl_cupy.kernels.conv.walk import UNIT_AXIS
+from minidl_cupy.kernels.conv.walk import three_axes
 from minidl_cupy.kernels.kit.scheduler import k_splits_of
 from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.kernels.kit.wgmma import wgmma_cycles
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import MAX_COUNT, Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WORKSPACE, Problem
@@ -54,12 +54,8 @@ class Cover(NamedTuple):
         return ceil_div(math.prod(self.patches), self.splits)
 
 
-def _axes(problem: Problem) -> tuple[Axis, ...]:
-    return (UNIT_AXIS, UNIT_AXIS, *problem.geometry.window.axes)[-3:]
-
-
 def _covers(problem: Problem, gpu: DeviceProperties) -> Iterator[Cover]:
-    geometry, (z, y, x) = problem.geometry, _axes(problem)
+    geometry, (z, y, x) = problem.geometry, three_axes(problem)
     outs, ins, height = geometry.group_out_channels, geometry.group_in_channels, y.output + y.kernel - 1
     chunks = ([size for size in _CHUNKS if size == _CHUNKS[0] or size < 2 * count] for count in (outs, ins))
     heights = dict.fromkeys(ceil_div(height, ceil_div(height, most)) for most in _MOST_ROWS)
@@ -75,15 +71,10 @@ def _covers(problem: Problem, gpu: DeviceProperties) -> Iterator[Cover]:
             yield Cover(tile, m, n, (gradient, source), grid, patches, splits)
 
 
-def _operation(problem: Problem, tile: Tile) -> Scope:
-    _, y, x = _axes(problem)
-    return _HEADER.ShiftedWgrad(problem.dtype, y.kernel, x.kernel, *tile)
-
-
 def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover) -> Cost:
     """A patch takes the longer of its MMAs and its loads. Memory bounds the whole."""
     cost, geometry, itemsize = CostModel("hopper_shifted", gpu), problem.geometry, problem.dtype.itemsize
-    mmas = cost(mma=cover.m / 64 * cover.tile.rows * max(cover.n / 2, 16 + cover.n / 4))
+    mmas = cost(mma=cover.m / 64 * cover.tile.rows * wgmma_cycles(cover.n))
     loads = cost(patch=1)
     channels = (geometry.group_out_channels, geometry.out_channels), (geometry.group_in_channels, geometry.in_channels)
     for (width, *sides), (in_group, in_pixel) in zip(cover.boxes, channels, strict=True):
@@ -103,8 +94,8 @@ def _map(problem: Problem, buffer: Pointer, box: Shape, chunk: int) -> Map:
 
 
 def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, cost: Cost) -> Plan:
-    geometry, tile, (z, y, x), (across, down, _) = problem.geometry, cover.tile, _axes(problem), cover.patches
-    operation = _operation(problem, tile)
+    geometry, tile, (z, y, x), (across, down, _) = problem.geometry, cover.tile, three_axes(problem), cover.patches
+    operation = _HEADER.ShiftedWgrad(problem.dtype, y.kernel, x.kernel, *tile)
     stages = min(modest_stages(gpu, operation.STAGE_BYTES), max(cover.block_patches, 2))
     params = Fields(
         gradient=_map(problem, OUTPUT, cover.boxes[0], tile.out_chunk),
@@ -124,7 +115,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, cost: Cost) -> 
 
 
 def plans(problem: Problem, gpu: DeviceProperties) -> Iterator[Plan]:
-    geometry, axes = problem.geometry, _axes(problem)
+    geometry, axes = problem.geometry, three_axes(problem)
     is_narrow = max(geometry.group_in_channels, geometry.group_out_channels) <= _MOST_CHANNELS
     is_dense = all(axis.stride == 1 and axis.span == axis.kernel for axis in axes)
     if problem.dtype.itemsize == 2 and is_narrow and is_dense and axes[1].kernel > 1:

@@ -9,7 +9,7 @@ from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div, round_up
 from minidl_cupy.kernels.conv.sizing import MAX_GRID_Y, statistics_bytes
 from minidl_cupy.kernels.conv.split_k import partial_bytes, split_count, with_split_k
-from minidl_cupy.kernels.conv.walk import UNIT_AXIS
+from minidl_cupy.kernels.conv.walk import three_axes
 from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.tuning.cost import Cost, CostModel
 from minidl_cupy.tuning.plan import MAX_COUNT, Plan
@@ -128,7 +128,7 @@ class Stack(NamedTuple):
 
 def stack_of(problem: Problem, gpu: DeviceProperties) -> Stack | None:
     """None if no kernel on strips serves the problem."""
-    axes = (UNIT_AXIS, UNIT_AXIS, *problem.geometry.window.axes)[-3:]
+    axes = three_axes(problem)
     if not gpu.has.cp_async or problem.dtype.itemsize != 2 or problem.splits or axes[1].kernel == 1:
         return None
     if any(axis.stride > 1 or axis.span != axis.kernel or not 0 <= axis.before < axis.kernel for axis in axes):

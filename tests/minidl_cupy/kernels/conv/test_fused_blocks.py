@@ -92,9 +92,8 @@ def draw_blocks():
     for kind, layers in LAYERS.items():
         narrow_types = (bfloat16, float16) * (kind != "fma")
         dtypes = narrow_types + (float32,) * (kind not in ONLY_16_BIT)
-        tails = (
-            ["norm", "scaled silu"] if kind == "window" else ["residual", "gate", "norm", "silu"]
-        )  # it loads nothing
+        # The window family takes no epilogue that loads a second tensor.
+        tails = ["norm", "scaled silu"] if kind == "window" else ["residual", "gate", "norm", "silu"]
         columns = (layers, (14, 28, 32, 56), (*dtypes, dtypes[0]), tails, (True, True, False), (False, True))
         count = {"wgmma": 12, "narrow": 6, "rolling": 8}.get(kind, 4)
         yield from (Block(kind, *row) for row in zip(*(dealt(column, count) for column in columns), strict=True))
