@@ -202,6 +202,7 @@ struct FpropDgrad {
     if constexpr (SPLITS > 1) reduce_splits(p, fragment, stores, group_start + own_channel);
 
     if constexpr (Epilogue::GATHERS_STATISTICS) {
+      if (!COOPERATIVE) named_barrier_sync(WARPGROUP_BARRIER + warpgroup, WARPGROUP);  // for racecheck: see docs/contributing.md
       named_barrier_sync(CONSUMER_BARRIER, 2 * WARPGROUP);  // both staging tiles are free, and serve as scratch
       const int slot = (block.index * SPLITS + Cluster::rank()) * p.samples.value + block.sample;
       if constexpr (COOPERATIVE) {
