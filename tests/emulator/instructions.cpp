@@ -45,12 +45,14 @@ unsigned shuffle(unsigned value, int source) {
   return own.result;
 }
 
-bool any_in_warp(bool condition) {
-  across_warp(condition, [](bool** lanes) {
-    const bool any = std::any_of(lanes, lanes + 32, [](bool* lane) { return *lane; });
-    for (int l = 0; l < 32; ++l) *lanes[l] = any;
+unsigned ballot(bool condition) {
+  unsigned votes = condition;
+  across_warp(votes, [](unsigned** lanes) {
+    unsigned all = 0;
+    for (int l = 0; l < 32; ++l) all |= *lanes[l] << l;
+    for (int l = 0; l < 32; ++l) *lanes[l] = all;
   });
-  return condition;
+  return votes;
 }
 
 bool any_in_block(bool condition) {
@@ -129,6 +131,7 @@ void mbarrier_arrive(unsigned address, int bytes) {
 }
 void mbarrier_arrive_in_cluster(unsigned barrier, int rank) { as_block(rank, [=] { mbarrier_arrive(barrier, 0); }); }
 void mbarrier_wait(unsigned barrier, unsigned parity) { block_while(reinterpret_cast<unsigned&>(barrier_at(barrier)), 1, parity); }
+bool mbarrier_test(unsigned barrier, unsigned parity) { return (reinterpret_cast<unsigned&>(barrier_at(barrier)) & 1) != parity; }
 void deliver(unsigned address, int bytes) {
   MemoryBarrier& barrier = barrier_at(address);
   barrier.bytes -= bytes, barrier.settle();

@@ -22,7 +22,7 @@ int cluster_rank();  // which a shared address carries from bit 24 on
 const void* in_block(unsigned address, int bytes, int rank);
 void named_barrier(int barrier, int threads, bool wait);
 unsigned shuffle(unsigned value, int source);
-bool any_in_warp(bool condition);
+unsigned ballot(bool condition);
 bool any_in_block(bool condition);
 
 float half_to_float(unsigned short bits);
@@ -38,6 +38,7 @@ void mma(Element element, int halves, float* sum, const unsigned* a, const unsig
 void mbarrier_init(unsigned barrier, int arrivals);
 void mbarrier_arrive(unsigned barrier, int bytes);
 void mbarrier_wait(unsigned barrier, unsigned parity);
+bool mbarrier_test(unsigned barrier, unsigned parity);
 void mbarrier_arrive_in_cluster(unsigned barrier, int rank);
 void note_read(unsigned address);
 void fence_async_proxy();

@@ -60,6 +60,7 @@ struct TmaPipeline {
     advance();
   }
   DEVICE void consumer_wait() const { mbarrier_wait(full_barrier(), phase_bit); }
+  DEVICE bool is_full() const { return mbarrier_test(full_barrier(), phase_bit); }
   // By a whole warp. MMAs in flight hold a stage after the pipeline has advanced, so it goes by its barrier; 0 is none.
   static DEVICE void consumer_release(u32 empty_barrier) {
     if (empty_barrier && lane_index() == 0) mbarrier_arrive(empty_barrier);

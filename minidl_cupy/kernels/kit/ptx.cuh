@@ -46,6 +46,8 @@ DEVICE u32 shuffle_word(u32 value, int source) { return __shfl_sync(~0u, value, 
 // Whether the condition holds in any lane of the warp, or in any thread of the block. The second is also a barrier.
 DEVICE bool any_in_warp(bool condition) { return __any_sync(~0u, condition); }
 DEVICE bool any_in_block(bool condition) { return __syncthreads_or(condition); }
+// A bit for each lane in which it holds.
+DEVICE u32 ballot(bool condition) { return __ballot_sync(~0u, condition); }
 // Stores up to 16 bytes to global memory, if they `exist`. Around a plain store the compiler would branch, and move all
 // the work for that store into the branch.
 template <class Word, int COUNT> DEVICE void store_words_if(bool exist, void* target, const Vector<Word, COUNT>& words) {
@@ -222,6 +224,13 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
                "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 2000000; @p bra AGAIN; trap;\n" \
                "DONE: }" ::"r"(barrier), "r"(phase_bit) : "memory")
 DEVICE void mbarrier_wait(u32 barrier, u32 phase_bit) { BOUNDED_WAIT(""); }
+// Whether that phase is over. If it is, this acquires as the wait does.
+DEVICE bool mbarrier_test(u32 barrier, u32 phase_bit) {
+  u32 is_over;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_over) : "r"(barrier), "r"(phase_bit) : "memory");
+  return is_over;
+}
 // Orders ordinary accesses to shared memory ahead of later ones by TMA or wgmma: this thread's, and those of other
 // threads that it has acquired, as by a mbarrier_wait for their mbarrier_arrive. Reads need it as much as writes.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

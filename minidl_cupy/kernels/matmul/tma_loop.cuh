@@ -49,7 +49,7 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
     TmaPipeline pipeline{layout, base, base + OFFSET_OF(SharedStorage, barriers)};
     if (warp == CONSUMER_WARPS && elect_one()) p.operands.prefetch();
     pipeline.template init<THREADS / WARP>(warp, CONSUMER_WARPS);
-    finish_prologue();
+    publish_barriers();
     if (warp >= CONSUMER_WARPS) {
       setmaxnreg_dec<40>();
       if (warp == CONSUMER_WARPS) produce(p, pipeline);
@@ -66,27 +66,36 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
         pipeline.template produce<true>(Stages::STAGE_BYTES, [&](u32 stage, u32 barrier) { start(stage, stage + Stages::B_AT, barrier); });
       });
     });
-    pipeline.produce(0, [](u32, u32) {});  // the consumers wait one stage ahead
   }
 
   static DEVICE void consume(const typename Product::Params& p, TmaPipeline& pipeline) {
     const typename BlockMma::template Reader<typename Operands::TileA, typename Operands::TileB> reader(Stages::B_AT);
     const bool releases = opaque(lane_index()) == 0;
     int reading = 0;
-    pipeline.consumer_wait();
+    grid_dependency_sync();
     p.scheduler.for_each(blockIdx.x, [&](int number) {
       const auto tile = Product::locate(p, number);
       BlockMma mma;
       typename BlockMma::Fragments fragments[2];
-      reader.read(fragments[0], reading, 0);
-      if (int left = tile.k_tiles; !Product::MAY_BE_EMPTY || left) NOT_UNROLLED do {
-        UNROLLED for (int step = 1; step < STEPS; ++step) reader.read(fragments[step % 2], reading, step), mma.multiply(fragments[1 - step % 2]);
+      // The last step's MMAs are left for the next K tile, where they hide its first reads.
+      const auto read_k_tile = [&](bool is_first) {
+        UNROLLED for (int step = 0; step < STEPS; ++step) {
+          reader.read(fragments[step % 2], reading, step);
+          if (step || !is_first) mma.multiply(fragments[1 - step % 2]);
+        }
         __syncwarp();
         if (releases) mbarrier_arrive(pipeline.empty_barrier());
-        pipeline.advance(), pipeline.consumer_wait();
-        reading = pipeline.stage ? reading + Stages::STAGE_BYTES : 0;
-        reader.read(fragments[0], reading, 0), mma.multiply(fragments[1]);
-      } while (--left);
+        pipeline.advance(), reading = pipeline.stage ? reading + Stages::STAGE_BYTES : 0;
+      };
+      if (int left = tile.k_tiles; !Product::MAY_BE_EMPTY || left) {
+        pipeline.consumer_wait(), read_k_tile(true), --left;
+        // A branch lets the MMAs drain. So while the loads keep up, a K tile has one, and the stage is tested among the MMAs.
+        NOT_UNROLLED while (left) {
+          pipeline.consumer_wait();
+          NOT_UNROLLED do read_k_tile(false); while (!any_in_warp(!--left | !pipeline.is_full()));
+        }
+        mma.multiply(fragments[1]);
+      }
       if constexpr (Product::GATHERS_STATISTICS) named_barrier_sync(0, BlockMma::THREADS);  // the last tile's have left the scratch
       Product::finish(p, tile, mma, reinterpret_cast<SharedStorage*>(shared_memory())->scratch);
     });

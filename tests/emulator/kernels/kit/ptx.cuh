@@ -65,7 +65,8 @@ inline const char* stepped(const void* address, int count, int bytes) { return s
 inline void named_barrier_sync(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
 inline void named_barrier_arrive(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }
-using emulator::any_in_block, emulator::any_in_warp;
+using emulator::any_in_block, emulator::ballot;
+inline bool any_in_warp(bool condition) { return ballot(condition); }
 template <class Words> void store_words_if(bool exist, void* target, const Words& words) {
   emulator::note_global_access();
   if (exist) *static_cast<Words*>(target) = words;
@@ -118,7 +119,7 @@ template <class T> void mma_half_k(float (&sum)[4], u32 a_0, u32 a_1, u32 b_0) {
   emulator::mma(ELEMENT<T>, 1, sum, a, &b_0);
 }
 
-using emulator::mbarrier_init, emulator::mbarrier_wait, emulator::wgmma_commit;
+using emulator::mbarrier_init, emulator::mbarrier_test, emulator::mbarrier_wait, emulator::wgmma_commit;
 inline void mbarrier_arrive(u32 barrier) { emulator::mbarrier_arrive(barrier, 0); }
 inline void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) { emulator::mbarrier_arrive(barrier, bytes); }
 using emulator::fence_async_proxy;

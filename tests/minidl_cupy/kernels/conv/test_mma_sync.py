@@ -272,7 +272,7 @@ def test_the_pipeline_runs_on_from_tile_to_tile(device, conv_pass, channels):
 @pytest.mark.parametrize("gpu", [A100, RTX_4090, RTX_5090, T4], ids=lambda gpu: gpu.name)
 def test_the_choice_of_tile_follows_the_problem(gpu):
     def chosen(plans):
-        plan = next(plan for plan in plans if plan.family == "mma")
+        plan = next(plan for plan in plans if re.match(r"mma:\d", plan.algorithm))
         return plan, plan.launches[0].kernel.operation["BlockMma"]
 
     large = [plans_of(make_problem(p, (256, 28, 28, 256), (256, 3, 3, 256), float16, padding=1), gpu) for p in PASSES]

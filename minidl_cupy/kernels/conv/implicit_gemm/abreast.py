@@ -1,0 +1,100 @@
+"""Plans for abreast.cuh: the weight gradient of 3 x 3 filters that keep the image's size."""
+
+import math
+from collections.abc import Iterator
+
+from minidl_cupy.device.headers import header
+from minidl_cupy.device.interface import DeviceProperties
+from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
+from minidl_cupy.kernels.conv.split_k import partial_bytes, with_split_k
+from minidl_cupy.kernels.conv.walk import three_axes
+from minidl_cupy.kernels.kit.scheduler import k_splits_of
+from minidl_cupy.kernels.kit.split_k import reduction_cost
+from minidl_cupy.kernels.matmul.block_mma import takes_wide_layers
+from minidl_cupy.kernels.matmul.work import wave_splits
+from minidl_cupy.tuning.cost import Cost, CostModel, longest
+from minidl_cupy.tuning.plan import MAX_COUNT, Plan
+from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, WORKSPACE, Problem
+
+_HEADER = header("kernels/conv/implicit_gemm/abreast.cuh")
+_TILE, _ABREAST, _STEPS = _HEADER.ABREAST_TILE, _HEADER.ABREAST, _HEADER.K_TILE_STEPS
+_MOST_IMAGES = 64  # more would put a row's next use too far off for a small L2
+_STEPS_PAST_THE_END = 8 * _STEPS  # that a loader may locate
+
+
+def _suits(problem: Problem, gpu: DeviceProperties) -> bool:
+    geometry, (z, y, x) = problem.geometry, three_axes(problem)
+    has_card = gpu.has.cp_async and takes_wide_layers(gpu) and problem.dtype.itemsize == 2
+    is_plain = problem.conv_pass == "weight_grad" and problem.partial_order == "channels_last" and not problem.is_empty
+    has_channels = all(n >= _TILE and not n % 8 for n in (geometry.group_in_channels, geometry.group_out_channels))
+    keeps_size = all(axis.stride == 1 and axis.input == axis.output for axis in (z, y, x))
+    is_centred = all(axis.kernel == 3 and axis.before == axis.dilation for axis in (y, x))
+    # Of any index, also in the padding and past the last image.
+    rows = (
+        (geometry.batch + _MOST_IMAGES + _STEPS_PAST_THE_END * _ABREAST) * z.input * y.input
+        + z.span * y.input
+        + y.dilation
+    )
+    fits = max(rows * x.input, 2 * geometry.in_channels, 2 * geometry.out_channels) <= MAX_COUNT
+    return (
+        has_card and is_plain and has_channels and keeps_size and is_centred and x.input >= _STEPS * x.dilation and fits
+    )
+
+
+def _k_tiles(problem: Problem) -> int:
+    z, y, x = three_axes(problem)
+    return ceil_div(ceil_div(problem.geometry.batch * z.input * y.input, _ABREAST) * x.input, _STEPS)
+
+
+def _images(problem: Problem, splits: int) -> int:
+    """That have the same row walked together. With more, fewer K tiles mix two rows; but each split should have all rows."""
+    batch = problem.geometry.batch
+    fitting = [n for n in (_MOST_IMAGES, _MOST_IMAGES // 2) if not batch % n and n * splits <= batch]
+    return max(fitting, default=1 if batch % _ABREAST else _ABREAST)
+
+
+def _cost(problem: Problem, gpu: DeviceProperties, tiles: int, splits: int) -> Cost:
+    """By the weights of the interleaved loop, so that the two compare alike on every card."""
+    cost, (z, y, x), area = CostModel("interleaved", gpu), three_axes(problem), 9 * _TILE**2
+    down, across = (1 - 2 / 3 * min(axis.dilation / axis.input, 1) for axis in (y, x))
+    # The slowest split leaves no filter row out, unless each has whole images.
+    skips_rows = _ABREAST <= _images(problem, splits) <= problem.geometry.batch * z.input / splits
+    issuing = cost(mma=_STEPS * area * across * (down if skips_rows else 1), abreast_k_tile=1)
+    loaded_bytes = _HEADER.AbreastWgrad(problem.dtype).STAGE_BYTES * gpu.sm_count
+    k_tile = longest(issuing, cost(l2_streaming=cost.streaming(loaded_bytes)))
+    ends = cost(abreast_tile=1, stored_byte=area * (4 if splits > 1 else problem.dtype.itemsize))
+    busy = ceil_div(tiles * splits, gpu.sm_count) * (ceil_div(_k_tiles(problem), splits) * k_tile + ends)
+    return cost(launch=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
+
+
+def _walk(problem: Problem, images: int) -> Fields:
+    """An `AbreastWalk`."""
+    z, y, x = three_axes(problem)
+    short_run, long_runs = divmod(x.input, x.dilation)
+    walk = Fields(width=x.input, height=y.input, image_rows=z.input * y.input, dilation=x.dilation)
+    walk.update(long_run=short_run + 1, short_run=short_run, long_runs=long_runs, row_dilation=y.dilation)
+    return Fields(walk, images_log2=images.bit_length() - 1, image_sets=problem.geometry.batch // images)
+
+
+def plans(problem: Problem, gpu: DeviceProperties) -> Iterator[Plan]:
+    if not _suits(problem, gpu):
+        return
+    geometry, (z, y, _), itemsize = problem.geometry, three_axes(problem), problem.dtype.itemsize
+    ins, outs = geometry.group_in_channels, geometry.group_out_channels
+    grid = Fields(n_tiles=ceil_div(ins, _TILE), m_tiles=ceil_div(outs, _TILE), batches=geometry.groups * z.kernel)
+    tiles, k_tiles, nbytes = math.prod(grid.values()), _k_tiles(problem), partial_bytes(problem)
+    counts = [problem.splits] if problem.splits else wave_splits(tiles, gpu.sm_count, k_tiles, nbytes)
+    costs = {count: _cost(problem, gpu, tiles, count) for count in counts}
+    splits = min(costs, key=lambda count: (costs[count] + (count > 1) * reduction_cost(count * nbytes, gpu)).cycles)
+    whole = splits == 1 and problem.splits is None
+
+    params = Fields(input=INPUT, output_grad=OUTPUT, weight_grad=WEIGHT, partial_size=problem.size_of(WEIGHT))
+    params.update(workspace=Pointer(None) if whole else WORKSPACE, in_channels=ins, out_channels=outs, grid=grid)
+    params.update(in_pitch=geometry.in_channels * itemsize, out_pitch=geometry.out_channels * itemsize)
+    params.update(planes=z.kernel, plane_rows=z.dilation * y.input, front_rows=z.before * y.input)
+    params.update(walk=_walk(problem, _images(problem, splits)), k_splits=k_splits_of(k_tiles, splits))
+    operation = _HEADER.AbreastWgrad(problem.dtype)
+    kernel = Kernel("conv_weight_grad_abreast", operation, waits_itself=True)
+    launch = Launch(kernel, (tiles * splits,), operation.THREADS, params, operation.STAGES * operation.STAGE_BYTES)
+    plan = Plan("mma:abreast", (launch,), costs[splits])
+    yield plan if whole else with_split_k(problem, gpu, plan, splits)
