@@ -6,6 +6,7 @@ A layer of the table is wide if it has no groups, a filter of several taps, and 
 """
 
 import statistics
+import time
 from pathlib import Path
 
 from benchmarks.tuning_problems import Planned, conv_problem, planned
@@ -19,6 +20,7 @@ from minidl_cupy.tuning.plan import empty_plan
 from minidl_cupy.tuning.problem import PASSES
 
 STEPS = 1024  # about as long as a wide layer's longest pass, so that both meet the same clock
+REST_SECONDS = 0.5  # before each case, or one that follows a long one would find the clock cut to the power limit
 WIDE_CHANNELS, SQUARES = 128, (2048, 4096, 8192)
 
 Case = tuple[Planned, int]  # with its floating-point operations
@@ -58,6 +60,8 @@ def main() -> None:
 
     def teraflops(case: Case) -> float:
         (plans, sizes, dtype), flops = case
+        device.prepare(launch.kernel for launch in plans[0].launches)
+        time.sleep(REST_SECONDS)
         return flops / measure_plans(plans[:1], sizes, dtype, device)[0] / 1e6
 
     gpu = device.properties

@@ -1,8 +1,8 @@
 // The weight gradient of 3 x 3 filters that keep the image's size. It multiplies next to none of the padding.
 //
 // Sixteen rows are walked abreast, so a K step is one column of them. A tap to the left or right is then the step before or
-// after, whose fragments a warp holds anyway, and where a run of neighbours ends it is left out. If the batch allows, the
-// rows are the same row of sixteen images, and a filter row that falls in the padding is left out too.
+// after, whose fragments a warp holds anyway, and where a run of neighbours ends it is left out. As far as the batch
+// allows, the rows are the same row of different images, so a filter row that falls in the padding is left out too.
 //
 //   step j        has the gradient g[j], and for each filter row the input x[j]
 //   centre taps   g[j] x[j]
@@ -17,7 +17,9 @@
 
 namespace conv::implicit_gemm {
 
-constexpr int ABREAST = 16, ABREAST_TILE = 64;
+constexpr int ABREAST = 16, ABREAST_TILE = 64, MAX_ABREAST_SPLITS = 255;
+// A warp looks at a row in each half of the sixteen. From so many images on, the rows of a half meet the padding together.
+constexpr int IMAGES_TO_SKIP_ROWS = ABREAST / 2;
 
 // The order of the steps. With dilation a row has several runs, of which the first few are one step longer.
 struct AbreastWalk {
@@ -58,9 +60,9 @@ template <class T> struct AbreastWgrad {
     AbreastWalk walk;
     FastDivmod planes;           // of the filter
     int plane_rows, front_rows;  // place those planes, in rows of the input
-    KSplits k_splits;
     TileGrid grid;  // whose batch is the groups' planes
     i64 partial_size;
+    int first_k_tiles[MAX_ABREAST_SPLITS + 1];  // of each split, and the end
   };
 
   // Eight lanes copy two rows of a step. They share the work of locating those, for four K tiles at a time.
@@ -83,11 +85,11 @@ template <class T> struct AbreastWgrad {
     DEVICE void locate() {
       const AbreastWalk& walk = p.walk;
       const AbreastWalk::Place place = walk.locate(max(step, 0), threadIdx.x / WARP + lane_index() % SHARERS / AHEAD * WARPS);
-      const bool exists = place.exists & step >= 0, differ = 1 << walk.images_log2 < ABREAST;
+      const bool exists = place.exists & step >= 0, keeps_rows = 1 << walk.images_log2 < IMAGES_TO_SKIP_ROWS;
       const bool has_top = place.y >= walk.row_dilation, has_bottom = place.y + walk.row_dilation < walk.height.value;
       const bool has_plane = exists & u32(place.image_row + plane_shift) < u32(walk.image_rows.value);
       pixel = place.pixel, copies = exists | (has_plane ? has_top << 1 | 4 | has_bottom << 3 : 0), step += AHEAD * STEPS;
-      tops = ballot(has_top | differ), bottoms = ballot(has_bottom | differ), beginnings = ballot(place.begins_run);
+      tops = ballot(has_top | keeps_rows), bottoms = ballot(has_bottom | keeps_rows), beginnings = ballot(place.begins_run);
     }
 
     // Starts the copies of one of the located K tiles, and returns its case.
@@ -101,8 +103,9 @@ template <class T> struct AbreastWgrad {
           cp_async<16>(first + (1 + r) * Tile::BYTES, source, exist & 2 << r);
         }
       }
-      const u32 steps = 0x01010101, begins = beginnings >> own & steps;  // a byte for each
-      return (!(tops >> own & steps) ? TOP : !(bottoms >> own & steps) ? BOTTOM : NO_ROW) * BEGINNINGS + __popc(begins - 1) / 8;
+      const u32 lanes = 0x11111111 << own;  // that located it
+      const int left_out = !(tops & lanes) ? TOP : !(bottoms & lanes) ? BOTTOM : NO_ROW;
+      return left_out * BEGINNINGS + __popc((beginnings >> own & 0x01010101) - 1) / SHARERS;  // it counts the lanes below
     }
   };
 
@@ -144,7 +147,7 @@ template <class T> struct AbreastWgrad {
     const int plane = p.planes.divmod(tile.batch);
     // The last tile of each side overlaps the one before, and stores the same bits there.
     const int first_m = tile.batch * p.out_channels + min(tile.first_m, p.out_channels - TILE), first_n = min(tile.first_n, p.in_channels - TILE);
-    const KRange k_tiles = p.k_splits.range(tile.split);
+    const KRange k_tiles{p.first_k_tiles[tile.split], p.first_k_tiles[tile.split + 1]};
     Loader loader(p, k_tiles.begin - 1, first_m, tile.batch * p.in_channels + first_n, plane);  // for the step before the first
     Warp warp;
     warp.gradient.keep_in_registers(), warp.input.keep_in_registers();

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ LAYERS = {
     "sets of 64 images": ((128, 3, 5, 64), (64, 3, 3, 64), {"padding": 1, "splits": 2}),
     "one row, in the padding both ways": ((32, 1, 9, 64), (64, 3, 3, 64), {"padding": 1}),
     "rows of one image, and tiles that overlap": ((3, 7, 13, 72), (88, 3, 3, 72), {"padding": 1}),
+    "two rows of eight images": ((24, 7, 5, 64), (64, 3, 3, 64), {"padding": (3, 1), "dilation": (3, 1), "splits": 3}),
     "runs of two lengths": ((16, 5, 14, 128), (128, 3, 3, 64), {"padding": (2, 3), "dilation": (2, 3), "groups": 2}),
     "splits within a run": ((1, 9, 41, 64), (64, 3, 3, 64), {"padding": 1, "splits": 4}),
     "empty splits": ((1, 2, 4, 64), (64, 3, 3, 64), {"padding": 1, "splits": 3}),
@@ -75,6 +77,7 @@ def test_at_sizes_that_fill_the_card(device, batch, side, dtype):
         (A100, 64, {"padding": 1, "stride": 2}),
         (A100, 64, {"padding": ((1, 1), (2, 0))}),
         (A100, 64, {"padding": 4, "dilation": 4}),
+        (A100, 64, {"padding": 1, "splits": 256}),
         (A100, 64, {"padding": 1, "partial_order": "spatial_last"}),
     ],
 )
@@ -86,6 +89,16 @@ def test_other_layers_and_cards_are_not_offered_it(gpu, channels, options):
 def test_it_is_chosen_where_much_is_padding(gpu):
     problem = make_problem("weight_grad", (512, 7, 7, 512), (512, 3, 3, 512), padding=1)
     assert plans_of(problem, gpu)[0].algorithm == NAME
+
+
+def test_splits_that_leave_filter_rows_out_are_longer():
+    def lengths(batch):
+        problem = make_problem("weight_grad", (batch, 64, 64, 64), (64, 3, 3, 64), padding=12, dilation=12, splits=4)
+        return np.diff(plans_of(problem, A100, NAME)[0].launches[0].params["first_k_tiles"]).tolist()
+
+    top, second, third, bottom = lengths(8)
+    assert top == bottom > 1.2 * second and second == third and 2 * (top + second) == 8 * 64 * 64 // (16 * 4)
+    assert lengths(4) == [64] * 4
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 120])
