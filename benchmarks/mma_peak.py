@@ -20,7 +20,7 @@ from minidl_cupy.tuning.plan import empty_plan
 from minidl_cupy.tuning.problem import PASSES
 
 STEPS = 1024  # about as long as a wide layer's longest pass, so that both meet the same clock
-REST_SECONDS = 0.5  # before each case, or one that follows a long one would find the clock cut to the power limit
+REST_SECONDS = 0.2  # before each case, or one that follows a long one would find the clock cut to the power limit
 WIDE_CHANNELS, SQUARES = 128, (2048, 4096, 8192)
 
 Case = tuple[Planned, int]  # with its floating-point operations

@@ -21,7 +21,7 @@ constexpr int ABREAST = 16, ABREAST_TILE = 64, MAX_ABREAST_SPLITS = 255;
 // A warp looks at a row in each half of the sixteen. From so many images on, the rows of a half meet the padding together.
 constexpr int IMAGES_TO_SKIP_ROWS = ABREAST / 2;
 
-// The order of the steps. With dilation a row has several runs, of which the first few are one step longer.
+// The order of the steps, strip after strip of sixteen rows. With dilation a row has several runs, and the first few are longer.
 struct AbreastWalk {
   FastDivmod width, height, image_rows;  // the last counts those of all planes
   FastDivmod long_run, short_run;
@@ -30,14 +30,14 @@ struct AbreastWalk {
 
   struct Place { int pixel, image_row, y; bool exists, begins_run; };
   DEVICE Place locate(int step, int row) const {
-    int run = width.divmod(step);
-    const int past_long = run - long_runs * long_run.value;
-    if (past_long >= 0) run = past_long;
-    const int along = past_long >= 0 ? short_run.divmod(run) : long_run.divmod(run);
-    const int x = along * dilation + run + (past_long >= 0 ? long_runs : 0);
-    const int line = step * ABREAST + row, images = 1 << images_log2;
-    int set = line >> images_log2;
-    const int image_row = image_rows.divmod(set), image = set * images + (line & images - 1);
+    int strip = step;
+    const int in_strip = width.divmod(strip), past_long = in_strip - long_runs * long_run.value;
+    int run = past_long < 0 ? in_strip : past_long;
+    const int along = past_long < 0 ? long_run.divmod(run) : short_run.divmod(run);
+    const int x = along * dilation + run + (past_long < 0 ? 0 : long_runs);
+    const int walked_rows = strip * ABREAST + row, images = 1 << images_log2;
+    int set = walked_rows >> images_log2;
+    const int image_row = image_rows.divmod(set), image = set * images + (walked_rows & images - 1);
     int plane = image_row;
     return {(image * image_rows.value + image_row) * width.value + x, image_row, height.divmod(plane), set < image_sets, !along};
   }
