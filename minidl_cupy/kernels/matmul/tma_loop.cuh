@@ -1,8 +1,9 @@
 // mma.sync behind a TMA producer, for cards that have TMA but no wgmma. The warps that multiply then load nothing.
 //
 //   Tile        That of an MmaSync of eight warps. Blocks are persistent.
-//   Pipeline    TmaPipeline, with one producer warp. No warp waits for another.
-//   Operands    `Operands` has the tensor maps, and loads a work tile's K tiles. That is all that an implicit GEMM replaces.
+//   Pipeline    TmaPipeline. No warp waits for another. Each stage has a producer warp of its own, so that the schedulers
+//               share those instructions, which delay their MMAs.
+//   Operands    `Operands` has the tensor maps, and loads one K tile. That is all that an implicit GEMM replaces.
 //   Epilogue    `Product` is the kernel for the interleaved loop, whose `locate` and `finish` serve here too.
 #pragma once
 #include <kernels/matmul/warp_stores.cuh>
@@ -35,7 +36,7 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
   using SharedStorage = TmaStorage<BlockMma>;
   using Stages = matmul::SharedStorage<BlockMma>;
   static constexpr int CONSUMER_WARPS = 8, THREADS = BlockMma::THREADS + WARPGROUP, MIN_BLOCKS = 1, STEPS = BlockMma::K_BYTES / K_STEP_BYTES;
-  static_assert(BlockMma::THREADS == CONSUMER_WARPS * WARP && STEPS % 2 == 0);
+  static_assert(BlockMma::THREADS == CONSUMER_WARPS * WARP && STEPS % 2 == 0 && BlockMma::STAGES <= WARPGROUP / WARP);
 
   struct Params {
     Operands operands;
@@ -52,19 +53,25 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
     publish_barriers();
     if (warp >= CONSUMER_WARPS) {
       setmaxnreg_dec<40>();
-      if (warp == CONSUMER_WARPS) produce(p, pipeline);
+      if (warp - CONSUMER_WARPS < BlockMma::STAGES) produce(p, pipeline, warp - CONSUMER_WARPS);
     } else {
       setmaxnreg_inc<232>();
       consume(p.product, pipeline);
     }
   }
 
-  // `Operands::load` calls next(start) for each K tile, and start(A's address, B's, barrier) then starts its loads.
-  static DEVICE void produce(const Params& p, TmaPipeline& pipeline) {
+  // `Operands::load` locates a K tile and calls next(start). Then start(A's address, B's, barrier) starts its loads.
+  static DEVICE void produce(const Params& p, TmaPipeline& pipeline, int own_stage) {
+    const auto next = [&](auto start) {
+      pipeline.stage = own_stage, grid_dependency_sync();
+      pipeline.template produce<true>(Stages::STAGE_BYTES, [&](u32 stage, u32 barrier) { start(stage, stage + Stages::B_AT, barrier); });
+      pipeline.advance(BlockMma::STAGES - 1);
+    };
+    int k_tile = own_stage;
     p.product.scheduler.for_each(blockIdx.x, [&](int number) {
-      p.operands.load(p.product, Product::locate(p.product, number), [&](auto start) {
-        pipeline.template produce<true>(Stages::STAGE_BYTES, [&](u32 stage, u32 barrier) { start(stage, stage + Stages::B_AT, barrier); });
-      });
+      const auto tile = Product::locate(p.product, number);
+      NOT_UNROLLED for (; k_tile < tile.k_tiles; k_tile += BlockMma::STAGES) p.operands.load(p.product, tile, k_tile * BlockMma::TILE_K, next);
+      k_tile -= tile.k_tiles;
     });
   }
 

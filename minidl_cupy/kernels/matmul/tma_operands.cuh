@@ -27,13 +27,13 @@ template <class BlockMma, bool TRANSPOSED_A, bool TRANSPOSED_B> struct DenseOper
     else box(tile, k, first);
   }
 
-  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, Next next) const {
+  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, int k, Next next) const {
     int batch[BATCH_AXES];
     p.work.locate_matrix(batch, tile.batch);
-    NOT_UNROLLED for (int k = tile.k.begin; k < tile.k.end; k += BlockMma::TILE_K)
-      next([&](u32 tile_a, u32 tile_b, u32 barrier) {
-        start<TileA>(a, tile_a, barrier, tile.first_m, k, batch), start<TileB>(b, tile_b, barrier, tile.first_n, k, batch);
-      });
+    k += tile.k.begin;
+    next([&](u32 tile_a, u32 tile_b, u32 barrier) {
+      start<TileA>(a, tile_a, barrier, tile.first_m, k, batch), start<TileB>(b, tile_b, barrier, tile.first_n, k, batch);
+    });
   }
 };
 }  // namespace matmul

@@ -20,21 +20,20 @@ template <class BlockMma, int RANK, bool DGRAD> struct FpropDgradOperands {
 
   DEVICE void prefetch() const { prefetch_tensor_map(source.map), prefetch_tensor_map(filter); }
 
-  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, Next next) const {
+  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, int k, Next next) const {
     int at[RANK + 2];
     points.locate(at, tile.first_m, source);
-    NOT_UNROLLED for (int k = tile.k_begin; k < tile.k_end; k += BlockMma::TILE_K) {
-      const auto place = p.table.place_of(k, p.table.phases[tile.phase].first, p.table.phases[tile.phase].last);
-      const int channel = place.channel, tap = p.table.filter_taps[place.tap];
-      const TapOffset offset = offsets[place.tap];
-      at[0] = tile.group * p.table.channels.value + channel;
-      next([&](u32 tile_a, u32 tile_b, u32 barrier) {
-        tma_load_im2col(tile_a, source.map, barrier, at, offset.along);
-        const auto load_panel = [&](u32 panel, int n) { tma_load(panel, filter, barrier, {tile.first_n + n, tap, channel, tile.group}); };
-        if constexpr (DGRAD) TileB::for_each_panel(tile_b, load_panel);
-        else tma_load(tile_b, filter, barrier, {channel, tap, tile.first_n, tile.group});
-      });
-    }
+    k += tile.k_begin;
+    const auto place = p.table.place_of(k, p.table.phases[tile.phase].first, p.table.phases[tile.phase].last);
+    const int channel = place.channel, tap = p.table.filter_taps[place.tap];
+    const TapOffset offset = offsets[place.tap];
+    at[0] = tile.group * p.table.channels.value + channel;
+    next([&](u32 tile_a, u32 tile_b, u32 barrier) {
+      tma_load_im2col(tile_a, source.map, barrier, at, offset.along);
+      const auto load_panel = [&](u32 panel, int n) { tma_load(panel, filter, barrier, {tile.first_n + n, tap, channel, tile.group}); };
+      if constexpr (DGRAD) TileB::for_each_panel(tile_b, load_panel);
+      else tma_load(tile_b, filter, barrier, {channel, tap, tile.first_n, tile.group});
+    });
   }
 };
 
@@ -48,21 +47,20 @@ template <class BlockMma, int RANK> struct WgradOperands {
 
   DEVICE void prefetch() const { prefetch_tensor_map(input.map), prefetch_tensor_map(output_grad); }
 
-  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, Next next) const {
-    NOT_UNROLLED for (int k = tile.k_begin, left = tile.k_tiles; left; --left, k += BlockMma::TILE_K) {
-      int at[RANK + 2];
-      points.locate(at, k, input);
-      next([&](u32 tile_a, u32 tile_b, u32 barrier) {
-        TileA::for_each_panel(tile_a, [&](u32 panel, int m) {
-          tma_load(panel, output_grad, barrier, {tile.batch * p.out_channels + tile.first_m + m, k});
-        });
-        TileB::for_each_panel(tile_b, [&](u32 panel, int n) {
-          int tap = tile.first_n + n;
-          at[0] = tile.batch * p.in_channels.value + p.in_channels.divmod(tap);
-          tma_load_im2col(panel, input.map, barrier, at, offsets[min(tap, p.order.taps - 1)].along);
-        });
+  template <class Params, class WorkTile, class Next> DEVICE void load(const Params& p, const WorkTile& tile, int k, Next next) const {
+    k += tile.k_begin;
+    int at[RANK + 2];
+    points.locate(at, k, input);
+    next([&](u32 tile_a, u32 tile_b, u32 barrier) {
+      TileA::for_each_panel(tile_a, [&](u32 panel, int m) {
+        tma_load(panel, output_grad, barrier, {tile.batch * p.out_channels + tile.first_m + m, k});
       });
-    }
+      TileB::for_each_panel(tile_b, [&](u32 panel, int n) {
+        int tap = tile.first_n + n;
+        at[0] = tile.batch * p.in_channels.value + p.in_channels.divmod(tap);
+        tma_load_im2col(panel, input.map, barrier, at, offsets[min(tap, p.order.taps - 1)].along);
+      });
+    });
   }
 };
 }  // namespace conv::implicit_gemm
