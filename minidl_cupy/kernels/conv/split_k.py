@@ -8,7 +8,7 @@ from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, ceil_div
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS
-from minidl_cupy.kernels.kit.split_k import SPLIT_K, loads_in_flight, sharer_count, with_reduction
+from minidl_cupy.kernels.kit.split_k import SPLIT_K, sharer_count, with_reduction
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Problem
 
@@ -52,6 +52,6 @@ def with_split_k(problem: Problem, gpu: DeviceProperties, plan: Plan, splits: in
     width = 1 if problem.partial_order == "spatial_last" or size % 4 else 4
     sharers = sharer_count(size // width, splits, gpu)
     (order_type, order), (repair_type, repair) = order_of(problem), repair_of(problem, overhangs, sharers)
-    reduce = SPLIT_K.SplitKReduce(problem.dtype, width, loads_in_flight(splits), order_type, repair_type)
+    reduce = SPLIT_K.SplitKReduce(T=problem.dtype, WIDTH=width, Order=order_type, Repair=repair_type)
     params = Fields(result=WEIGHT, size=size, splits=splits, sharers=sharers, order=order, repair=repair)
     return with_reduction(plan, gpu, reduce, params)

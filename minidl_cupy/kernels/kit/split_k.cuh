@@ -16,9 +16,8 @@ template <class T, int WIDTH> DEVICE void store_where(u32 bits, T* target, const
 
 struct NoRepair {};
 
-// Loads in flight. Splits follow the count of SMs, which is often a little over a power of two. With the fewest splits
-// the time goes to starting blocks, of which an SM holds more if their batch is short.
-constexpr int REDUCE_BATCH = 10, SHORT_REDUCE_BATCH = 2;
+// Loads in flight. Splits follow the count of SMs, which is often a little over a power of two.
+constexpr int REDUCE_BATCH = 10;
 
 // An Order may overload this, to do more with a total than store it.
 template <class Order, class T, class Totals> DEVICE void store_total(const Order&, T* result, i64 element, const Totals& total) {
@@ -31,7 +30,7 @@ template <class Order, class T, class Totals> DEVICE void store_total(const Orde
 //
 // `Order::source_of(element)` is where an element of the result lies in a partial. Unless Repair is NoRepair, totals
 // that are NaN are computed again by `Repair::Sum`, as in conv/exact_weight_grad.cuh.
-template <class T, int WIDTH, int IN_FLIGHT, class Order, class Repair> struct SplitKReduce {
+template <class T, int WIDTH, class Order, class Repair> struct SplitKReduce {
   static constexpr bool REPAIRS = !same_type<Repair, NoRepair>;
   static constexpr int THREADS = 256, MIN_BLOCKS = REPAIRS ? 4 : 1;
   using Totals = Vector<Compute<T>, WIDTH>;
@@ -54,7 +53,8 @@ template <class T, int WIDTH, int IN_FLIGHT, class Order, class Repair> struct S
     const int count = element < p.size ? (p.splits - sharer + p.sharers - 1) / p.sharers : 0;
     grid_dependency_sync_after(count, u64(first), step);
     Totals total = {};
-    add_up<IN_FLIGHT>(total, first, count, step);
+    if (p.splits <= 2) add_up<2>(total, first, count, step);  // a batch that is mostly empty would take as long to issue
+    else add_up<REDUCE_BATCH>(total, first, count, step);
     shares[threadIdx.x] = total;
     __syncthreads();
     if constexpr (sizeof(Totals) == 16) {  // or the partials would take memory's time later, to be written back

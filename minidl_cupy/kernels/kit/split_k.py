@@ -23,10 +23,6 @@ def sharer_count(vectors: int, splits: int, gpu: DeviceProperties) -> int:
     return sharers
 
 
-def loads_in_flight(splits: int) -> int:
-    return SPLIT_K.SHORT_REDUCE_BATCH if splits <= SPLIT_K.SHORT_REDUCE_BATCH else SPLIT_K.REDUCE_BATCH
-
-
 def reduction_cost(nbytes: int, gpu: DeviceProperties) -> Cost:
     """Of writing a workspace of `nbytes`, and adding it up."""
     cost = CostModel("split_k", gpu)

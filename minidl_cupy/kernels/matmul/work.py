@@ -7,7 +7,7 @@ from minidl.core.dtypes import DType, compute_dtype
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Pointer, ceil_div
 from minidl_cupy.kernels.kit.scheduler import k_splits_of
-from minidl_cupy.kernels.kit.split_k import loads_in_flight, reduction_cost, sharer_count, with_reduction
+from minidl_cupy.kernels.kit.split_k import reduction_cost, sharer_count, with_reduction
 from minidl_cupy.kernels.matmul.problem import WORK, MatmulProblem
 from minidl_cupy.tuning.cost import Cost
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
@@ -80,7 +80,7 @@ def through_epilogue(
     if splits == 1:
         return plan
     order, width = WORK.ThroughEpilogue(epilogue.type), 1 if columns % 4 else 4
-    reduce = WORK.SplitKReduce(dtype, width, loads_in_flight(splits), order, WORK.NoRepair)
+    reduce = WORK.SplitKReduce(T=dtype, WIDTH=width, Order=order, Repair=WORK.NoRepair)
     params = Fields(result=Pointer(None), size=size, splits=splits, repair=Fields())
     params.update(order=Fields(columns=columns, epilogue=epilogue.params))
     params.update(sharers=sharer_count(size // width, splits, gpu))

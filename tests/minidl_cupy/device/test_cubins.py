@@ -18,9 +18,7 @@ from minidl_cupy.device.kernel import Kernel, fast_divmod
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 
 ROOT = Path(cubins.__file__).parents[2]
-KERNEL = Kernel(
-    "reduce", header("kernels/conv/split_k.cuh").evaluate("SplitKReduce<half, 4, 2, ChannelsLast, NoRepair>")
-)
+KERNEL = Kernel("reduce", header("kernels/conv/split_k.cuh").evaluate("SplitKReduce<half, 4, ChannelsLast, NoRepair>"))
 
 # Prints the kernels of a small weight gradient that NVRTC had to compile.
 COMPILING_SCRIPT = """
