@@ -280,7 +280,8 @@ def test_the_choice_of_tile_follows_the_problem(gpu):
         plan, mma = chosen(plans)
         loaded_rows = (mma.TILE_M / mma.TAPS + mma.TILE_N) / (mma.TILE_M * mma.TILE_N)  # for each result and tap
         assert loaded_rows <= 2 / 128 and blocks_together(gpu, mma) * mma.THREADS >= 256, plan.algorithm
-        assert plan.launches[0].grid[0] >= 0.8 * gpu.sm_count, plan.algorithm
+        for filling in (plan, next(each for each in plans if each.family == "mma")):  # the second may have no such tile
+            assert filling.launches[0].grid[0] >= 0.8 * gpu.sm_count, filling.algorithm
     plans = plans_of(make_problem("forward", (1, 7, 7, 512), (512, 3, 3, 512), float16, padding=1), gpu)
     plan, mma = chosen(plans)
     assert "mma:64x64" in [each.algorithm for each in plans]  # a tile's plain name can always be forced
