@@ -8,7 +8,8 @@ from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, ceil_div
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS
-from minidl_cupy.kernels.kit.split_k import SPLIT_K, sharer_count, with_reduction
+from minidl_cupy.kernels.kit.split_k import SPLIT_K, reduction_cost, sharer_count, with_reduction
+from minidl_cupy.tuning.cost import Cost
 from minidl_cupy.tuning.plan import WORKSPACE_LIMIT, Plan
 from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Problem
 
@@ -24,6 +25,20 @@ def partial_bytes(problem: Problem) -> int:
 def split_count(problem: Problem, wanted: int) -> int:
     """The forced count if there is one, or else as many of `wanted` as the workspace allows."""
     return problem.splits or max(1, min(wanted, WORKSPACE_LIMIT // max(partial_bytes(problem), 1)))
+
+
+def is_whole(problem: Problem, splits: int) -> bool:
+    """Whether a kernel may store the result itself. A forced count of 1 still goes through the workspace."""
+    return splits == 1 and problem.splits is None
+
+
+def quickest_split(problem: Problem, gpu: DeviceProperties, costs: dict[int, Cost]) -> int:
+    """`costs` are by the count of splits, and leave out the sum of the partials."""
+
+    def total(splits: int) -> float:
+        return costs[splits].cycles + (splits > 1) * reduction_cost(splits * partial_bytes(problem), gpu).cycles
+
+    return min(costs, key=total)
 
 
 def order_of(problem: Problem) -> tuple[Scope, Fields]:

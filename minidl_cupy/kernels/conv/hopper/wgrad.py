@@ -17,7 +17,7 @@ from minidl_cupy.kernels.conv.im2col import (
     loaded,
     usable_sms,
 )
-from minidl_cupy.kernels.conv.split_k import repair_of, split_count, with_split_k
+from minidl_cupy.kernels.conv.split_k import is_whole, repair_of, split_count, with_split_k
 from minidl_cupy.kernels.kit.scheduler import k_splits_of
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import Plan
@@ -163,7 +163,7 @@ def _cost(problem: Problem, gpu: DeviceProperties, cover: Cover, splits: int, cl
 
 def _plan(problem: Problem, gpu: DeviceProperties, cover: Cover, suffix: str, partials: int, cluster: int = 1) -> Plan:
     geometry, tile, im2col = problem.geometry, cover.tile, cover.im2col
-    splits, whole = partials * cluster, partials == 1 and problem.splits is None
+    splits, whole = partials * cluster, is_whole(problem, partials)
     # A halo's padding points overhang the output. If no reduction follows, the repair falls to this kernel.
     repair_type, repair = repair_of(problem, overhangs=whole and tile.halo > 0)
     if problem.dtype.itemsize == 4:

@@ -18,7 +18,7 @@ from minidl_cupy.kernels.conv.implicit_gemm.tiles import (
     vectors_of,
 )
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import by_tma
-from minidl_cupy.kernels.conv.split_k import order_of, split_count, with_split_k
+from minidl_cupy.kernels.conv.split_k import is_whole, order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
 from minidl_cupy.kernels.kit.scheduler import k_splits_of, rotating_phases
@@ -96,7 +96,7 @@ def _wgrad(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk:
         splits = split_count(problem, min(wave // tiles, pixels // (4 * tile_k)))
         cost = plain_cost(problem, gpu, name, mma, walk, tiles * splits, ceil_div(pixels, splits))
         shared_bytes = gpu.room_for_only(2, shared_bytes)
-    split_k, whole = round_up(ceil_div(pixels, splits), tile_k), splits == 1 and problem.splits is None
+    split_k, whole = round_up(ceil_div(pixels, splits), tile_k), is_whole(problem, splits)
 
     params = Fields(
         input=INPUT, output_grad=OUTPUT, workspace=Pointer(None) if whole else WORKSPACE, weight_grad=WEIGHT

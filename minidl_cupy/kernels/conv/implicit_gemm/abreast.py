@@ -8,9 +8,8 @@ import numpy as np
 from minidl_cupy.device.headers import header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
-from minidl_cupy.kernels.conv.split_k import partial_bytes, with_split_k
+from minidl_cupy.kernels.conv.split_k import is_whole, partial_bytes, quickest_split, with_split_k
 from minidl_cupy.kernels.conv.walk import three_axes
-from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.kernels.matmul.block_mma import takes_wide_layers
 from minidl_cupy.kernels.matmul.work import wave_splits
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
@@ -92,8 +91,8 @@ def plans(problem: Problem, gpu: DeviceProperties) -> Iterator[Plan]:
     costs = {count: _cost(problem, gpu, tiles, count) for count in counts if count <= _HEADER.MAX_ABREAST_SPLITS}
     if not costs:
         return
-    splits = min(costs, key=lambda count: (costs[count] + (count > 1) * reduction_cost(count * nbytes, gpu)).cycles)
-    whole = splits == 1 and problem.splits is None
+    splits = quickest_split(problem, gpu, costs)
+    whole = is_whole(problem, splits)
 
     params = Fields(input=INPUT, output_grad=OUTPUT, weight_grad=WEIGHT, partial_size=problem.size_of(WEIGHT))
     params.update(workspace=Pointer(None) if whole else WORKSPACE, in_channels=ins, out_channels=outs, grid=grid)

@@ -9,9 +9,8 @@ from minidl_cupy.device.kernel import ceil_div
 from minidl_cupy.kernels.conv.implicit_gemm.halo import halo_mmas
 from minidl_cupy.kernels.conv.implicit_gemm.taps import fits_table
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import suits_tma
-from minidl_cupy.kernels.conv.split_k import partial_bytes
+from minidl_cupy.kernels.conv.split_k import partial_bytes, quickest_split
 from minidl_cupy.kernels.conv.walk import Walk
-from minidl_cupy.kernels.kit.split_k import reduction_cost
 from minidl_cupy.kernels.matmul.block_mma import (
     LARGEST_WARP_TILE,
     MAX_PITCH_BYTES,
@@ -150,7 +149,6 @@ def best_split(
         work = Workload(tiles * splits, k_bytes, problem.moved_bytes, divisions, *shares)
         return interleaved_cost(gpu, mma, work, epilogue if splits == 1 else None)
 
-    def total(pair: tuple[int, Cost]) -> float:
-        return pair[1].cycles + (pair[0] > 1) * reduction_cost(pair[0] * partial_bytes(problem), gpu).cycles
-
-    return min(((splits, cost(splits)) for splits in counts), key=total)
+    costs = {splits: cost(splits) for splits in counts}
+    splits = quickest_split(problem, gpu, costs)
+    return splits, costs[splits]
