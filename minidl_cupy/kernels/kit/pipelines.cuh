@@ -34,7 +34,7 @@ DEVICE u32 shared_base() { return shuffle_word(shared_address(shared_memory()), 
 struct TmaPipeline {
   const StageLayout& layout;
   u32 base, barriers;  // the addresses of shared memory, and of StageBarriers[MAX_STAGES]
-  int stage = 0, phase_bit = 0;
+  int stage = 0, phase_bit = 0, first_stage = 0;  // the last is where this producer began
 
   DEVICE u32 data() const { return base + layout.offset + stage * layout.stage_bytes; }
   DEVICE u32 full_barrier(int index) const { return barriers + int(sizeof(StageBarriers)) * index; }
@@ -55,7 +55,7 @@ struct TmaPipeline {
   template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
     producer_wait();
     if constexpr (READ_BY_THREADS) fence_async_proxy();
-    if (!stage) grid_dependency_sync();
+    if (stage == first_stage) grid_dependency_sync();
     if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
     advance();
   }
@@ -78,7 +78,7 @@ template <int BLOCKS> struct MulticastPipeline : TmaPipeline {
   template <bool READ_BY_THREADS = false, class Load> DEVICE void produce(u32 bytes, Load load) {
     static_assert(!READ_BY_THREADS);
     mbarrier_wait_for_cluster(empty_barrier(), phase_bit ^ 1);
-    if (!stage) grid_dependency_sync();
+    if (stage == first_stage) grid_dependency_sync();
     if (elect_one()) mbarrier_arrive_expect_tx(full_barrier(), bytes), load(data(), full_barrier());
     advance();
   }

@@ -62,8 +62,8 @@ template <class BlockMma, class Product, class Operands> struct TmaLoop {
 
   // `Operands::load` locates a K tile and calls next(start). Then start(A's address, B's, barrier) starts its loads.
   static DEVICE void produce(const Params& p, TmaPipeline& pipeline, int own_stage) {
+    pipeline.stage = pipeline.first_stage = own_stage;
     const auto next = [&](auto start) {
-      pipeline.stage = own_stage, grid_dependency_sync();
       pipeline.template produce<true>(Stages::STAGE_BYTES, [&](u32 stage, u32 barrier) { start(stage, stage + Stages::B_AT, barrier); });
       pipeline.advance(BlockMma::STAGES - 1);
     };

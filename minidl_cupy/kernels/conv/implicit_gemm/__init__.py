@@ -6,7 +6,7 @@ from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div, round_up
 from minidl_cupy.kernels.conv.fold import folded
-from minidl_cupy.kernels.conv.implicit_gemm import abreast
+from minidl_cupy.kernels.conv.implicit_gemm import abreast, stacked
 from minidl_cupy.kernels.conv.implicit_gemm.halo import by_rows
 from minidl_cupy.kernels.conv.implicit_gemm.taps import tap_table
 from minidl_cupy.kernels.conv.implicit_gemm.tiles import (
@@ -115,6 +115,7 @@ def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterat
     problem, epilogue = folded(problem, epilogue)
     walk, tables = walk_of(problem), {}
     yield from abreast.plans(problem, gpu)
+    yield from stacked.plans(problem, gpu, epilogue, walk)
     for name, mma in block_mmas(problem, gpu, walk):
         if problem.conv_pass == "weight_grad":
             yield _wgrad(problem, gpu, name, mma, walk)
