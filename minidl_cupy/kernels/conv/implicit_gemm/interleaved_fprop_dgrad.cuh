@@ -11,8 +11,10 @@
 
 namespace conv::implicit_gemm {
 
-// STRIDED is for a dgrad whose points are not the result's pixels. That and DEAD_PHASES each cost a tile some time.
-template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, int RESULT_VECTOR, class Epilogue> struct InterleavedFpropDgrad {
+// STRIDED is for a dgrad whose points are not the result's pixels. If it TRIMS, a tile near the top or the bottom of an image
+// leaves out the filter's rows that lie in the padding. Those two and DEAD_PHASES each cost a tile some time.
+template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, bool TRIMS, int RANK, int RESULT_VECTOR, class Epilogue>
+struct InterleavedFpropDgrad {
   using T = typename BlockMma::T;
   using SharedStorage = matmul::SharedStorage<BlockMma>;
   static constexpr int THREADS = BlockMma::THREADS, MIN_BLOCKS = 1, TILE_M = BlockMma::TILE_M, TILE_N = BlockMma::TILE_N;
@@ -27,6 +29,7 @@ template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, 
     KSplits k_splits;  // of the longest phase, in K tiles
     PersistentScheduler scheduler;
     int dilation;  // along a row, if its taps share a box
+    int outer_k;   // for each tap of the outermost axis
     Epilogue epilogue;
     TapTable<RANK> table;
   };
@@ -40,6 +43,10 @@ template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, int RANK, 
     const KRange range = p.k_splits.range(tile.split);
     tile.k_begin = range.begin * BlockMma::TILE_K;
     tile.k_end = min(range.end * BlockMma::TILE_K, (phase.last - phase.first) * p.table.channels.value);
+    if constexpr (TRIMS) {  // K is not split then
+      const KRange taps = p.table.outer_taps(tile.first_m, min(tile.first_m + TILE_M, p.points) - 1);
+      tile.k_begin = taps.begin * p.outer_k, tile.k_end = taps.end * p.outer_k;
+    }
     tile.k_tiles = ceil_div(u32(tile.k_end - tile.k_begin), BlockMma::TILE_K);
     return tile;
   }

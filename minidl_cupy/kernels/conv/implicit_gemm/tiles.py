@@ -1,7 +1,9 @@
 """The block tiles that suit a problem, and what they cost."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
+
+import numpy as np
 
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
@@ -24,6 +26,7 @@ from minidl_cupy.kernels.matmul.block_mma import (
     name_of,
     plain_mma,
     small_tiles,
+    takes_wide_layers,
 )
 from minidl_cupy.kernels.matmul.problem import vector_length
 from minidl_cupy.kernels.matmul.tma_loop import tma_mmas
@@ -35,6 +38,7 @@ from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
 _FMA = header("kernels/matmul/fma.cuh")
 _FPROP_DGRAD_TILES = small_tiles((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WGRAD_TILES = small_tiles((128, 128), (64, 128), (64, 64), (32, 128))
+_SAMPLED_TILES, _WORTH_TRIMMING = 256, 0.97
 
 
 def vectors_of(problem: Problem, walk: Walk) -> list[int]:
@@ -94,6 +98,28 @@ def _k_share(problem: Problem, walk: Walk) -> float:
     return problem.geometry.window.taps / (walk.phase_count * walk.most_taps)
 
 
+@lru_cache(maxsize=256)
+def _dead_taps(walk: Walk, tile_m: int) -> float:
+    """Of the outermost axis, how many lie in the padding for all of a tile, in the mean of the first tiles."""
+    axis, points = walk.axes[0], walk.points_per_sample
+    is_centred = axis.source_size == axis.result_size and axis.before == axis.kernel // 2 * axis.dilation
+    if walk.is_strided or not (is_centred and axis.kernel % 2 and axis.source_step == 1 and points > tile_m):
+        return 0
+    firsts = np.arange(_SAMPLED_TILES)[:, None] * tile_m % points
+    top, bottom = (ends // (points // axis.points) for ends in (firsts, firsts + tile_m - 1))
+    shifts = np.arange(axis.kernel) * axis.dilation - axis.before
+    return float(((bottom < axis.points) & ((bottom + shifts < 0) | (top + shifts >= axis.points))).sum(1).mean())
+
+
+def trimmed_share(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk, tiles: int) -> float:
+    """Of the busiest SM's K, what is left if tiles leave those taps out. It is 1 where that would not pay."""
+    if problem.conv_pass == "weight_grad" or not takes_wide_layers(gpu):
+        return 1
+    on_an_sm = ceil_div(tiles, gpu.sm_count)
+    share = 1 - int(_dead_taps(walk, mma.TILE_M) * on_an_sm) / (walk.axes[0].kernel * on_an_sm)
+    return share if share < _WORTH_TRIMMING else 1
+
+
 def plain_cost(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int) -> Cost:
     """`k` is the longest of any block. A K tile costs its MMAs, and the addresses of its loads."""
     cost, itemsize, area = CostModel("implicit_gemm", gpu), problem.dtype.itemsize, mma.TILE_M * mma.TILE_N
@@ -145,7 +171,8 @@ def best_split(
 
     def cost(splits: int) -> Cost:
         k_bytes = ceil_div(k_tiles, splits) * mma.K_BYTES
-        shares = k_share, result_vectors, filled, pieces
+        trimmed = trimmed_share(problem, gpu, mma, walk, tiles) if splits == 1 else 1
+        shares = k_share * trimmed, result_vectors, filled, pieces
         work = Workload(tiles * splits, k_bytes, problem.moved_bytes, divisions, *shares)
         return interleaved_cost(gpu, mma, work, epilogue if splits == 1 else None)
 

@@ -4,6 +4,7 @@
 // each axis has a bit. A point marks those that fall in the padding, and a tap its own, so a load takes a single test.
 #pragma once
 #include <kernels/conv/implicit_gemm/matrices.cuh>
+#include <kernels/kit/scheduler.cuh>
 #include <kernels/matmul/vector_loaders.cuh>
 
 namespace conv::implicit_gemm {
@@ -22,10 +23,14 @@ struct Reach {
   int first, step, length;
   FastDivmod dilation;
 
-  // A bit for each tap that does.
+  // The taps that do, as a range and as a bit for each.
+  DEVICE KRange range(int point, int taps) const {
+    const auto below = [&](int limit) { return min(dilation.divide(max(limit + dilation.value - 1, 0)), taps); };
+    return {below(first - point * step), below(first - point * step + length)};
+  }
   DEVICE u32 inside(int point, int taps) const {
-    const auto below = [&](int limit) { return (1u << min(dilation.divide(max(limit + dilation.value - 1, 0)), taps)) - 1; };
-    return below(first - point * step + length) ^ below(first - point * step);
+    const KRange live = range(point, taps);
+    return (1u << live.end) - 1 ^ (1u << live.begin) - 1;
   }
 };
 
@@ -41,6 +46,15 @@ template <int RANK> struct TapTable {
   DEVICE Place place_of(int k, int first_tap, int last_tap) const {
     const int channel = channels.divmod(k);
     return {min(first_tap + k, last_tap), channel};
+  }
+
+  // The outermost axis's taps that some of these points need. Each point must have one.
+  DEVICE KRange outer_taps(int first_point, int last_point) const {
+    UNROLLED for (int a = RANK - 1; a > 0; --a) first_point = axes[a].points.divide(first_point), last_point = axes[a].points.divide(last_point);
+    const KRange top = reaches[0].range(axes[0].points.divmod(first_point), axes[0].kernel);
+    const KRange bottom = reaches[0].range(axes[0].points.divmod(last_point), axes[0].kernel);
+    const bool in_one_sample = first_point == last_point;
+    return {in_one_sample ? min(top.begin, bottom.begin) : 0, in_one_sample ? max(top.end, bottom.end) : axes[0].kernel};
   }
 };
 
