@@ -15,10 +15,10 @@ from minidl_cupy.kernels.conv.implicit_gemm.tiles import (
     plain_cost,
     sizes_of,
     split_counts,
-    trimmed_share,
     vectors_of,
 )
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import by_tma
+from minidl_cupy.kernels.conv.implicit_gemm.trim import trimmed_share, trimming_params
 from minidl_cupy.kernels.conv.split_k import is_whole, order_of, split_count, with_split_k
 from minidl_cupy.kernels.conv.walk import Walk, walk_of
 from minidl_cupy.kernels.kit.epilogue import store_epilogue
@@ -66,14 +66,13 @@ def _interleaved(
     choices = [[1], split_counts(problem, gpu, mma, walk, tiles)] if may_split and takes_wide_layers(gpu) else [[1]]
     costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts) for counts in choices)
     kinds = problem.conv_pass == "input_grad", walk.is_strided, any(p["first"] == p["last"] for p in table["phases"])
-    k, shape = sizes_of(problem, walk)[2] // mma.TAPS, problem.shape_of(problem.result)
-    shared.update(outer_k=k // walk.axes[0].kernel)
+    k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TAPS * mma.TILE_K), problem.shape_of(problem.result)
+    shared.update(trimming=trimming_params(problem, mma, walk))
     for splits, cost in costs.items():
         own = epilogue if splits == 1 else store_epilogue(problem)  # unused, but it shares the plain result's kernel
         blocks = block_count(gpu, mma, tiles * splits, phases)
         params = Fields(shared, workspace=Pointer(None), epilogue=own.params, table=table, tiles_of_a_split=tiles)
-        params.update(k_splits=k_splits_of(ceil_div(k, mma.TILE_K), splits))
-        params.update(phases=rotating_phases(tiles * splits, blocks, phases))
+        params.update(k_splits=k_splits_of(k_tiles, splits), phases=rotating_phases(tiles * splits, blocks, phases))
         params.update(scheduler=Fields(work_tiles=tiles * splits, blocks=blocks), dilation=walk.axes[-1].dilation)
         if splits > 1:
             params.update(workspace=WORKSPACE, epilogue=Fields(own.params, output=Pointer(None)))

@@ -11,6 +11,11 @@
 
 namespace conv::implicit_gemm {
 
+struct Trimming {
+  FastDivmod samples;  // whose M tiles take turns
+  int sample_tiles, outer_k;  // the last for each tap of the outermost axis
+};
+
 // STRIDED is for a dgrad whose points are not the result's pixels. If it TRIMS, a tile near the top or the bottom of an image
 // leaves out the filter's rows that lie in the padding. Those two and DEAD_PHASES each cost a tile some time.
 template <class BlockMma, bool DGRAD, bool STRIDED, bool DEAD_PHASES, bool TRIMS, int RANK, int RESULT_VECTOR, class Epilogue>
@@ -29,7 +34,7 @@ struct InterleavedFpropDgrad {
     KSplits k_splits;  // of the longest phase, in K tiles
     PersistentScheduler scheduler;
     int dilation;  // along a row, if its taps share a box
-    int outer_k;   // for each tap of the outermost axis
+    Trimming trimming;
     Epilogue epilogue;
     TapTable<RANK> table;
   };
@@ -44,8 +49,10 @@ struct InterleavedFpropDgrad {
     tile.k_begin = range.begin * BlockMma::TILE_K;
     tile.k_end = min(range.end * BlockMma::TILE_K, (phase.last - phase.first) * p.table.channels.value);
     if constexpr (TRIMS) {  // K is not split then
+      const int sample = p.trimming.samples.divmod(number);
+      tile.first_m = (sample * p.trimming.sample_tiles + number) * TILE_M;
       const KRange taps = p.table.outer_taps(tile.first_m, min(tile.first_m + TILE_M, p.points) - 1);
-      tile.k_begin = taps.begin * p.outer_k, tile.k_end = taps.end * p.outer_k;
+      tile.k_begin = taps.begin * p.trimming.outer_k, tile.k_end = taps.end * p.trimming.outer_k;
     }
     tile.k_tiles = ceil_div(u32(tile.k_end - tile.k_begin), BlockMma::TILE_K);
     return tile;

@@ -9,12 +9,6 @@
 #include <kernels/kit/pipelines.cuh>
 #include <kernels/kit/scheduler.cuh>
 #include <kernels/matmul/vector_loaders.cuh>
-#ifndef X_LS
-#define X_LS ((Rows::STEPS + 1) / 2)
-#endif
-#ifndef X_FF
-#define X_FF DGRAD
-#endif
 
 namespace conv::implicit_gemm {
 
@@ -42,8 +36,9 @@ template <class Shape, int EXTENT, bool TRANSPOSED> struct GatherLoader : matmul
   template <class Shared> DEVICE void aim(const typename Shape::T* data, int k_end, u32 row_count, u32 own, Shared shared) {
     in_first_row = reinterpret_cast<const char*>(data + Copies::first_column());
     k_left = k_end - (TRANSPOSED ? Copies::first_row() % tile_k : Copies::first_column()), end = k_left > 0 ? row_count : 0;
-    const u32 part = shared(Copies::first_row() + threadIdx.x % GATHERERS * Copies::ROW_STEP), first_sharer = opaque(lane_index() & GATHERERS);
-    UNROLLED for (int r = 0; r < Copies::COPIES; ++r) rows[r] = opaque(own + shuffle(part, first_sharer + r));
+    const u32 thread = u32(opaque(threadIdx.x)) % Shape::THREADS;  // or all that follows from it would be kept, and spill
+    const u32 part = shared(thread / Copies::ACROSS + thread % GATHERERS * Copies::ROW_STEP);
+    UNROLLED for (int r = 0; r < Copies::COPIES; ++r) rows[r] = opaque(own + shuffle(part, (thread & GATHERERS) + r));
   }
   DEVICE void load(int tile, int r) { Copies::start(tile, r, {stepped(in_first_row, rows[r], pitch_bytes), rows[r] < end}); }
   DEVICE void advance() { in_first_row += k_tile_bytes, k_left -= tile_k, end = opaque(k_left > 0 ? end : 0); }
@@ -107,9 +102,8 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
       constexpr int COPIES = Pixels::COPIES + Filter::COPIES;
       UNROLLED for (int i = 0; i < COPIES; ++i) {
         if (i * shares / COPIES != share) continue;
-        const int j = X_FF ? (i + Pixels::COPIES) % COPIES : i;
-        if (j < Pixels::COPIES) pixels.load(pipeline.writing, j);
-        else filter.load(pipeline.writing + Mma::FILTER_AT, j - Pixels::COPIES);
+        if (i < Pixels::COPIES) pixels.load(pipeline.writing, i);
+        else filter.load(pipeline.writing + Mma::FILTER_AT, i - Pixels::COPIES);
       }
       if (share == shares - 1) pipeline.producer_commit(), pixels.advance(), filter.advance();
     }
@@ -126,7 +120,7 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
     NOT_UNROLLED for (int plane = 1, left = k_tiles - (STAGES - 1);; ++plane) {
       NOT_UNROLLED do {
         UNROLLED for (int step = 0; step < Rows::STEPS; ++step) {
-          loader.load(pipeline, step, X_LS);
+          loader.load(pipeline, step, (Rows::STEPS + 1) / 2);  // in one burst, so many short rows would stall the warps
           if (step == Rows::STEPS - 1) pipeline.consumer_release(), cp_async_wait<STAGES - 2>(), named_barrier_sync(0, THREADS);
           typename Mma::Fragments next = now;
           Rows::read(reader, next, pipeline.reading, (step + 1) % Rows::STEPS);

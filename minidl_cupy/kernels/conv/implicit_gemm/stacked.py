@@ -101,7 +101,7 @@ def _tiles(problem: Problem, gpu: DeviceProperties) -> Iterator[_Tile]:
         mma = _HEADER.PaneMma(problem.dtype, dgrad, y.axis, x.axis, stacks)
         copies = mma.BYTES // (16 * mma.THREADS)
         registers = 4 * (mma.WARP_PIXELS + mma.TAPS + x.axis.SOURCES) + copies
-        fits = registers <= _SPARE_REGISTERS and 2 * mma.BYTES <= gpu.shared_bytes and copies < _HEADER.GATHERERS
+        fits = registers <= _SPARE_REGISTERS and gpu.shared_bytes >= 2 * mma.BYTES and copies < _HEADER.GATHERERS
         if fits and mma.ROWS > 1 and mma.WARP_PIXELS <= _MOST_WARP_PIXELS:
             yield _Tile(y, x, stacks, mma)
 
@@ -116,7 +116,7 @@ def _cost(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Wal
     rows, filter_rows = mma.BYTES // _K_BYTES, mma.TAPS * _CHANNELS
     products = tile.stacks * tile.y.products * tile.x.products * _STACK * _CHANNELS
     read_rows = 2 * filter_rows + mma.SOURCE_PIXELS * _STACK * _CHANNELS // mma.MMA_M
-    issuing = cost(mma=products, read_row=read_rows, stacked_row=rows, stacked_k_tile=1)
+    issuing = cost(mma=products, read_row=read_rows, stacked_row=rows)
     port = cost(l2_row=rows, stacked_piece=rows - filter_rows * (problem.conv_pass == "input_grad"))
     streaming = cost(l2_streaming=cost.streaming(mma.BYTES * gpu.sm_count))
     k_tile = longest(issuing, longest(port, streaming, sharpness=math.inf))

@@ -1,9 +1,7 @@
 """The block tiles that suit a problem, and what they cost."""
 
 from collections.abc import Iterator
-from functools import lru_cache, partial
-
-import numpy as np
+from functools import partial
 
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
@@ -11,6 +9,7 @@ from minidl_cupy.device.kernel import ceil_div
 from minidl_cupy.kernels.conv.implicit_gemm.halo import halo_mmas
 from minidl_cupy.kernels.conv.implicit_gemm.taps import fits_table
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import suits_tma
+from minidl_cupy.kernels.conv.implicit_gemm.trim import trimmed_share
 from minidl_cupy.kernels.conv.split_k import partial_bytes, quickest_split
 from minidl_cupy.kernels.conv.walk import Walk
 from minidl_cupy.kernels.matmul.block_mma import (
@@ -26,7 +25,6 @@ from minidl_cupy.kernels.matmul.block_mma import (
     name_of,
     plain_mma,
     small_tiles,
-    takes_wide_layers,
 )
 from minidl_cupy.kernels.matmul.problem import vector_length
 from minidl_cupy.kernels.matmul.tma_loop import tma_mmas
@@ -38,7 +36,6 @@ from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
 _FMA = header("kernels/matmul/fma.cuh")
 _FPROP_DGRAD_TILES = small_tiles((128, 128), (128, 64), (64, 64), (128, 32), (128, 16))
 _WGRAD_TILES = small_tiles((128, 128), (64, 128), (64, 64), (32, 128))
-_SAMPLED_TILES, _WORTH_TRIMMING = 256, 0.97
 
 
 def vectors_of(problem: Problem, walk: Walk) -> list[int]:
@@ -96,28 +93,6 @@ def block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[
 def _k_share(problem: Problem, walk: Walk) -> float:
     """The mean K of the phases, as a share of the longest."""
     return problem.geometry.window.taps / (walk.phase_count * walk.most_taps)
-
-
-@lru_cache(maxsize=256)
-def _dead_taps(walk: Walk, tile_m: int) -> float:
-    """Of the outermost axis, how many lie in the padding for all of a tile, in the mean of the first tiles."""
-    axis, points = walk.axes[0], walk.points_per_sample
-    is_centred = axis.source_size == axis.result_size and axis.before == axis.kernel // 2 * axis.dilation
-    if walk.is_strided or not (is_centred and axis.kernel % 2 and axis.source_step == 1 and points > tile_m):
-        return 0
-    firsts = np.arange(_SAMPLED_TILES)[:, None] * tile_m % points
-    top, bottom = (ends // (points // axis.points) for ends in (firsts, firsts + tile_m - 1))
-    shifts = np.arange(axis.kernel) * axis.dilation - axis.before
-    return float(((bottom < axis.points) & ((bottom + shifts < 0) | (top + shifts >= axis.points))).sum(1).mean())
-
-
-def trimmed_share(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Walk, tiles: int) -> float:
-    """Of the busiest SM's K, what is left if tiles leave those taps out. It is 1 where that would not pay."""
-    if problem.conv_pass == "weight_grad" or not takes_wide_layers(gpu):
-        return 1
-    on_an_sm = ceil_div(tiles, gpu.sm_count)
-    share = 1 - int(_dead_taps(walk, mma.TILE_M) * on_an_sm) / (walk.axes[0].kernel * on_an_sm)
-    return share if share < _WORTH_TRIMMING else 1
 
 
 def plain_cost(problem: Problem, gpu: DeviceProperties, name: str, mma: Scope, walk: Walk, blocks: int, k: int) -> Cost:

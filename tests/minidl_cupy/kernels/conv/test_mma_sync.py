@@ -6,6 +6,7 @@ MINIDL_COMPILE_ALL=1 runs and compiles every tile of every pass, for each size o
 import re
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from minidl.core.dtypes import bfloat16, float16, float32
 from minidl.core.registry import use_backend
 from minidl_cupy.executor.backend import CupyBackend
 from minidl_cupy.kernels.conv.dispatch import candidate_plans
+from minidl_cupy.kernels.conv.implicit_gemm.trim import trimmed_share
+from minidl_cupy.kernels.conv.walk import walk_of
 from minidl_cupy.kernels.matmul.block_mma import blocks_together, has_tensor_cores, takes_wide_layers
 from minidl_cupy.tuning.problem import PASSES
 from tests.cards import A100, B200, BY_ARCHITECTURE, H200, RTX_4090, RTX_5090, T4
@@ -108,6 +111,36 @@ def test_each_kind_of_convolution_is_exact(device, case):
     gpu, conv_pass, dtype, (*shapes, window), pattern, options = case
     problem = make_problem(conv_pass, *shapes, dtype, **window)
     check_layer(device, gpu if "split" in pattern else small(gpu), problem, pattern, **options)
+
+
+@pytest.mark.parametrize("conv_pass", ["forward", "input_grad"])
+@pytest.mark.parametrize(
+    ("gpu", "input_shape", "channels", "dilation", "pattern"),
+    [
+        (A100, (2, 16, 24), 40, (7, 2), "mma:128x64"),  # samples take turns, and K tiles straddle the taps
+        (RTX_4090, (2, 19, 23), 64, (12, 3), "mma:128x64-halo"),  # tiles straddle the samples
+        (RTX_5090, (2, 3, 12, 16), 128, (1, 1, 1), "mma:192x128-tma"),
+    ],
+)
+def test_tiles_leave_out_the_filter_rows_in_the_padding(
+    device, conv_pass, gpu, input_shape, channels, dilation, pattern
+):
+    shapes = (*input_shape, channels), (channels, *[3] * len(dilation), channels)
+    problem = make_problem(conv_pass, *shapes, padding=dilation, dilation=dilation)
+    (plan,) = runnable(device, bfloat16, matching(plans_of(problem, small(gpu), statistics=True), pattern))
+    operation = plan.launches[0].kernel.operation
+    assert (operation["Product"] if "tma" in pattern else operation)["TRIMS"]
+    check_plan(device, problem, plan, statistics=True)
+
+
+def test_the_busiest_sm_decides_what_that_saves():
+    def share(dilation, sm_count):
+        problem = make_problem("forward", (8, 64, 64, 64), (64, 3, 3, 64), padding=dilation, dilation=dilation)
+        mma = SimpleNamespace(TILE_M=256)
+        return trimmed_share(problem, replace(A100, sm_count=sm_count), mma, walk_of(problem), 128)
+
+    # Of an image's 16 tiles, 6 lack a row at dilation 12, and all at 36.
+    assert [share(12, 8), share(12, 128), share(36, 128), share(1, 8)] == pytest.approx([7 / 8, 1, 2 / 3, 1])
 
 
 @pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: f"{case[0].name}-{case[4]}")
