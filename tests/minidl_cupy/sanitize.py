@@ -72,6 +72,8 @@ LAYERS = {
         Layer(("mma:256x128",), (2, 13, 11, 136), (136, 3, 3, 136), architecture=80),
         Layer(("mma:256x128-halo",), (2, 13, 11, 96), (160, 3, 3, 96), architecture=80),
         Layer(("mma:abreast",), (16, 5, 7, 72), (64, 3, 3, 72), architecture=80),
+        Layer(("mma:stacked",), (11, 7, 7, 72), (72, 3, 3, 72), architecture=80),
+        Layer(("mma:stacked",), (3, 3, 13, 5, 64), (64, 3, 3, 3, 64), "float16", architecture=89),
         Layer(("-tma",), (5, 13, 11, 128), (192, 3, 3, 128), stride=2, architecture=120),
         Layer(("-split",), (1, 5, 4, 136), (48, 3, 3, 136), sm_count=108, architecture=80),
         Layer(("mma:128x128",), (2, 13, 11, 136), (136, 3, 3, 136), "float16", architecture=75),

@@ -184,11 +184,6 @@ template <bool TRANSPOSE, int COUNT> DEVICE void ldmatrix(u32 (&to)[COUNT], u32 
   if constexpr (COUNT == 4) { LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])) }
 #undef LOAD_MATRICES
 }
-// The transpose of an 8x8 matrix that the lanes hold in that way.
-DEVICE u32 movmatrix(u32 word) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-  return word;
-}
 // mma.sync: d (16 x 8) += a (16 x 16 bytes) * b (16 bytes x 8). T = float means TF32. fragments.cuh has the layouts.
 template <class T> DEVICE void mma_half_k(float (&d)[4], u32 a_0, u32 a_1, u32 b_0) {
 #define MMA(shape, type) \

@@ -35,16 +35,18 @@ struct PersistentScheduler {
   DEVICE bool is_last(int tile) const { return tile + blocks >= work_tiles; }
 };
 
-// The phases of a strided input gradient are innermost among its work tiles. They differ in cost, so they rotate with each
-// wave of blocks.
+// The phases of a strided input gradient are innermost among its work tiles. They differ in cost, so every other wave of
+// blocks takes them backwards, which pairs long ones with short ones. They rotate with each such pair of waves.
 struct RotatingPhases {
   FastDivmod count, tiles_in_a_wave;
 
   // As FastDivmod's.
   DEVICE int divmod(int& index) const {
     int phase = count.divmod(index);
-    phase += tiles_in_a_wave.divide(index);
-    return count.divmod(phase);
+    const int wave = tiles_in_a_wave.divide(index);
+    phase += wave & ~1;
+    const int rotated = count.divmod(phase);
+    return wave % 2 ? count.value - 1 - rotated : rotated;
   }
 };
 

@@ -26,7 +26,9 @@ struct Work {
   }
   template <class T> DEVICE const T* matrix_of(const StridedMatrices<T>& matrices, int batch) const {
     const T* data = matrices.data;
-    UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) data += batch_sizes[axis].divmod(batch) * matrices.batch_strides[axis];
+    int at[BATCH_AXES];
+    locate_matrix(at, batch);
+    UNROLLED for (int axis = 0; axis < BATCH_AXES; ++axis) data += at[axis] * matrices.batch_strides[axis];
     return data;
   }
 };

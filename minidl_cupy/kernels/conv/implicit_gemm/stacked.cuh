@@ -4,51 +4,37 @@
 //   Pipeline    CpAsyncPipeline. The loads run on into the next work tile. The block's halves have a main loop each.
 //   Bound by    the tensor cores, or in small panes by the filter's way from L2.
 #pragma once
+#include <kernels/conv/implicit_gemm/gather.cuh>
 #include <kernels/conv/implicit_gemm/panes.cuh>
 #include <kernels/kit/epilogue.cuh>
 #include <kernels/kit/pipelines.cuh>
 #include <kernels/kit/scheduler.cuh>
-#include <kernels/matmul/vector_loaders.cuh>
 
 namespace conv::implicit_gemm {
 
 constexpr u32 NO_PIXEL = 0x80000000;
-constexpr int GATHERERS = WARP / 2;  // lanes that share the work of finding their rows, of which each finds one
 
-template <class T_, int K> struct GatherShape {
-  using T = T_;
-  static constexpr int THREADS = 8 * WARP, TILE_K = K;
-  static constexpr bool CP_ASYNC = true;
-};
+// Eight pixels of a stack on their way out, in shared memory. A vector has one channel of four pixels and two images, as a
+// lane holds them. ldmatrix deals such vectors out so that a lane gets eight channels of one pixel and image.
+struct PanePanel {
+  static constexpr int PIXELS = 8, BYTES = PIXELS * STACK * ROW_BYTES;
+  u32 address;
 
-// Loads any rows of a matrix. If TRANSPOSED, the tile is a pile of matrices that each have `tile_k` rows of K.
-template <class Shape, int EXTENT, bool TRANSPOSED> struct GatherLoader : matmul::VectorCopies<Shape, EXTENT, TRANSPOSED> {
-  using Copies = matmul::VectorCopies<Shape, EXTENT, TRANSPOSED>;
-  static_assert(Copies::COPIES <= GATHERERS);
-
-  const int pitch_bytes, tile_k, k_tile_bytes;
-  const char* in_first_row;
-  int k_left;
-  u32 end, rows[Copies::COPIES];
-
-  DEVICE GatherLoader(int pitch_bytes, int tile_k, int k_tile_bytes) : pitch_bytes(pitch_bytes), tile_k(tile_k), k_tile_bytes(k_tile_bytes) {}
-  // A row of the tile is row `own + shared(row)` of the matrix, if that is below `row_count`.
-  template <class Shared> DEVICE void aim(const typename Shape::T* data, int k_end, u32 row_count, u32 own, Shared shared) {
-    in_first_row = reinterpret_cast<const char*>(data + Copies::first_column());
-    k_left = k_end - (TRANSPOSED ? Copies::first_row() % tile_k : Copies::first_column()), end = k_left > 0 ? row_count : 0;
-    const u32 thread = u32(opaque(threadIdx.x)) % Shape::THREADS;  // or all that follows from it would be kept, and spill
-    const u32 part = shared(thread / Copies::ACROSS + thread % GATHERERS * Copies::ROW_STEP);
-    UNROLLED for (int r = 0; r < Copies::COPIES; ++r) rows[r] = opaque(own + shuffle(part, (thread & GATHERERS) + r));
+  DEVICE u32 vector(int four, int two, int channel) const {
+    return address + ((four * STACK / 2 + two) * PANE_CHANNELS + (channel ^ 2 * (channel / 8 % 4 ^ two))) * 16;
   }
-  DEVICE void load(int tile, int r) { Copies::start(tile, r, {stepped(in_first_row, rows[r], pitch_bytes), rows[r] < end}); }
-  DEVICE void advance() { in_first_row += k_tile_bytes, k_left -= tile_k, end = opaque(k_left > 0 ? end : 0); }
+  // Of pixel `4 * four + lane / 8` and image `2 * two + lane / 4 % 2`, the channels from `first + lane % 4 * 8` on.
+  template <class T> DEVICE Vector<T, 8> channels(int four, int two, int first, u32 lane) const {
+    u32 words[4];
+    ldmatrix<true>(words, vector(four, two, first + lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2));
+    return bit_cast<Vector<T, 8>>(words);
+  }
 };
 
 template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class Epilogue> struct StackedFpropDgrad {
   using Mma = PaneMma<T, DGRAD, Y, X, STACKS>;
   static constexpr int THREADS = Mma::THREADS, MIN_BLOCKS = 1, TILE_K = Mma::TILE_K, TAPS = Mma::TAPS;
-  static constexpr int ROUND = 8, PANEL_BYTES = ROUND * STACK * ROW_BYTES;  // so many pixels of each half are stored at a time
-  static constexpr int STAGE_BYTES = Mma::BYTES < 2 * PANEL_BYTES ? 2 * PANEL_BYTES : Mma::BYTES;
+  static constexpr int STAGE_BYTES = Mma::BYTES < 2 * PanePanel::BYTES ? 2 * PanePanel::BYTES : Mma::BYTES;
 
   struct Side {
     FastDivmod panes;
@@ -71,8 +57,9 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
   }
 
   struct Loader {
-    using Pixels = GatherLoader<GatherShape<T, TILE_K>, Mma::SOURCE_PIXELS * STACK, false>;
-    using Filter = Choose<DGRAD, GatherLoader<GatherShape<T, TAPS * TILE_K>, PANE_CHANNELS, true>, GatherLoader<GatherShape<T, TILE_K>, TAPS * PANE_CHANNELS, false>>;
+    static constexpr int TAP_ROWS = DGRAD ? TILE_K : PANE_CHANNELS;  // of the filter's tile
+    using Pixels = GatherLoader<GatherShape<T, THREADS, TILE_K>, Mma::SOURCE_PIXELS * STACK, false>;
+    using Filter = GatherLoader<GatherShape<T, THREADS, (DGRAD ? TAPS : 1) * TILE_K>, (DGRAD ? 1 : TAPS) * PANE_CHANNELS, DGRAD>;
     const Params& p;
     const int taps = p.planes * TAPS, filter_pitch = (DGRAD ? p.result_channels : p.source_channels) * sizeof(T);
     Pixels pixels{int(p.groups.value * p.source_channels * sizeof(T)), TILE_K, K_STEP_BYTES};
@@ -90,7 +77,6 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
         const int y = Y::source_at(tile.y, line % Y::SOURCES, p.y.sources), x = X::source_at(tile.x, pixel % X::SOURCES, p.x.sources);
         return (y | x) >= 0 ? image * area + y * p.x.sources + x : NO_PIXEL;
       });
-      constexpr int TAP_ROWS = DGRAD ? TILE_K : PANE_CHANNELS;
       const T* const first = p.filter + tile.group * p.result_channels * taps * p.source_channels + tile.first_n * (DGRAD ? 1 : taps * p.source_channels);
       const int columns = p.result_channels - tile.first_n, channels = !DGRAD ? columns : Filter::first_column() < columns ? TILE_K : 0;
       filter.aim(first, k_end, channels * taps, Filter::first_row() % TAP_ROWS * taps + plane * TAPS, [&](u32 row) {
@@ -133,16 +119,14 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
     }
   }
 
-  // Each half lays ROUND pixels out in `scratch` at a time, and stores them by whole rows.
+  // Each half has a panel in `scratch`. A warp stores 32 channels of four of its pixels.
   static DEVICE void finish(const Params& p, const WorkTile& tile, typename Mma::Accumulators& sums, char* scratch) {
-    using Panel = SwizzledTile<T, ROUND * STACK, PANE_CHANNELS>;
-    constexpr int HALF = Mma::HALF, WARP_PIXELS = Mma::WARP_PIXELS;
-    constexpr int VECTOR = 8, ACROSS = PANE_CHANNELS / VECTOR, ROW_STEP = HALF / ACROSS, BATCH = Panel::ROWS / ROW_STEP;
+    constexpr int HALF = Mma::HALF, WARP_PIXELS = Mma::WARP_PIXELS, ROUND = PanePanel::PIXELS, VECTOR = 8, BATCH = STACK / 2;
     const Epilogue& epilogue = p.epilogue;
     const u32 in_block = opaque(threadIdx.x), half = in_block / HALF % 2, thread = in_block % HALF, lane = thread % WARP;
     const int own_n = thread / WARP * MMA_M;
     const int first_channel = tile.group * p.result_channels + tile.first_n, columns = p.result_channels - tile.first_n;
-    char* const panel = scratch + half * PANEL_BYTES;
+    const PanePanel panel{shared_address(scratch) + half * PanePanel::BYTES};
 
     u32 pairs[WARP_PIXELS][2];
     UNROLLED for (int j = 0; j < 2; ++j) {
@@ -152,36 +136,43 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
       }
       UNROLLED for (int i = 0; i < WARP_PIXELS; ++i) pairs[i][j] = pack<T>(sums[i][2 * j], sums[i][2 * j + 1]);
     }
+    // Each lane finds where one of the half's pixels goes.
     const u32 pixel = half * WARP_PIXELS + lane, row = pixel / X::RESULTS, area = p.y.results * p.x.results;
     const int y = Y::result_at(tile.y, row % Y::RESULTS, p.y.results), x = X::result_at(tile.x, pixel % X::RESULTS, p.x.results);
     const bool exists = lane < WARP_PIXELS & row < Mma::ROWS & (y | x) >= 0;
     const u32 in_first_image = exists ? (tile.first_image + row / Y::RESULTS * STACK) * area + y * p.x.results + x : NO_PIXEL;
-    const int column = thread % ACROSS * VECTOR;
+
+    const int warp = thread / WARP, own_four = warp / 2, first_column = warp % 2 * 32, column = first_column + lane % 4 * VECTOR;
     const bool valid = column < columns;
     using Fragment = typename Epilogue::template Fragment<VECTOR>;
     Fragment fragment(epilogue, first_channel + (valid ? column : 0));
+    // As in warp_stores.cuh, only the plainest epilogue is compiled for each round.
 #pragma unroll(sizeof(Fragment) == sizeof(int) ? WARP_PIXELS : 1)
     for (int first = 0; first < WARP_PIXELS; first += ROUND) {
       RowBatch<BATCH, Epilogue, Fragment> batch(epilogue, fragment);
-      UNROLLED for (int i = 0; i < BATCH; ++i) {
-        const u32 result = shuffle(in_first_image, first + (i * ROW_STEP + thread / ACROSS) / STACK) + thread / ACROSS % STACK * area;
-        batch.fetch(i, valid & result < p.images * area ? result : -1);
+      const u32 first_row = shuffle(in_first_image, first + 4 * own_four + lane / 8) + lane / 4 % 2 * area;
+      UNROLLED for (int two = 0; two < BATCH; ++two) {
+        const u32 result = first_row + 2 * two * area;
+        batch.fetch(two, valid & result < p.images * area ? result : -1);
       }
       if (first) named_barrier_sync(1 + half, HALF);
-      UNROLLED for (int i = 0; i < WARP_PIXELS; ++i)
-        UNROLLED for (int j = 0; j < 2; ++j)
-          if (i / ROUND * ROUND == first)
-            *reinterpret_cast<u32*>(Panel::at(panel, i % ROUND * STACK + accumulator_row(0, lane), own_n + accumulator_column(4 * j, lane))) = movmatrix(pairs[i][j]);
+      UNROLLED for (int i = 0; i < WARP_PIXELS; i += 4)
+        UNROLLED for (int j = 0; j < 2; ++j) {
+          Vector<u32, 4> words;
+          UNROLLED for (int w = 0; w < 4; ++w) words[w] = pairs[min(i + w, WARP_PIXELS - 1)][j];
+          if (i / ROUND * ROUND == first) store_vector(shared_pointer<u32>(panel.vector(i % ROUND / 4, lane % 4, own_n + accumulator_row(2 * j, lane))), words);
+        }
       named_barrier_sync(1 + half, HALF);
       Vector<T, VECTOR> values[BATCH];
-      UNROLLED for (int i = 0; i < BATCH; ++i) values[i] = load_vector<VECTOR>(Panel::at(panel, i * ROW_STEP + thread / ACROSS, column));
-      batch.store([&](int i) { return values[i]; }, [](int) {});
+      UNROLLED for (int two = 0; two < BATCH; ++two) values[two] = panel.channels<T>(own_four, two, first_column, lane);
+      batch.store([&](int two) { return values[two]; }, [](int) {});
     }
     if constexpr (Epilogue::GATHERS_STATISTICS) {
-      static_assert(THREADS / WARP * ACROSS * sizeof(fragment.statistics()) <= STAGE_BYTES);
+      constexpr int BYTES = HALF / WARP * 4 * sizeof(fragment.statistics());
+      static_assert(2 * BYTES <= STAGE_BYTES);
       __syncthreads();
+      publish_statistics<4, HALF, THREADS>(epilogue, fragment, valid, tile.slot, (2 * half + own_four) * WARP + lane, scratch + warp % 2 * BYTES, 0);
     }
-    publish_statistics<ACROSS, THREADS>(epilogue, fragment, valid, tile.slot, threadIdx.x, scratch, 0);
   }
 
   static DEVICE void run(const Params& p) {

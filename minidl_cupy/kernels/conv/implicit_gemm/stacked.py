@@ -91,7 +91,7 @@ def _sides(axis: Axis, dgrad: bool) -> list[_Side]:
 def _tiles(problem: Problem, gpu: DeviceProperties) -> Iterator[_Tile]:
     """Those that fit a card, and have fewer MMAs than a GEMM has, unless that one would need phases."""
     (z, *axes), dgrad = three_axes(problem), problem.conv_pass == "input_grad"
-    in_a_gemm, has_phases = math.prod(a.kernel * a.output for a in axes), dgrad and any(a.stride > 1 for a in axes)
+    in_a_gemm, has_phases = math.prod(a.kernel * a.output for a in axes), dgrad and all(a.stride > 1 for a in axes)
     for y, x, stacks in itertools.product(*(_sides(a, dgrad) for a in axes), _STACKS if z.kernel == 1 else [1]):
         saves = y.products * y.panes * x.products * x.panes < in_a_gemm
         is_filled = stacks * _STACK < 2 * _images(problem)

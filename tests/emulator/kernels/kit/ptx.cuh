@@ -110,11 +110,6 @@ template <int PENDING> void cp_async_wait() { emulator::cp_async_wait(PENDING); 
 
 template <bool TRANSPOSE, int COUNT> void ldmatrix(u32 (&to)[COUNT], u32 row) { emulator::move_matrices(to, COUNT, row, TRANSPOSE, false); }
 template <bool TRANSPOSE> void stmatrix(u32 row, const u32 (&from)[4]) { emulator::move_matrices(const_cast<u32*>(from), 4, row, TRANSPOSE, true); }
-inline u32 movmatrix(u32 word) {
-  const int lane = threadIdx.x % 32, holder = lane % 4 * 8 + lane / 8, shift = lane / 4 % 2 * 16;
-  const u32 low = shuffle_word(word, holder) >> shift, high = shuffle_word(word, holder + 4) >> shift;
-  return (low & 0xFFFF) | high << 16;
-}
 template <class T> void mma(float (&sum)[4], const u32 (&a)[4], u32 b_0, u32 b_1) {
   const u32 b[] = {b_0, b_1};
   emulator::mma(ELEMENT<T>, 2, sum, a, b);
