@@ -12,7 +12,6 @@ from minidl_cupy.tuning.problem import INPUT, OUTPUT, WEIGHT, Epilogue, Problem
 
 # Each family's `plans(problem, gpu, epilogue)` yields those of its plans that serve the problem.
 SPECIALIZED = (depthwise, hopper, narrow, pointwise, rolling, stem, thin, window)
-_BY_SAMPLE = (depthwise, hopper)  # these can keep each sample's statistics apart
 
 
 def _check_limits(problem: Problem) -> None:
@@ -37,7 +36,7 @@ def candidate_plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue 
         return (empty_plan(gpu),)
     epilogue = epilogue or store_epilogue(problem)
     if epilogue.samples > 1:
-        plans = [plan for family in _BY_SAMPLE for plan in family.plans(problem, gpu, epilogue)]
+        plans = [*depthwise.plans_by_sample(problem, gpu, epilogue), *hopper.plans(problem, gpu, epilogue)]
     else:
         plans = list(implicit_gemm.plans(problem, gpu, epilogue))  # these serve every problem
         if not problem.is_empty and problem.partial_order == "channels_last":

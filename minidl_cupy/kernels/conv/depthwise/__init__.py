@@ -9,12 +9,17 @@ from minidl_cupy.tuning.plan import Plan
 from minidl_cupy.tuning.problem import Epilogue, Problem
 
 
+def plans_by_sample(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
+    """Those that can keep each sample's statistics apart."""
+    if problem.geometry.group_in_channels == 1 and (images := image_pass(problem)):
+        yield from sliding.plans(images, gpu, epilogue)
+
+
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Plan]:
     if problem.geometry.group_in_channels != 1:
         return
-    images = image_pass(problem)
-    if epilogue.samples == 1:
-        yield from direct.plans(problem, gpu, epilogue)
-        yield from banded.plans(problem, gpu, epilogue)
-        yield from toeplitz.plans(images, gpu, epilogue) if images else ()
-    yield from sliding.plans(images, gpu, epilogue) if images else ()
+    yield from direct.plans(problem, gpu, epilogue)
+    yield from banded.plans(problem, gpu, epilogue)
+    if images := image_pass(problem):
+        yield from toeplitz.plans(images, gpu, epilogue)
+        yield from sliding.plans(images, gpu, epilogue)

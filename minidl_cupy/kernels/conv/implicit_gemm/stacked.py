@@ -20,7 +20,7 @@ _HEADER = header("kernels/conv/implicit_gemm/stacked.cuh")
 _STACK, _CHANNELS, _K_BYTES = _HEADER.STACK, _HEADER.PANE_CHANNELS, _HEADER.K_STEP_BYTES
 _MOST_TAPS, _LONGEST_SIDE = 16, 16  # of the filter, and of a pane
 _LEAST_WARP_PIXELS, _MOST_WARP_PIXELS = 6, 32
-_STACKS = (1, 2, 4, 8)
+_STACKS = (1, 2, 4)
 _SPARE_REGISTERS = 215  # for accumulators, fragments and the loaders' rows
 _OFFERED = 2
 
@@ -92,7 +92,8 @@ def _tiles(problem: Problem, gpu: DeviceProperties) -> Iterator[_Tile]:
     """Those that fit a card, and have fewer MMAs than a GEMM has, unless that one would need phases."""
     (z, *axes), dgrad = three_axes(problem), problem.conv_pass == "input_grad"
     in_a_gemm, has_phases = math.prod(a.kernel * a.output for a in axes), dgrad and all(a.stride > 1 for a in axes)
-    for y, x, stacks in itertools.product(*(_sides(a, dgrad) for a in axes), _STACKS if z.kernel == 1 else [1]):
+    ys, xs = (_sides(axis, dgrad) for axis in axes)
+    for y, x, stacks in itertools.product(ys, xs, _STACKS if z.kernel == 1 else [1]):
         saves = y.products * y.panes * x.products * x.panes < in_a_gemm
         is_filled = stacks * _STACK < 2 * _images(problem)
         is_sized = 2 * _LEAST_WARP_PIXELS <= stacks * y.axis.RESULTS * x.axis.RESULTS <= 2 * _MOST_WARP_PIXELS

@@ -133,6 +133,16 @@ def test_tiles_leave_out_the_filter_rows_in_the_padding(
     check_plan(device, problem, plan, statistics=True)
 
 
+@pytest.mark.parametrize("stride", [(1, 2), (2, 2), (3, 1)])
+def test_phases_that_rotate_are_each_taken_once(device, stride):
+    problem = make_problem("input_grad", (12, 18, 18, 32), (16, 3, 3, 32), float16, padding=1, stride=stride)
+    gpu = replace(A100, sm_count=stride[0] * stride[1])
+    (plan,) = runnable(device, float16, matching(plans_of(problem, gpu), "mma:64x64"))
+    launch = plan.launches[0]
+    assert launch.params["scheduler"]["work_tiles"] > 2 * launch.grid[0]
+    check_plan(device, problem, plan)
+
+
 def test_the_busiest_sm_decides_what_that_saves():
     def share(dilation, sm_count):
         problem = make_problem("forward", (8, 64, 64, 64), (64, 3, 3, 64), padding=dilation, dilation=dilation)
