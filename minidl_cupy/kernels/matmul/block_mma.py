@@ -51,6 +51,7 @@ _LARGE_TILES = (
     Tile(192, 64, 2, 2),
     Tile(320, 64, 4, 2),
 )
+_LONE_TILE, _LONE_K_BYTES, _LONE_STAGES = Tile(128, 128, 2, 2), 64, 5
 
 
 def has_tensor_cores(gpu: DeviceProperties, dtype: DType) -> bool:
@@ -62,8 +63,9 @@ def takes_wide_layers(gpu: DeviceProperties) -> bool:
     return not gpu.has.wgmma
 
 
-def name_of(mma: Scope) -> str:
-    return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA
+def name_of(gpu: DeviceProperties, mma: Scope) -> str:
+    is_lone = mma.INTERLEAVED and mma.THREADS // mma.WARP == _LONE_TILE.warps and blocks_together(gpu, mma) == 1
+    return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA + "-lone" * is_lone
 
 
 def _loads(cp_async: bool) -> int:
@@ -111,7 +113,11 @@ def interleaved_mmas(
     large = [tile for tile in offered if takes_wide_layers(gpu) and tile.is_filled_by(m, n)]
     # A warp needs a lane for each vector of a row of its results.
     fitting = [tile for tile in (*large, *tiles) if tile.n // tile.warps_n <= _MMA_SYNC.WARP * result_vector]
-    return filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async, is_tight) for tile in fitting))
+    yield from filter(None, (interleaved_mma(gpu, dtype, tile, gpu.has.cp_async, is_tight) for tile in fitting))
+    # Where there are no tiles for a second block, its share of a small shared memory serves better as more stages.
+    deep_bytes = _LONE_STAGES * (_LONE_TILE.m + _LONE_TILE.n) * _LONE_K_BYTES
+    if _LONE_TILE in fitting and gpu.has.cp_async and gpu.blocks_that_fit(deep_bytes) == 1:
+        yield _MMA_SYNC.MmaSync(dtype, *_LONE_TILE, _LONE_K_BYTES, 1, _LONE_STAGES, _MMA_SYNC.BY_CP_ASYNC, True)
 
 
 def blocks_together(gpu: DeviceProperties, mma: Scope) -> int:

@@ -119,7 +119,7 @@ def _plan(
 
 def candidates(problem: MatmulProblem, gpu: DeviceProperties, epilogue: Epilogue) -> Iterator[Candidate]:
     for kind, mma in _block_mmas(problem, gpu):
-        name = f"{kind}:{name_of(mma)}"
+        name = f"{kind}:{name_of(gpu, mma)}"
         tiles = problem.matrices * ceil_div(problem.m, mma.TILE_M) * ceil_div(problem.n, mma.TILE_N)
         for partials in {
             count for fill in (1, 2, 4) for count in partial_counts(problem, epilogue, tiles, fill * gpu.sm_count)

@@ -22,7 +22,10 @@ template <class BlockMma, bool MAY_BE_EMPTY = false, class LoaderA, class Loader
 DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, LoaderB& b, Locate locate, Aim aim, Finish finish,
                              Reader reader = Reader(SharedStorage<BlockMma>::B_AT)) {
   constexpr int STEPS = BlockMma::TAPS * BlockMma::K_BYTES / K_STEP_BYTES, B_AT = SharedStorage<BlockMma>::B_AT;
-  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, LOADING_STEPS = BlockMma::TAPS > 1 ? 1 : STEPS - 1;
+  // The copies are spread over all steps but the last. Each burst costs some 40 cycles more, so a transposed A, whose copies
+  // share few addresses, takes every other step. Those of a halo's long K tile may be due at its end, so they start at once.
+  constexpr int COPIES = LoaderA::COPIES + LoaderB::COPIES, APART = LoaderA::Tile::TRANSPOSED ? 2 : 1;
+  constexpr int BURSTS = BlockMma::TAPS > 1 ? 1 : ceil_div(STEPS - 1, APART);
   static_assert(STEPS % 2 == 0);
   CpAsyncPipeline<BlockMma::STAGES, BlockMma::CP_ASYNC> pipeline{SharedStorage<BlockMma>::STAGE_BYTES};
 
@@ -36,10 +39,9 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
     }
     if (!left_to_load) left_to_load = BlockMma::STAGES;
   };
-  // The copies are spread over all steps but the last. Those of a long K tile may be due at its end, so they start first.
   const auto load = [&](int step) {
     UNROLLED for (int i = 0; i < COPIES; ++i) {
-      if (step != i * LOADING_STEPS / COPIES) continue;
+      if (step != i * BURSTS / COPIES * APART) continue;
       const int j = i - LoaderA::COPIES;
       if (j < 0) a.start(pipeline.writing, i, a.source(i / a.OWN_COLUMNS, i % a.OWN_COLUMNS));
       else b.start(pipeline.writing + B_AT, j, b.source(j / b.OWN_COLUMNS, j % b.OWN_COLUMNS));
@@ -68,9 +70,9 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
       // One basic block. The last step's MMAs lie past the barrier, where they hide the next K tile's first reads.
       NOT_UNROLLED do {
         UNROLLED for (int step = 0; step < STEPS; ++step) {
-          load(step);
-          if (step == STEPS - 1) pipeline.consumer_release(), pipeline.consumer_wait();
+          if (step == STEPS - 1) load(step), pipeline.consumer_release(), pipeline.consumer_wait();
           reader.read(fragments[1 - step % 2], pipeline.reading, (step + 1) % STEPS);
+          if (step < STEPS - 1) load(step);  // after the reads, which must not wait for the copies' addresses
           mma.multiply(fragments[step % 2]);
         }
       } while (--run);

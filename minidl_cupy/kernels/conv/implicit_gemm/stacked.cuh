@@ -98,6 +98,8 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
   // Adds all of a work tile's K. A plane of the filter has STAGES K tiles or more, and near its end the loader turns to the next.
   template <class Rows>
   static DEVICE void multiply(typename Mma::Accumulators& sums, const typename Mma::Reader& reader, Loader& loader, CpAsyncPipeline<STAGES>& pipeline, int number) {
+    // Many short rows at once would stall the warps, and fprop's filter has those too. But two stages leave them little time.
+    constexpr int LOADING_STEPS = !DGRAD && STAGES > 2 && Rows::STEPS > 1 ? Rows::STEPS - 1 : (Rows::STEPS + 1) / 2;
     const Params& p = loader.p;
     typename Mma::Fragments now;
     Rows::read(reader, now, pipeline.reading, 0);
@@ -106,7 +108,7 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
     NOT_UNROLLED for (int plane = 1, left = k_tiles - (STAGES - 1);; ++plane) {
       NOT_UNROLLED do {
         UNROLLED for (int step = 0; step < Rows::STEPS; ++step) {
-          loader.load(pipeline, step, (Rows::STEPS + 1) / 2);  // in one burst, so many short rows would stall the warps
+          loader.load(pipeline, step, LOADING_STEPS);
           if (step == Rows::STEPS - 1) pipeline.consumer_release(), cp_async_wait<STAGES - 2>(), named_barrier_sync(0, THREADS);
           typename Mma::Fragments next = now;
           Rows::read(reader, next, pipeline.reading, (step + 1) % Rows::STEPS);

@@ -81,13 +81,13 @@ def block_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk) -> Iterator[
         mmas += filter(partial(suits_tma, problem, walk), tma_mmas(gpu, dtype, m, n, min(vectors_of(problem, walk))))
         has_yardstick = problem.conv_pass == "input_grad" and gpu.has.cp_async  # which shows what cp.async gains
         if has_yardstick and (mma := interleaved_mma(gpu, dtype, tiles[1], False, is_tight)):
-            yield f"mma:{name_of(mma)}-registers", mma
+            yield f"mma:{name_of(gpu, mma)}-registers", mma
     else:  # larger tiles leave no registers for short vectors, nor then for loads through registers
         most_rows = 192 if gpu.has.cp_async else 160
         if walk.source_channels * dtype.itemsize % 4:
             most_rows = 160 if not gpu.has.extra_registers else 144 if len(walk.axes) == 2 else 128
         mmas = [plain_mma(gpu, dtype, tile) for tile in tiles if tile.m + tile.n <= most_rows]
-    yield from ((f"mma:{name_of(mma)}", mma) for mma in mmas)
+    yield from ((f"mma:{name_of(gpu, mma)}", mma) for mma in mmas)
 
 
 def _k_share(problem: Problem, walk: Walk) -> float:

@@ -88,6 +88,7 @@ LAYERS = [
     (RTX_4090, "weight_grad", bfloat16, WIDE, "mma:256x128", {}),
     (A100, "input_grad", bfloat16, WIDE, "mma:128x192", {"statistics": True}),
     (A100, "weight_grad", float16, WIDE, "mma:192x128", {}),
+    (RTX_4090, "input_grad", bfloat16, STRIDED, "mma:128x128-lone", {"statistics": True}),
     (RTX_4090, "forward", float16, STRIDED, "mma:320x64", {"bias": True}),
     (RTX_5090, "forward", bfloat16, FEW_PIXELS, r"mma:128x16-split\d+", {"bias": True}),
     (T4, "input_grad", float16, STRIDED, "mma:256x128", {"statistics": True}),
