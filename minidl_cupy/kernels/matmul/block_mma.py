@@ -64,7 +64,7 @@ def takes_wide_layers(gpu: DeviceProperties) -> bool:
 
 
 def name_of(gpu: DeviceProperties, mma: Scope) -> str:
-    is_lone = mma.INTERLEAVED and mma.THREADS // mma.WARP == _LONE_TILE.warps and blocks_together(gpu, mma) == 1
+    is_lone = mma.INTERLEAVED and _LONE_TILE.warps == mma.THREADS // mma.WARP and blocks_together(gpu, mma) == 1
     return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA + "-lone" * is_lone
 
 

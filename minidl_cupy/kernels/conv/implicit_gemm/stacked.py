@@ -95,7 +95,7 @@ def _tiles(problem: Problem, gpu: DeviceProperties) -> Iterator[_Tile]:
     ys, xs = (_sides(axis, dgrad) for axis in axes)
     for y, x, stacks in itertools.product(ys, xs, _STACKS if z.kernel == 1 else [1]):
         saves = y.products * y.panes * x.products * x.panes < in_a_gemm
-        is_filled = stacks * _STACK < 2 * _images(problem)
+        is_filled = stacks * _STACK < 2 * _images(problem) and (stacks == 1 or y.panes * x.panes == 1)
         is_sized = 2 * _LEAST_WARP_PIXELS <= stacks * y.axis.RESULTS * x.axis.RESULTS <= 2 * _MOST_WARP_PIXELS
         if not (is_filled and is_sized and (saves or has_phases)):
             continue
