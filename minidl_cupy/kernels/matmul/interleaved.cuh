@@ -70,9 +70,12 @@ DEVICE void interleaved_loop(const PersistentScheduler& scheduler, LoaderA& a, L
       // One basic block. The last step's MMAs lie past the barrier, where they hide the next K tile's first reads.
       NOT_UNROLLED do {
         UNROLLED for (int step = 0; step < STEPS; ++step) {
-          if (step == STEPS - 1) load(step), pipeline.consumer_release(), pipeline.consumer_wait();
+          // Reads should not wait for the copies' addresses. But with two stages the copies have no time to lose.
+          const bool copies_first = step == STEPS - 1 || BlockMma::STAGES == 2;
+          if (copies_first) load(step);
+          if (step == STEPS - 1) pipeline.consumer_release(), pipeline.consumer_wait();
           reader.read(fragments[1 - step % 2], pipeline.reading, (step + 1) % STEPS);
-          if (step < STEPS - 1) load(step);  // after the reads, which must not wait for the copies' addresses
+          if (!copies_first) load(step);
           mma.multiply(fragments[step % 2]);
         }
       } while (--run);
