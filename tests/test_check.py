@@ -17,7 +17,7 @@ from minidl.check.cases import CASES
 from minidl.check.trial import Trial
 from minidl.core.registry import get_backend
 from minidl_cupy.executor.backend import CupyBackend
-from tests.cards import H200, RTX_5090
+from tests.cards import H200, RTX_4090, RTX_5090
 from tests.emulator import EmulatedDevice, emulated_device
 
 SMALL = [
@@ -92,7 +92,7 @@ def test_small_faults_are_caught_too(monkeypatch, fault):
         trial.run()
 
 
-@pytest.mark.parametrize("gpu", [H200, RTX_5090], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", [H200, RTX_4090, RTX_5090], ids=lambda gpu: gpu.name)
 def test_the_cases_reach_every_family_that_a_card_has(gpu):
     backend = CupyBackend(PlanningOnly(gpu))
     programs = [Trial(case, backend, report.ELEMENTS_PER_SM * gpu.sm_count).program for case in CASES]
@@ -111,7 +111,8 @@ def test_the_cases_reach_every_family_that_a_card_has(gpu):
         "split_k",
         "sort",
     ]
-    wanted += ["wgmma:", "shifted", "window:", "matmul_wgmma", "attention"] if gpu.has.wgmma else ["mma"]
+    wanted += ["wgmma:", "shifted", "window:", "matmul_wgmma", "attention"] if gpu.has.wgmma else ["mma:stacked"]
+    wanted += [] if gpu.has.wgmma else ["-tma" if gpu.has.tma else "mma:abreast"]
     assert [name for name in wanted if name not in text] == []
 
 

@@ -68,6 +68,7 @@ CASES = (
     _conv("wide", bfloat16, (3, 128, 14, 15), (256, 128, 3, 3)),
     _conv("wide and strided", float16, (3, 136, 17, 18), (136, 136, 3, 3), stride=2),
     _conv("wide in TF32", float32, (3, 128, 12, 11), (128, 128, 3, 3), precision="high"),
+    _conv("small images", bfloat16, (3, 256, 5, 6), (256, 256, 3, 3)),
     _conv("a small batch", bfloat16, (2, 512, 7, 7), (256, 512, 3, 3), grows=False),
     _conv("pointwise", float16, (3, 96, 14, 13), (384, 96, 1, 1)),
     _conv("pointwise and thin", float16, (3, 24, 28, 27), (144, 24, 1, 1)),
