@@ -37,6 +37,8 @@ DEVICE const char* stepped(const void* address, int count, int bytes) {
   __builtin_assume(__isGlobal(sum));
   return sum;
 }
+// As __syncthreads, for warps that reach it in different branches.
+DEVICE void sync_branches() { asm volatile("barrier.sync 0;" ::: "memory"); }
 // A named barrier among `threads` threads. Barrier 0 is __syncthreads's.
 DEVICE void named_barrier_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 // Counts towards such a barrier without waiting.

@@ -103,13 +103,13 @@ template <class T, bool DGRAD, class Y, class X, int STACKS, int STAGES, class E
     const Params& p = loader.p;
     typename Mma::Fragments now;
     Rows::read(reader, now, pipeline.reading, 0);
-    named_barrier_sync(0, THREADS);  // the last tile's results have left the stage that is loaded next
+    sync_branches();  // the last tile's results have left the stage that is loaded next
     const int k_tiles = ceil_div(u32(p.source_channels), TILE_K);
     NOT_UNROLLED for (int plane = 1, left = k_tiles - (STAGES - 1);; ++plane) {
       NOT_UNROLLED do {
         UNROLLED for (int step = 0; step < Rows::STEPS; ++step) {
           loader.load(pipeline, step, LOADING_STEPS);
-          if (step == Rows::STEPS - 1) pipeline.consumer_release(), cp_async_wait<STAGES - 2>(), named_barrier_sync(0, THREADS);
+          if (step == Rows::STEPS - 1) pipeline.consumer_release(), cp_async_wait<STAGES - 2>(), sync_branches();
           typename Mma::Fragments next = now;
           Rows::read(reader, next, pipeline.reading, (step + 1) % Rows::STEPS);
           Rows::multiply(sums, now, step), now = next;

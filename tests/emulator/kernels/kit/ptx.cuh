@@ -62,6 +62,7 @@ inline char* shared_memory() { return emulator::shared_base(); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - emulator::shared_base() | emulator::cluster_rank() << 24; }
 template <class T> T* shared_pointer(u32 address) { return reinterpret_cast<T*>(shared_memory() + (address - shared_address(shared_memory()))); }
 inline const char* stepped(const void* address, int count, int bytes) { return static_cast<const char*>(address) + i64(count) * bytes; }
+inline void sync_branches() { emulator::sync_block(); }
 inline void named_barrier_sync(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
 inline void named_barrier_arrive(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
 inline u32 shuffle_word(u32 value, int source) { return emulator::shuffle(value, source); }

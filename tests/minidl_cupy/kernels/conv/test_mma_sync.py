@@ -37,7 +37,8 @@ def runnable(device, dtype, plans):
     """Skips where the card cannot stand in for the one that was planned for."""
     gpu = device.properties
     for launch in (plan.launches[0] for plan in plans):
-        mma = launch.kernel.operation["BlockMma"]
+        is_stacked = launch.kernel.name.endswith("stacked")
+        mma = SimpleNamespace(CP_ASYNC=True, TMA=False) if is_stacked else launch.kernel.operation["BlockMma"]
         if (
             launch.shared_bytes > gpu.shared_bytes
             or not has_tensor_cores(gpu, dtype)
