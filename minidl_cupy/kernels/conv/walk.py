@@ -48,6 +48,12 @@ class WalkAxis(NamedTuple):
         last = self.points * self.result_step - 1 + self.before
         return self.before - reach > -self.result_step and last // self.result_step < self.source_size
 
+    @property
+    def is_centred(self) -> bool:
+        """Whether the result has the source's size, and each point's middle tap reads the pixel in its own place."""
+        keeps_size = self.source_size == self.result_size and self.source_step == self.result_step == 1
+        return keeps_size and self.kernel % 2 == 1 and self.before == self.kernel // 2 * self.dilation
+
     def phase(self, first_position: int) -> AxisPhase:
         if self.tap_distance > 0:
             return AxisPhase(0, tuple((tap, tap * self.dilation - self.before) for tap in range(self.kernel)))

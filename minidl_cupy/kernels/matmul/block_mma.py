@@ -63,6 +63,11 @@ def takes_wide_layers(gpu: DeviceProperties) -> bool:
     return not gpu.has.wgmma
 
 
+def taps_share_loads(gpu: DeviceProperties, dtype: DType) -> bool:
+    """Whether the kernels whose taps share their loads are offered: halo, abreast and stacked."""
+    return gpu.has.cp_async and takes_wide_layers(gpu) and dtype.itemsize == 2
+
+
 def name_of(gpu: DeviceProperties, mma: Scope) -> str:
     is_lone = mma.INTERLEAVED and _LONE_TILE.warps == mma.THREADS // mma.WARP and blocks_together(gpu, mma) == 1
     return f"{mma.TILE_M}x{mma.TILE_N}" + "-halo" * (mma.TAPS > 1) + "-tma" * mma.TMA + "-lone" * is_lone

@@ -64,7 +64,8 @@ def _interleaved(
     # A partial has a row for each point, so those must be the pixels.
     may_split = not walk.is_strided and not epilogue.gathers_statistics
     choices = [[1], split_counts(problem, gpu, mma, walk, tiles)] if may_split and takes_wide_layers(gpu) else [[1]]
-    costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts) for counts in choices)
+    trimmed = trimmed_share(problem, gpu, mma, walk, tiles)
+    costs = dict(best_split(problem, gpu, epilogue, mma, walk, tiles, counts, trimmed) for counts in choices)
     kinds = problem.conv_pass == "input_grad", walk.is_strided, any(p["first"] == p["last"] for p in table["phases"])
     k_tiles, shape = ceil_div(sizes_of(problem, walk)[2], mma.TAPS * mma.TILE_K), problem.shape_of(problem.result)
     shared.update(trimming=trimming_params(problem, mma, walk))
@@ -76,8 +77,7 @@ def _interleaved(
         params.update(scheduler=Fields(work_tiles=tiles * splits, blocks=blocks), dilation=walk.axes[-1].dilation)
         if splits > 1:
             params.update(workspace=WORKSPACE, epilogue=Fields(own.params, output=Pointer(None)))
-        trims = splits == 1 and trimmed_share(problem, gpu, mma, walk, tiles) < 1
-        variant = mma, *kinds, trims, len(walk.axes), vectors_of(problem, walk)[1]
+        variant = mma, *kinds, splits == 1 and trimmed < 1, len(walk.axes), vectors_of(problem, walk)[1]
         launch = _launch(problem, _INTERLEAVED.InterleavedFpropDgrad(*variant, own.type), blocks, params)
         launch = by_tma(problem, walk, mma, launch) if mma.TMA else launch
         plan = Plan(name, (launch,), cost, statistics_slots=m_tiles * phases)

@@ -10,7 +10,7 @@ from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, Pointer, ceil_div
 from minidl_cupy.kernels.conv.split_k import is_whole, partial_bytes, quickest_split, with_split_k
 from minidl_cupy.kernels.conv.walk import three_axes
-from minidl_cupy.kernels.matmul.block_mma import takes_wide_layers
+from minidl_cupy.kernels.matmul.block_mma import taps_share_loads
 from minidl_cupy.kernels.matmul.work import wave_splits
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import MAX_COUNT, Plan
@@ -25,7 +25,7 @@ _ROWS_PAST_THE_END = 10 * _ABREAST  # that a loader may locate, as it runs ahead
 
 def _suits(problem: Problem, gpu: DeviceProperties) -> bool:
     geometry, (z, y, x) = problem.geometry, three_axes(problem)
-    has_card = gpu.has.cp_async and takes_wide_layers(gpu) and problem.dtype.itemsize == 2
+    has_card = taps_share_loads(gpu, problem.dtype)
     is_plain = problem.conv_pass == "weight_grad" and problem.partial_order == "channels_last" and not problem.is_empty
     has_channels = all(n >= _TILE and not n % 8 for n in (geometry.group_in_channels, geometry.group_out_channels))
     keeps_size = all(axis.stride == 1 and axis.input == axis.output for axis in (z, y, x))

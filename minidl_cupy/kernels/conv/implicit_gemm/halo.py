@@ -7,7 +7,7 @@ from minidl.core.dtypes import DType
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.kernels.conv.walk import UNIT_AXIS, Walk, forward_walk
-from minidl_cupy.kernels.matmul.block_mma import LARGEST_WARP_TILE, Tile, small_tiles, takes_wide_layers
+from minidl_cupy.kernels.matmul.block_mma import LARGEST_WARP_TILE, Tile, small_tiles, taps_share_loads
 from minidl_cupy.tuning.problem import Problem
 
 _HEADER, _MMA_SYNC = header("kernels/conv/implicit_gemm/halo.cuh"), header("kernels/matmul/mma_sync.cuh")
@@ -22,9 +22,8 @@ _TILES = (
 
 def _has_halo(walk: Walk) -> bool:
     row = walk.axes[-1]
-    is_same = row.source_size == row.result_size and row.before == row.kernel // 2 * row.dilation
     fits = row.kernel in _TAPS and 2 * row.before <= _HEADER.MAX_HALO
-    return is_same and fits and row.source_step == 1 and not walk.is_strided
+    return row.is_centred and fits and not walk.is_strided
 
 
 @cache
@@ -41,7 +40,7 @@ def _halo_mma(gpu: DeviceProperties, dtype: DType, tile: Tile, taps: int) -> Sco
 
 def halo_mmas(problem: Problem, gpu: DeviceProperties, walk: Walk, m: int, n: int) -> Iterator[Scope]:
     """For a result of m x n. K tiles that straddle the taps would load more slowly than they do with no halo."""
-    has_card = gpu.has.cp_async and takes_wide_layers(gpu) and problem.dtype.itemsize == 2
+    has_card = taps_share_loads(gpu, problem.dtype)
     has_channels = not (walk.source_channels * problem.dtype.itemsize % _K_BYTES or walk.result_channels % 8)
     if has_card and has_channels and problem.conv_pass != "weight_grad" and _has_halo(walk):
         tiles = (tile for tile in _TILES if tile.is_filled_by(m, n))

@@ -10,8 +10,8 @@ from minidl.core.geometry import Axis
 from minidl_cupy.device.headers import Scope, header
 from minidl_cupy.device.interface import DeviceProperties
 from minidl_cupy.device.kernel import Fields, Kernel, Launch, ceil_div, round_up
-from minidl_cupy.kernels.conv.walk import Walk, three_axes
-from minidl_cupy.kernels.matmul.block_mma import MAX_PITCH_BYTES, takes_wide_layers
+from minidl_cupy.kernels.conv.walk import Walk, WalkAxis, forward_walk, input_grad_walk, three_axes
+from minidl_cupy.kernels.matmul.block_mma import MAX_PITCH_BYTES, taps_share_loads
 from minidl_cupy.tuning.cost import Cost, CostModel, longest
 from minidl_cupy.tuning.plan import MAX_COUNT, Plan
 from minidl_cupy.tuning.problem import WEIGHT, Epilogue, Problem
@@ -40,6 +40,9 @@ class _Tile(NamedTuple):
     def slots(self, problem: Problem) -> int:
         return ceil_div(_images(problem), self.stacks * _STACK) * self.y.panes * self.x.panes
 
+    def work_tiles(self, problem: Problem, walk: Walk) -> int:
+        return self.slots(problem) * problem.geometry.groups * ceil_div(walk.result_channels, _CHANNELS)
+
 
 def _images(problem: Problem) -> int:
     return problem.geometry.batch * three_axes(problem)[0].input
@@ -47,7 +50,7 @@ def _images(problem: Problem) -> int:
 
 def _suits(problem: Problem, gpu: DeviceProperties, walk: Walk) -> bool:
     z, y, x = three_axes(problem)
-    has_card = gpu.has.cp_async and takes_wide_layers(gpu) and problem.dtype.itemsize == 2
+    has_card = taps_share_loads(gpu, problem.dtype)
     is_plain = problem.conv_pass != "weight_grad" and z.stride == 1 and z.input == z.output and not problem.is_empty
     has_channels = all(n >= _CHANNELS and not n % 8 for n in (walk.source_channels, walk.result_channels))
     # Indices reach past the last image, by a tile's worth for each block.
@@ -57,29 +60,26 @@ def _suits(problem: Problem, gpu: DeviceProperties, walk: Walk) -> bool:
     return has_card and is_plain and has_channels and fits and 1 < y.kernel * x.kernel <= _MOST_TAPS
 
 
-def _sources_of(axis: Axis, dgrad: bool, result: int) -> list[int]:
+def _sources_of(axis: WalkAxis, result: int) -> list[int]:
     """Those that its taps read, in the padding too."""
-    shifts = [tap * axis.dilation - axis.before for tap in range(axis.kernel)]
-    if dgrad:
-        return [(result - shift) // axis.stride for shift in shifts if not (result - shift) % axis.stride]
-    return [result * axis.stride + shift for shift in shifts]
+    point, position = divmod(result, axis.result_step)
+    return [point * axis.source_step + source for _, source in axis.phase(position).taps]
 
 
 @lru_cache(maxsize=1024)
 def _sides(axis: Axis, dgrad: bool) -> list[_Side]:
     """The ways to cut an axis into panes. Only one pane, or two that mirror each other, can leave the padding out."""
-    source_size, size = (axis.output, axis.input) if dgrad else (axis.input, axis.output)
+    walked = input_grad_walk(axis) if dgrad else forward_walk(axis)
+    source_size, size = walked.source_size, walked.result_size
     is_symmetric = (axis.output - 1) * axis.stride + axis.span - axis.input == 2 * axis.before
     sides = {}
     for panes in sorted({1, min(size, 2), ceil_div(size, _LONGEST_SIDE // 2), ceil_div(size, _LONGEST_SIDE // 4)}):
         is_mirrored = panes == 2 and is_symmetric
         has_edge = panes == 1 or is_mirrored
-        results = round_up(ceil_div(size, panes), axis.stride if dgrad and not has_edge else 1)
+        results = round_up(ceil_div(size, panes), 1 if has_edge else walked.result_step)
         if results > _LONGEST_SIDE or results in sides:
             continue
-        read = [
-            [s for s in _sources_of(axis, dgrad, r) if not has_edge or 0 <= s < source_size] for r in range(results)
-        ]
+        read = [[s for s in _sources_of(walked, r) if not has_edge or 0 <= s < source_size] for r in range(results)]
         if all(read):
             first, last = min(map(min, read)), max(map(max, read))
             window = dgrad, axis.kernel, axis.stride, axis.dilation, axis.before
@@ -113,7 +113,7 @@ def _stages(gpu: DeviceProperties, tile: _Tile) -> int:
 
 def _cost(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk, tile: _Tile) -> Cost:
     """By the weights of the interleaved loop, so that the two compare alike on every card."""
-    cost, mma, geometry = CostModel("interleaved", gpu), tile.mma, problem.geometry
+    cost, mma = CostModel("interleaved", gpu), tile.mma
     rows, filter_rows = mma.BYTES // _K_BYTES, mma.TAPS * _CHANNELS
     products = tile.stacks * tile.y.products * tile.x.products * _STACK * _CHANNELS
     read_rows = 2 * filter_rows + mma.SOURCE_PIXELS * _STACK * _CHANNELS // mma.MMA_M
@@ -125,9 +125,8 @@ def _cost(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Wal
     area = 2 * mma.WARP_PIXELS * _STACK * _CHANNELS
     ends = cost(stacked_tile=1, stacked_element=area, operation=area * epilogue.operations)
     ends += cost(statistic=area * epilogue.gathers_statistics)
-    tiles = tile.slots(problem) * geometry.groups * ceil_div(walk.result_channels, _CHANNELS)
     k_tiles = three_axes(problem)[0].kernel * ceil_div(walk.source_channels, mma.TILE_K)
-    busy = ceil_div(tiles, gpu.sm_count) * (k_tiles * k_tile + ends)
+    busy = ceil_div(tile.work_tiles(problem, walk), gpu.sm_count) * (k_tiles * k_tile + ends)
     return cost(launch=1, stacked_start=1) + longest(busy, cost(memory=cost.streaming(problem.moved_bytes)))
 
 
@@ -138,8 +137,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Wal
         Fields(panes=side.panes, sources=axis.source_size, results=axis.result_size)
         for side, axis in zip((tile.y, tile.x), walk.axes[-2:], strict=True)
     )
-    slots, stages = tile.slots(problem), _stages(gpu, tile)
-    tiles = slots * geometry.groups * n_tiles
+    tiles, stages = tile.work_tiles(problem, walk), _stages(gpu, tile)
     blocks = min(tiles, gpu.sm_count)
     params = Fields(source=problem.operands[0], filter=WEIGHT, images=_images(problem), epilogue=epilogue.params)
     params.update(depth=z.input, planes=z.kernel, plane_step=direction * z.dilation, front=-direction * z.before)
@@ -150,7 +148,7 @@ def _plan(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Wal
     kernel = Kernel(f"conv_{problem.conv_pass}_stacked", operation, waits_itself=True)
     launch = Launch(kernel, (blocks,), operation.THREADS, params, stages * operation.STAGE_BYTES)
     name = f"mma:stacked-{tile.stacks * _STACK}x{tile.y.axis.RESULTS}x{tile.x.axis.RESULTS}"
-    return Plan(name, (launch,), cost, statistics_slots=slots)
+    return Plan(name, (launch,), cost, statistics_slots=tile.slots(problem))
 
 
 def plans(problem: Problem, gpu: DeviceProperties, epilogue: Epilogue, walk: Walk) -> Iterator[Plan]:

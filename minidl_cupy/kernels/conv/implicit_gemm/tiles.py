@@ -9,7 +9,6 @@ from minidl_cupy.device.kernel import ceil_div
 from minidl_cupy.kernels.conv.implicit_gemm.halo import halo_mmas
 from minidl_cupy.kernels.conv.implicit_gemm.taps import fits_table
 from minidl_cupy.kernels.conv.implicit_gemm.tma_operands import suits_tma
-from minidl_cupy.kernels.conv.implicit_gemm.trim import trimmed_share
 from minidl_cupy.kernels.conv.split_k import partial_bytes, quickest_split
 from minidl_cupy.kernels.conv.walk import Walk
 from minidl_cupy.kernels.matmul.block_mma import (
@@ -134,8 +133,12 @@ def best_split(
     walk: Walk,
     tiles: int,
     counts: list[int],
+    trimmed: float = 1,
 ) -> tuple[int, Cost]:
-    """Of these counts of splits, the quickest for the interleaved loop, and its cost without the reduction."""
+    """Of these counts of splits, the quickest for the interleaved loop, and its cost without the reduction.
+
+    `trimmed` is the share of K that is left if it is not split.
+    """
     itemsize, conv_pass = problem.dtype.itemsize, problem.conv_pass
     k_tiles = ceil_div(sizes_of(problem, walk)[2] * itemsize, mma.TAPS * mma.K_BYTES)
     own_rows = max(mma.TILE_K * 8 // mma.THREADS, 1)  # of a transposed tile
@@ -146,8 +149,7 @@ def best_split(
 
     def cost(splits: int) -> Cost:
         k_bytes = ceil_div(k_tiles, splits) * mma.K_BYTES
-        trimmed = trimmed_share(problem, gpu, mma, walk, tiles) if splits == 1 else 1
-        shares = k_share * trimmed, result_vectors, filled, pieces
+        shares = k_share * (trimmed if splits == 1 else 1), result_vectors, filled, pieces
         work = Workload(tiles * splits, k_bytes, problem.moved_bytes, divisions, *shares)
         return interleaved_cost(gpu, mma, work, epilogue if splits == 1 else None)
 

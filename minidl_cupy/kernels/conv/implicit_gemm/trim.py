@@ -30,9 +30,7 @@ def trimmed_share(problem: Problem, gpu: DeviceProperties, mma: Scope, walk: Wal
     """What is left of the busiest SM's K, or 1 where trimming would not pay."""
     axis, points = walk.axes[0], walk.points_per_sample
     row_points, m_tiles = points // axis.points, ceil_div(problem.geometry.batch * points, mma.TILE_M)
-    keeps_size = axis.source_size == axis.result_size and axis.source_step == 1 and not walk.is_strided
-    is_centred = axis.kernel % 2 and axis.before == axis.kernel // 2 * axis.dilation
-    suits = problem.conv_pass != "weight_grad" and takes_wide_layers(gpu) and keeps_size and is_centred
+    suits = takes_wide_layers(gpu) and axis.is_centred and not walk.is_strided
     if not (suits and min(axis.before * row_points, points) >= mma.TILE_M):
         return 1
     numbers = np.linspace(0, m_tiles, min(tiles, _MOST_TILES), endpoint=False, dtype=np.int64)[:, None]

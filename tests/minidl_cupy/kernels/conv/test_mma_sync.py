@@ -145,7 +145,7 @@ def test_phases_that_rotate_are_each_taken_once(device, stride):
     check_plan(device, problem, plan)
 
 
-def test_the_busiest_sm_decides_what_that_saves():
+def test_the_busiest_sm_decides_what_trimming_saves():
     def share(dilation, sm_count):
         problem = make_problem("forward", (8, 64, 64, 64), (64, 3, 3, 64), padding=dilation, dilation=dilation)
         mma = SimpleNamespace(TILE_M=256)
